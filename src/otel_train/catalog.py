@@ -1,0 +1,148 @@
+"""Every telemetry name, once. docs/reference.md is generated from this module."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+Kind = Literal["counter", "updowncounter", "gauge", "histogram"]
+
+
+class Metric(NamedTuple):
+    name: str
+    kind: Kind
+    unit: str
+    across_ranks: str
+    description: str
+
+
+METRICS: list[Metric] = []
+SPANS: dict[str, str] = {}
+EVENTS: dict[str, str] = {}
+ATTRIBUTES: dict[str, str] = {}
+
+
+def _metric(name: str, kind: Kind, unit: str, across_ranks: str, description: str) -> Metric:
+    METRICS.append(Metric(name, kind, unit, across_ranks, description))
+    return METRICS[-1]
+
+
+def _named(table: dict[str, str], name: str, description: str) -> str:
+    table[name] = description
+    return name
+
+
+def _attribute(name: str, description: str) -> str:
+    return _named(ATTRIBUTES, name, description)
+
+
+PHASES = ("startup", "data", "forward", "backward", "optimizer", "evaluation", "checkpoint", "other")
+STATES = ("running", "completed", "failed", "interrupted")
+DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3600)
+_PER_GPU = "once for each `hw.id`"
+
+# fmt: off
+STEPS = _metric("training.steps", "counter", "{step}", "maximum", "Steps finished in this run.")
+SAMPLES = _metric("training.samples", "counter", "{sample}", "sum", "Samples trained on.")
+TOKENS = _metric("training.tokens", "counter", "{token}", "sum", "Tokens trained on, without padding.")
+FLOPS = _metric("training.flops", "counter", "{flop}", "sum",
+    "Model FLOPs: matrix work, forward and backward. Absent once any step's are unknown.")
+NONFINITE_STEPS = _metric("training.nonfinite_steps", "counter", "{step}", "maximum",
+    "Steps whose loss was NaN or infinite.")
+STEP_DURATION = _metric("training.step.duration", "histogram", "s", "sum",
+    "From one step's end to the next one's, less evaluation and checkpoints. "
+    "After 1,000 steps, a uniform sample of about 100 steps a second at most.")
+EPOCH_DURATION = _metric("training.epoch.duration", "histogram", "s", "sum", "Length of an epoch.")
+CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", "sum",
+    "Length of a checkpoint that succeeded, by training.checkpoint.operation.")
+PHASE_TIME = _metric("training.phase.time", "counter", "s", "mean",
+    "Time by training.phase.name. Phases never overlap, and add up to the elapsed time at the end.")
+LOSS = _metric("training.loss", "gauge", "", "mean", "The latest step's loss. Absent while it is not finite.")
+GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
+    "The latest gradient norm that the script computed, before clipping.")
+LEARNING_RATE = _metric("training.learning_rate", "gauge", "", "mean",
+    "The rate used by the latest update, by training.optimizer.index and training.optimizer.group.")
+SCALAR = _metric("training.scalar", "gauge", "", "mean", "Any other logged number, by training.scalar.name.")
+STEP_THROUGHPUT = _metric("training.step.throughput", "gauge", "{step}/s", "mean",
+    "Steps a second over recent steps, warm-up left out.")
+SAMPLE_THROUGHPUT = _metric("training.sample.throughput", "gauge", "{sample}/s", "sum",
+    "Samples a second over the same steps.")
+TOKEN_THROUGHPUT = _metric("training.token.throughput", "gauge", "{token}/s", "sum",
+    "Tokens a second over the same steps.")
+FLOP_THROUGHPUT = _metric("training.flop.throughput", "gauge", "{flop}/s", "sum",
+    "Model FLOPs a second over the same steps.")
+MFU = _metric("training.mfu", "gauge", "1", "mean",
+    "FLOP throughput over the dense peak of this rank's devices.")
+RUN_STATUS = _metric("training.run.status", "updowncounter", "{run}", "maximum",
+    "0 or 1 for each training.run.state.")
+RUN_INFO = _metric("training.run.info", "updowncounter", "{run}", "one for each rank",
+    "Always 1. Its attributes describe the run.")
+RUN_STEP = _metric("training.run.step", "gauge", "{step}", "maximum", "The latest step's number.")
+PLANNED_STEPS = _metric("training.run.planned_steps", "gauge", "{step}", "maximum",
+    "The step number at which the run will end. Withdrawn if the run goes past it.")
+ELAPSED_TIME = _metric("training.run.elapsed_time", "gauge", "s", "maximum", "Time since the run began.")
+REMAINING_TIME = _metric("training.run.remaining_time", "gauge", "s", "maximum",
+    "The ETA, with evaluations and checkpoints at their rate so far.")
+CHECKPOINT_AGE = _metric("training.checkpoint.age", "gauge", "s", "minimum",
+    "Time since the last good save ended.")
+CHECKPOINT_SIZE = _metric("training.checkpoint.size", "gauge", "By", "maximum", "Size of the last good save.")
+GPU_UTILIZATION = _metric("hw.gpu.utilization", "gauge", "1", _PER_GPU, "Share of time with a kernel running.")
+GPU_MEMORY_USAGE = _metric("hw.gpu.memory.usage", "updowncounter", "By", _PER_GPU,
+    "GPU memory in use, by all processes.")
+GPU_MEMORY_LIMIT = _metric("hw.gpu.memory.limit", "updowncounter", "By", _PER_GPU, "Size of the GPU's memory.")
+POWER = _metric("hw.power", "gauge", "W", _PER_GPU, "The GPU's power draw.")
+ENERGY = _metric("hw.energy", "counter", "J", _PER_GPU, "Energy used by the GPU since the first step.")
+TEMPERATURE = _metric("hw.temperature", "gauge", "Cel", _PER_GPU, "The GPU's temperature.")
+
+RUN_SPAN = _named(SPANS, "training.run",
+    "The whole run, with its state, info, totals and hyperparameters. Status Error if it failed.")
+PART_SPAN = _named(SPANS, "training.run.part",
+    "The root of each further trace of a long run, linked to the run's span.")
+EPOCH_SPAN = _named(SPANS, "training.epoch",
+    "One pass over the training data, with its number, steps, mean loss and reduced scalars.")
+STEP_SPAN = _named(SPANS, "training.step",
+    "One step, with its number, loss, samples, tokens and phase times. "
+    "Status Error for an exception or a non-finite loss.")
+EVALUATION_SPAN = _named(SPANS, "training.evaluation", "One evaluation, with the number of the step before it.")
+CHECKPOINT_SPAN = _named(SPANS, "training.checkpoint",
+    "One save or load, with its operation, path, size and the number of the step before it.")
+
+START_EVENT = _named(EVENTS, "training.run.start", "The run has reached its first step.")
+END_EVENT = _named(EVENTS, "training.run.end", "The run is over. Carries its state.")
+
+RUN_ID = _attribute("training.run.id", "On everything. Different for every launch.")
+RUN_NAME = _attribute("training.run.name", "On everything. Stable across restarts.")
+RANK = _attribute("training.rank", "On everything. The global rank; 0 in a single process.")
+RUN_STATE = _attribute("training.run.state", "One of " + ", ".join(STATES) + ".")
+RUN_PART = _attribute("training.run.part.number", "Which of the run's traces this is, from 2.")
+PHASE_NAME = _attribute("training.phase.name", "One of " + ", ".join(PHASES) + ".")
+STEP_NUMBER = _attribute("training.step.number", "Counts from 1, and goes on after a resume.")
+MICRO_STEPS = _attribute("training.step.micro_steps", "Backward passes in the step.")
+STEP_PHASE = _attribute("training.step.time.<phase>", "Seconds of the step spent in that phase.")
+EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
+MEAN_LOSS = _attribute("training.epoch.mean_loss", "Mean of the losses of the epoch's steps.")
+EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduction, over this epoch.")
+HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, and the optimizers' defaults.")
+OPERATION = _attribute("training.checkpoint.operation", "save or load.")
+PATH = _attribute("training.checkpoint.path", "As the script gave it, less a URL's credentials and query.")
+OPTIMIZER_INDEX = _attribute("training.optimizer.index", "From 0, in order of first update. The first 4.")
+OPTIMIZER_GROUP = _attribute("training.optimizer.group", "The parameter group, from 0. The first 8.")
+SCALAR_NAME = _attribute("training.scalar.name", "The name given to `log`. The first 200 distinct names.")
+HOST = _attribute("host.name", "Info: the machine's name.")
+FRAMEWORK = _attribute("training.framework", "Info: the framework whose hooks saw the steps.")
+WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
+LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
+DEVICE_NAME = _attribute("training.device.name", "Info: the device that holds the model.")
+PARAMETERS = _attribute("training.parameters", "Info: parameters of the models being trained.")
+JOB_ID = _attribute("training.job.id", "Info: the Slurm job.")
+SOURCE = _attribute("training.source.<figure>",
+    "Info: where loss, samples, tokens, flops and planned_steps came from.")
+ERROR_TYPE = _attribute("error.type", "On a failed span: the exception's class, or nonfinite_loss.")
+HW_ID = _attribute("hw.id", "The GPU's UUID.")
+HW_NAME = _attribute("hw.name", "The GPU's name.")
+HW_TYPE = _attribute("hw.type", "Always gpu.")
+# fmt: on
+
+
+def filled(template: str, name: str) -> str:
+    """The attribute that a template such as `training.scalar.<name>` gives for this name."""
+    return template[: template.index("<")] + name

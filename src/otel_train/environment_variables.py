@@ -1,0 +1,5 @@
+"""`opentelemetry-instrument` makes a flag of each name here: `--train_total_steps` and so on."""
+
+from otel_train.settings import TABLE, variable
+
+globals().update({variable(name): variable(name) for name in TABLE})

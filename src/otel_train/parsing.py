@@ -1,0 +1,123 @@
+"""Values as people type them. Each parser takes text or a Python value, and raises ValueError or TypeError."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+_NUMBER = r"\+?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([, ])[0-9]{3}(?:\1[0-9]{3})*(?![0-9,])")
+_SCALED = re.compile(rf"({_NUMBER}) ?([kmbgtp]?)")
+_SCALES = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "p": 15}
+_TIMED = re.compile(rf"({_NUMBER}) ?([a-z]*) ?")
+_SECONDS = {
+    **dict.fromkeys(["ms", "msec"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600.0),
+}
+_SWITCH = {
+    **dict.fromkeys(["true", "on", "yes", "y", "1"], True),
+    **dict.fromkeys(["false", "off", "no", "n", "0", "none"], False),
+}
+_QUOTES = "\"'\u2018\u2019\u201c\u201d"
+
+
+def unquoted(typed: str) -> str:
+    typed = typed.strip()
+    while len(typed) >= 2 and typed[0] in _QUOTES and typed[-1] in _QUOTES:
+        typed = typed[1:-1].strip()
+    return typed
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    if not unquoted(value):
+        raise ValueError
+    return unquoted(value)
+
+
+def _folded(value: object) -> str:
+    return " ".join(text(value).lower().split())
+
+
+def _real(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError
+    if not 0 <= float(value) < math.inf:
+        raise ValueError
+    return float(value)
+
+
+def _scaled(typed: str) -> float:
+    if grouped := _GROUPED.match(typed):
+        typed = grouped[0].replace(grouped[1], "") + typed[grouped.end() :]
+    if not (match := _SCALED.fullmatch(typed)):
+        raise ValueError
+    return _real(float(Decimal(match[1]).scaleb(_SCALES[match[2]])))
+
+
+def whole_number(value: object) -> int:
+    if isinstance(value, str):
+        typed = _folded(value)
+        if re.fullmatch(r"[0-9]{1,3}\.000", typed):  # twenty, or twenty thousand?
+            raise ValueError
+        value = _scaled(typed)
+    number = _real(value)
+    if number != int(number) or number >= 2**62:
+        raise ValueError
+    return int(number)
+
+
+def count(value: object) -> int:
+    if (number := whole_number(value)) == 0:
+        raise ValueError
+    return number
+
+
+def flops(value: object) -> float:
+    if isinstance(value, str):
+        value = _scaled(re.sub(r" ?flops?(/s)?$", "", _folded(value)))
+    if (number := _real(value)) == 0:
+        raise ValueError
+    return number
+
+
+def peak_flops(value: object) -> float:
+    # A bare 312 is a figure in TFLOP/s with its unit left off, and would give an absurd MFU.
+    if (number := flops(value)) < 1e6:
+        raise ValueError
+    return number
+
+
+def duration(value: object) -> float:
+    if not isinstance(value, str):
+        return _real(value)
+    typed = _folded(value)
+    if re.fullmatch(_NUMBER, typed):
+        return _real(float(typed))
+    parts = _TIMED.findall(typed)
+    if _TIMED.sub("", typed) or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError
+    return _real(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def switch(value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    if (state := _SWITCH.get(_folded(value))) is None:
+        raise ValueError
+    return state
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (choice := _folded(value)) not in choices:
+            raise ValueError
+        return choice
+
+    return parse

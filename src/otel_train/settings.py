@@ -1,0 +1,109 @@
+"""The `OTEL_TRAIN_*` settings: one table, parsed into one frozen object."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from otel_train import parsing
+
+PREFIX = "OTEL_TRAIN_"
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_name: str | None = None
+    run_id: str | None = None
+    total_steps: int | None = None
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+    flops_per_token: float | None = None
+    peak_flops: float | None = None
+    step_spans: str = "auto"
+    summary: bool = True
+    exit_timeout: float = 3.0
+    strict: bool = False
+
+
+class Form(NamedTuple):
+    parse: Callable[[object], object]
+    accepted: str
+
+
+class Setting(NamedTuple):
+    form: Form
+    meaning: str
+
+
+TEXT = Form(parsing.text, "any text that is not empty")
+WHOLE_NUMBER = Form(parsing.whole_number, "a whole number from 0")
+COUNT = Form(parsing.count, "a whole number from 1, such as 20000, 20_000, 2e4 or 20k")
+FLOPS = Form(parsing.flops, "a positive number, such as 6e9 or 6G")
+PEAK = Form(parsing.peak_flops, "a number of FLOP/s from 1e6, such as 312e12 or 312T")
+DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms or 5m")
+SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
+
+TABLE = {
+    "run_name": Setting(
+        TEXT, "The run's name, stable across restarts. By default the Slurm job's name, else the script's."
+    ),
+    "run_id": Setting(
+        TEXT,
+        "The run's id: give all ranks the same, and each launch another. By default random. "
+        "Later runs in one process get `-2`, `-3` and so on appended.",
+    ),
+    "total_steps": Setting(COUNT, "The step number at which training will end. Gives the ETA."),
+    "samples_per_step": Setting(COUNT, "Samples in one step on this rank, in place of the inferred count."),
+    "tokens_per_step": Setting(COUNT, "Tokens in one step on this rank, in place of the inferred count."),
+    "flops_per_step": Setting(FLOPS, "Model FLOPs of one step on this rank, in place of the counted figure."),
+    "flops_per_token": Setting(FLOPS, "Model FLOPs for each token, forward and backward together."),
+    "peak_flops": Setting(PEAK, "The dense peak of one device, in place of the built-in table. Gives MFU."),
+    "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
+    "summary": Setting(SWITCH, "Whether rank 0 prints a summary on stderr at the end of a run."),
+    "exit_timeout": Setting(DURATION, "The longest that telemetry may delay `finish()` and exit together."),
+    "strict": Setting(SWITCH, "Raise this package's internal errors, for debugging it."),
+}
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, and one complaint for each variable that is left out as malformed or unknown."""
+    values: dict[str, Any] = {}
+    complaints = []
+    for key, typed in sorted(environ.items()):
+        if not key.upper().startswith(PREFIX) or not parsing.unquoted(typed):
+            continue
+        name = key[len(PREFIX) :].lower()
+        if name not in TABLE:
+            guesses = difflib.get_close_matches(name, TABLE, n=1)
+            hint = f"; did you mean {variable(guesses[0])}?" if guesses else ""
+            complaints.append(f"ignoring {key}: there is no such setting{hint}")
+            continue
+        form = TABLE[name].form
+        try:
+            values[name] = form.parse(typed)
+        except ValueError:
+            complaints.append(f"ignoring {key}={typed[:60]!r}: expected {form.accepted}")
+    return Settings(**values), complaints
+
+
+def checked_argument(name: str, value: object, form: Form) -> Any:
+    """The parsed value of an `init` argument; raises with a message that names it."""
+    try:
+        return None if value is None else form.parse(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"otel_train.init({name}={value!r}): expected {form.accepted}") from None
+
+
+def sdk_disabled(environ: Mapping[str, str]) -> bool:
+    try:
+        return parsing.switch(environ.get("OTEL_SDK_DISABLED", "false"))
+    except ValueError:
+        return False
