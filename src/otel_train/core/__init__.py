@@ -1,0 +1,1 @@
+"""Turns facts into figures. Plain Python on one thread; every time is passed in."""

@@ -1,0 +1,62 @@
+"""Epochs, as the script declares them or as its passes over the training data show them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from otel_train.core.facts import Pass
+from otel_train.core.records import Epoch
+
+
+class Epochs:
+    """An inferred epoch stays open until the next begins, so that what is logged after its loop is its own."""
+
+    def __init__(self, finished: Callable[[Epoch], None]) -> None:
+        self.count = 0
+        self.open: Epoch | None = None
+        self.lead: Pass | None = None  # of several loaders in use together, the one that makes epochs
+        self.declared = False
+        self._finished = finished
+        self._previous_end = 0.0
+
+    def begin(self, epoch: Epoch) -> None:
+        self.close(epoch.start)
+        self.declared = True
+        self._open(epoch)
+
+    def trains_on(self, data: Pass, not_before: float) -> None:
+        lead = self.lead
+        # `next(iter(loader))` is dropped before its batch is used, and is no pass over the data.
+        if self.declared or (data.end is not None and not data.exhausted):
+            return
+        if lead is not None and lead.loader != data.loader and (lead.end is None or lead.start > data.start):
+            return
+        start = max(data.start if data.since is None else data.since, not_before)
+        self.close(start)
+        self._open(Epoch(max(start, self._previous_end)))
+        self.lead = data
+
+    def at(self, time: float) -> Epoch | None:
+        """The open epoch, if it was still going on then."""
+        epoch, lead = self.open, self.lead
+        if epoch is None or time < epoch.start:
+            return None
+        return epoch if lead is None or lead.end is None or time < lead.end else None
+
+    def close(self, now: float) -> None:
+        """End the open epoch. Its `end` holds that of its last step until then."""
+        epoch, lead = self.open, self.lead
+        if epoch is None:
+            return
+        if lead is None:
+            epoch.end = now
+        elif lead.end is not None:
+            epoch.end = max(epoch.end, min(lead.end, now))
+        epoch.end = self._previous_end = max(epoch.end, epoch.start)
+        self.open = self.lead = None
+        self._finished(epoch)
+
+    def _open(self, epoch: Epoch) -> None:
+        self.count += 1
+        epoch.number = self.count
+        self.open = epoch

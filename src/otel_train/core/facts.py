@@ -1,0 +1,87 @@
+"""What hooks and the API can tell the core.
+
+A fact is a flat tuple: one of the kinds below, then the arguments of the method that `Run` maps it to.
+Tuples are the cheapest thing that the training thread can make. Times are seconds on one monotonic clock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Fact: TypeAlias = tuple[Any, ...]
+Attribute: TypeAlias = str | bool | int | float
+
+(
+    FETCH,  # pass, start, end, samples in the batch or None
+    PASS_END,  # pass, start and end of the last wait, whether the data ran out
+    FORWARD,  # start, end, Call, tokens, whether it repeats an earlier call of the step
+    BACKWARD,  # start, end, loss, matrix operations in its graph (if checked), whether it is a repeat
+    UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
+    GRADIENT_NORM,  # norm
+    RESUMED,  # steps taken before this run
+    STEP_BEGIN,  # time, start of the wait for its data or None
+    STEP_END,  # time, loss, samples, tokens, outcome
+    SCOPE_BEGIN,  # Epoch, Evaluation or Checkpoint
+    SCOPE_END,  # the same object or an asynchronous Checkpoint, time
+    CHECKPOINT,  # a Checkpoint that a hook saw, once the thread is free again
+    LOG,  # name, value, reduction
+) = range(13)
+
+# Outcomes of an explicit step, beside None for success and an exception's class name.
+ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
+DROPPED = "<dropped>"  # it never ended
+
+UNCOUNTABLE = -1  # for BACKWARD: the graph holds work that the FLOP count cannot see
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a model lives."""
+
+    name: str | None
+    accelerated: bool = False
+    count: int = 1
+    uuids: tuple[str, ...] | None = ()  # None where the framework doesn't tell
+
+
+@dataclass(eq=False)
+class Call:
+    """One way of calling a model: the same object serves every call with these shapes and modes."""
+
+    model: int
+    grad: bool
+    train_mode: bool
+    optimized: bool = True  # an optimizer holds some of its parameters
+    rows: int | None = None
+    flops: float | None = None  # with the backward pass that it will cause
+    why_no_flops: str | None = None
+    graph_operations: int = 0  # matrix operations that it adds to the autograd graph
+    compute_type: str | None = None
+    parameters: int | None = None
+    devices: Devices | None = None
+
+
+@dataclass(eq=False)
+class Optimizer:
+    framework: str
+    hyperparameters: Mapping[str, Attribute] = field(default_factory=dict)
+
+
+class Pass:
+    """One iteration over a data loader. An adapter makes it; the core keeps its state in it."""
+
+    training: bool | None = None  # None until its batches show what they are for
+    learning = False  # a model was called on it as in training
+    end: float | None = None
+    exhausted = False
+
+    def __init__(self, loader: int, start: float, setup: float = 0.0) -> None:
+        self.loader = loader
+        self.start = start
+        self.waited = setup
+        self.since: float | None = start  # start of its activity that is not booked yet
+        self.batches: deque[int | None] = deque(maxlen=1024)
+        self.deferred: list[Callable[[], None]] = []

@@ -1,0 +1,72 @@
+"""Numbers that are not known yet, such as a loss that the device is still computing."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+
+class Later:
+    """Filled in by whoever made it. `value` stays None if the number can't be had."""
+
+    ready = False
+    value: float | None = None
+
+    def poll(self) -> bool:
+        return self.ready
+
+
+Reading: TypeAlias = float | Later
+
+
+def is_ready(reading: Reading | None) -> bool:
+    return not isinstance(reading, Later) or reading.poll()
+
+
+def value_of(reading: Reading | None) -> float | None:
+    if isinstance(reading, Later):
+        return reading.value if reading.poll() else None
+    return reading
+
+
+class _Derived(Later):
+    def __init__(self, parts: list[Reading]) -> None:
+        self.parts = parts
+
+    def combine(self, values: list[float]) -> float | None:
+        raise NotImplementedError
+
+    def poll(self) -> bool:
+        if not self.ready and all(map(is_ready, self.parts)):
+            known = [value for value in map(value_of, self.parts) if value is not None]
+            self.value = self.combine(known) if len(known) == len(self.parts) else None
+            self.ready = True
+        return self.ready
+
+
+class _Sum(_Derived):
+    def combine(self, values: list[float]) -> float:
+        return sum(values)
+
+
+class _Quotient(_Derived):
+    def combine(self, values: list[float]) -> float | None:
+        return values[0] / values[1] if values[1] else None
+
+
+UNKNOWN = Later()
+UNKNOWN.ready = True
+
+
+def add(total: Reading | None, part: Reading | None) -> Reading | None:
+    """The sum, where None is nothing to add and UNKNOWN spoils the whole."""
+    if total is None or part is None:
+        return part if total is None else total
+    if total is UNKNOWN or part is UNKNOWN:
+        return UNKNOWN
+    if isinstance(total, Later) or isinstance(part, Later):
+        return _Sum([*total.parts, part] if isinstance(total, _Sum) else [total, part])
+    return total + part
+
+
+def divide(dividend: Reading, divisor: Reading) -> Reading:
+    return _Quotient([dividend, divisor])

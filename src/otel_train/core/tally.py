@@ -1,0 +1,148 @@
+"""Adds up finished work, in order, as its numbers arrive from the device."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from otel_train.core.facts import UNCOUNTABLE
+from otel_train.core.later import Later, Reading, is_ready, value_of
+from otel_train.core.rates import WARM_UP_STEPS, Totals
+from otel_train.core.records import Epoch, Record, Step
+from otel_train.core.scalars import Scalars
+from otel_train.settings import Settings
+
+_MAX_WAITING = 8192
+_SLOW_FACTOR = 3.0
+_SLOW_EXCESS_SECONDS = 0.05
+
+
+class Logged(NamedTuple):
+    name: str
+    value: Reading
+    reduction: str | None
+
+
+class Tally:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.waiting: deque[Record | Logged | None] = deque()  # None closes the open reductions
+        self.records: list[Record] = []
+        self.totals = Totals()
+        self.scalars = Scalars()
+        self.loss: float | None = None
+        self.nonfinite_steps = 0
+        self.sources: dict[str, str] = {}
+        self.flops_disproved = False
+        self._typical_duration = 0.0
+        self._last_nonfinite = 0
+
+    def advance(self, give_up: bool = False) -> None:
+        """Take in whatever is ready. With `give_up`, a number that has not arrived is unknown."""
+        waiting = self.waiting
+        while waiting:
+            item = waiting[0]
+            wait = not give_up and len(waiting) < _MAX_WAITING
+            if isinstance(item, Step):
+                if not self._step(item, wait):
+                    return
+                self.records.append(item)
+            elif isinstance(item, Logged):
+                if wait and not is_ready(item.value):
+                    return
+                self._logged(item)
+            elif item is None:
+                self.scalars.reduce()
+            else:
+                if isinstance(item, Epoch):
+                    item.scalars = self.scalars.reduce()
+                self.records.append(item)
+            waiting.popleft()
+
+    def _logged(self, logged: Logged) -> None:
+        value = value_of(logged.value)
+        if value is None:
+            return
+        if logged.name != "loss":
+            self.scalars.add(logged.name, value, logged.reduction)
+            return
+        self.loss, self.sources["loss"] = value, "log"
+        if not math.isfinite(value) and self._last_nonfinite != self.totals.steps:
+            self._last_nonfinite = self.totals.steps
+            self.nonfinite_steps += 1
+
+    def _step(self, step: Step, wait: bool) -> bool:
+        settings = self.settings
+        loss = step.loss if step.reported_loss is None else step.reported_loss
+        samples, samples_source = step.samples, "declared"
+        if samples is None:
+            samples = settings.samples_per_step
+        if samples is None:
+            samples, samples_source = step.batch_samples, "loader"
+            if samples is None or isinstance(samples, Later):
+                samples, samples_source = step.input_rows, "model_input"
+        tokens, tokens_source = step.declared_tokens, "declared"
+        if tokens is None:
+            tokens = settings.tokens_per_step
+        if tokens is None:
+            tokens, tokens_source = step.tokens, "embedding_input"
+        if isinstance(loss, Later) or isinstance(samples, Later) or isinstance(tokens, Later):
+            if wait and not (is_ready(loss) and is_ready(samples) and is_ready(tokens)):
+                return False
+            loss, samples, tokens = value_of(loss), _amount(samples), _amount(tokens)
+        step.loss, step.samples, step.tokens = loss, samples, tokens
+        if step.error is not None:
+            return True
+
+        sources = self.sources
+        if samples is not None:
+            sources["samples"] = samples_source
+        if tokens is not None:
+            sources["tokens"] = tokens_source
+        if loss is not None:
+            sources["loss"] = step.loss_source
+            self.loss = loss
+            if not math.isfinite(loss):
+                step.nonfinite = True
+                self.nonfinite_steps += 1
+                self._last_nonfinite = self.totals.steps + 1
+        if isinstance(epoch := step.parent, Epoch):
+            epoch.steps += 1
+            if loss is not None:
+                epoch.loss_sum += loss
+                epoch.losses += 1
+        self.totals.add(step.duration, samples, tokens, self._flops(step, tokens))
+
+        duration, typical = step.duration, self._typical_duration
+        if self.totals.steps <= WARM_UP_STEPS:
+            self._typical_duration = duration
+        else:
+            if duration > typical * _SLOW_FACTOR and duration > typical + _SLOW_EXCESS_SECONDS:
+                step.slow = True
+                duration = typical * _SLOW_FACTOR
+            self._typical_duration = typical + (duration - typical) * 0.05
+        return True
+
+    def _flops(self, step: Step, tokens: float | None) -> float | None:
+        settings = self.settings
+        if settings.flops_per_step is not None:
+            self.sources["flops"] = "flops_per_step"
+            return settings.flops_per_step
+        if settings.flops_per_token is not None:
+            self.sources["flops"] = "flops_per_token"
+            return None if tokens is None else tokens * settings.flops_per_token
+        flops, found = step.flops, step.found_operations
+        if isinstance(flops, Later):
+            return None
+        if found == UNCOUNTABLE or (found is not None and found != step.graph_operations):
+            self.flops_disproved = True
+        if not flops or self.flops_disproved:
+            return None
+        self.sources["flops"] = "counted"
+        return flops
+
+
+def _amount(reading: Reading | None) -> float | None:
+    value = value_of(reading)
+    return value if value is not None and 0 <= value < 2**53 else None
