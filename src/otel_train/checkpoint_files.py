@@ -1,0 +1,46 @@
+"""Names and sizes checkpoints, for the hooks and the API alike."""
+
+from __future__ import annotations
+
+import os
+import stat
+from time import perf_counter
+
+from otel_train.core.records import Checkpoint
+from otel_train.diagnostics import printable, without_credentials
+from otel_train.session import local, session
+
+_MAX_FILES = 10_000
+
+
+def path_of(target: object) -> str | None:
+    return os.fsdecode(target) if isinstance(target, str | bytes | os.PathLike) else None
+
+
+def starting(operation: str, path: str | None) -> Checkpoint:
+    shown = None if path is None else printable(without_credentials(path), 1024)
+    checkpoint = Checkpoint(perf_counter(), operation, shown)
+    checkpoint.background = local.thread is not session.owner
+    return checkpoint
+
+
+def size_of(path: str | None) -> int | None:
+    """Bytes in the file or under the folder. Taken at once, since scripts often rename what they save."""
+    if path is None:
+        return None
+    try:
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_size
+        # Thousands of ranks must not all list one shared folder.
+        if not stat.S_ISDIR(status.st_mode) or (session.reporting is not None and session.reporting.rank > 0):
+            return None
+        total = entries = 0
+        for folder, _, names in os.walk(path):
+            entries += 1 + len(names)
+            if entries > _MAX_FILES:
+                return None
+            total += sum(os.path.getsize(os.path.join(folder, name)) for name in names)
+        return total
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,1 @@
+"""Sends a run's records and figures out."""

@@ -1,0 +1,97 @@
+"""The metric instruments. All but the histograms are observed from a run's latest figures."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.metrics import CallbackOptions, Observation
+
+from otel_train import catalog
+from otel_train.catalog import Metric
+from otel_train.export.points import Attributes, Point
+from otel_train.version import __version__
+
+_LINGER_SECONDS = 300.0  # so that a scrape, or a collector that was down, still gets a run's last values
+_MAX_FINISHED_RUNS = 64
+# Not empty, or the SDK would fall back on the current context.
+_NO_SPAN = Context({"otel_train": True})
+
+_by_provider: dict[int, Instruments] = {}
+
+
+class Instruments:
+    """One set for each provider: an observable instrument made twice ignores its second callback."""
+
+    def __init__(self, provider: Any) -> None:
+        self._provider = provider
+        self._sources: dict[Callable[[], Iterable[Point]], tuple[Attributes, float]] = {}
+        self._observations: dict[Metric, list[Observation]] = {}
+        self._histograms: dict[Metric, Any] = {}
+        meter = provider.get_meter("otel_train", __version__)
+        for metric in catalog.METRICS:
+            if metric.kind == "histogram":
+                self._histograms[metric] = meter.create_histogram(
+                    metric.name,
+                    metric.unit,
+                    metric.description,
+                    explicit_bucket_boundaries_advisory=catalog.DURATION_BUCKETS,
+                )
+                continue
+            create = {
+                "counter": meter.create_observable_counter,
+                "updowncounter": meter.create_observable_up_down_counter,
+                "gauge": meter.create_observable_gauge,
+            }[metric.kind]
+            create(metric.name, [functools.partial(self._observe, metric)], metric.unit, metric.description)
+
+    def add(self, source: Callable[[], Iterable[Point]], common: Attributes) -> None:
+        now = time.monotonic()
+        kept = [(old, entry) for old, entry in self._sources.items() if entry[1] > now]
+        self._sources = {**dict(kept[-_MAX_FINISHED_RUNS:]), source: (common, math.inf)}
+
+    def retire(self, source: Callable[[], Iterable[Point]]) -> None:
+        self._sources = {
+            **self._sources,
+            source: (self._sources[source][0], time.monotonic() + _LINGER_SECONDS),
+        }
+
+    def record(self, metric: Metric, value: float, attributes: Attributes) -> None:
+        self._histograms[metric].record(value, attributes, _NO_SPAN)
+
+    def forget_after_fork(self) -> None:
+        """The SDK restarts its export thread in a forked child, which would send the parent's data again."""
+        self._sources = {}
+        # The SDK has no public way to clear a histogram.
+        with contextlib.suppress(AttributeError):
+            for storage in self._provider._measurement_consumer._reader_storages.values():
+                for histogram in self._histograms.values():
+                    storage._instrument_view_instrument_matches.pop(histogram, None)
+
+    def _observe(self, metric: Metric, _: CallbackOptions) -> list[Observation]:
+        # Callbacks run in order, so the first takes one consistent view for them all.
+        if metric is catalog.METRICS[0]:
+            observations = defaultdict(list)
+            for source, (common, until) in self._sources.items():
+                for each, value, attributes in source() if until > time.monotonic() else ():
+                    if value is not None:
+                        observations[each].append(Observation(value, {**common, **attributes}, _NO_SPAN))
+            self._observations = observations
+        return self._observations.get(metric, [])
+
+
+def instruments_for(provider: Any) -> Instruments:
+    if id(provider) not in _by_provider:
+        _by_provider[id(provider)] = Instruments(provider)
+    return _by_provider[id(provider)]
+
+
+def forget_after_fork() -> None:
+    for instruments in _by_provider.values():
+        instruments.forget_after_fork()

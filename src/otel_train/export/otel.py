@@ -1,0 +1,132 @@
+"""One run's spans, metrics and events."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span
+
+from otel_train import catalog
+from otel_train.core.facts import Attribute
+from otel_train.core.figures import Figures
+from otel_train.core.records import Checkpoint, Epoch, Interval, Record, Step
+from otel_train.core.run import Run
+from otel_train.export import context
+from otel_train.export.metrics import instruments_for
+from otel_train.export.points import Attributes, Point, common_attributes, info_attributes, known, points
+from otel_train.export.providers import Providers, logs
+from otel_train.export.spans import RunTrace, WallClock
+from otel_train.hardware.nvml import GpuMonitor
+from otel_train.process.identity import Identity
+from otel_train.version import __version__
+
+ALL_DURATIONS_UP_TO_STEP = 1000
+DURATIONS_PER_SECOND = 100.0
+_MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
+
+
+class OtelSink:
+    def __init__(self, providers: Providers, identity: Identity, run: Run, figures: Figures, began: float) -> None:
+        self._identity = identity
+        self._figures = figures
+        self._common = common_attributes(identity)
+        self._clock = WallClock()
+        self._chance = random.Random().random
+        self._steps = 0
+        self._gpus: GpuMonitor | None = None
+        self._instruments = instruments_for(providers.meter) if providers.meter else None
+        if self._instruments:
+            self._instruments.add(self._points, self._common)
+        self._logger = providers.logger.get_logger("otel_train", __version__) if providers.logger else None
+        self.outer_span = context.outer_span(self._clock.nanoseconds(began))
+        self._trace = None
+        if providers.tracer:
+            parent = context.parent_span(self.outer_span)
+            step_spans = run.tally.settings.step_spans
+            self._trace = RunTrace(providers.tracer, self._common, self._clock, run.start, parent, step_spans)
+        self._began = began
+
+    def started(self, step_number: int) -> None:
+        self._event(catalog.START_EVENT, self._began, {catalog.STEP_NUMBER: step_number})
+
+    def add(self, records: Iterable[Record]) -> None:
+        run_trace, instruments, common = self._trace, self._instruments, self._common
+        share = DURATIONS_PER_SECOND / (self._figures.recent.steps or 1e4)
+        for record in records:
+            if run_trace:
+                run_trace.add(record)
+            if not instruments or record.error:
+                continue
+            if isinstance(record, Step):
+                self._steps += 1
+                if self._steps <= ALL_DURATIONS_UP_TO_STEP or self._chance() < share:
+                    instruments.record(catalog.STEP_DURATION, record.duration, common)
+            elif isinstance(record, Epoch):
+                instruments.record(catalog.EPOCH_DURATION, record.end - record.start, common)
+            elif isinstance(record, Checkpoint):
+                attributes = {**common, catalog.OPERATION: record.operation}
+                instruments.record(catalog.CHECKPOINT_DURATION, record.end - record.start, attributes)
+
+    def show(self, figures: Figures) -> None:
+        self._figures = figures
+        self._clock.resync()
+        if self._instruments and figures.steps and figures.state == "running":
+            uuids = figures.devices.uuids if figures.devices else None
+            if self._gpus is None or self._gpus.uuids != uuids:
+                if self._gpus:
+                    self._gpus.stop()
+                self._gpus = GpuMonitor(uuids)
+
+    def enclosing_span(self, interval: Interval | None) -> Span | None:
+        return self._trace.enclosing(interval) if self._trace else None
+
+    def close(self, run: Run, figures: Figures, end: float) -> None:
+        self._figures = figures
+        if self._gpus:
+            self._gpus.stop()
+        if self._instruments:
+            self._instruments.retire(self._points)
+        ending = known(
+            {
+                catalog.RUN_STATE: run.state,
+                catalog.STEP_NUMBER: run.step_number,
+                catalog.ERROR_TYPE: run.error,
+            }
+        )
+        self._event(catalog.END_EVENT, end, ending, failed=run.state == "failed")
+        if self._trace:
+            hyperparameters = list(run.subject.hyperparameters.items())[:_MAX_HYPERPARAMETERS]
+            totals: dict[str, Attribute | None] = {
+                catalog.STEPS.name: figures.steps,
+                catalog.SAMPLES.name: figures.samples,
+                catalog.TOKENS.name: figures.tokens,
+                catalog.FLOPS.name: figures.flops,
+                catalog.NONFINITE_STEPS.name: figures.nonfinite_steps,
+            }
+            attributes = {
+                **{catalog.filled(catalog.HYPERPARAMETER, name): value for name, value in hyperparameters},
+                **info_attributes(self._identity, figures),
+                **known(totals),
+                **ending,
+            }
+            self._trace.close(end, attributes, run.error if run.state == "failed" else None)
+
+    def _points(self) -> Iterable[Point]:
+        return points(self._identity, self._figures, self._gpus.readings() if self._gpus else [])
+
+    def _event(self, name: str, moment: float, attributes: Attributes, failed: bool = False) -> None:
+        if self._logger:
+            span = self._trace.run_span if self._trace else trace.INVALID_SPAN
+            severity = logs.SeverityNumber.ERROR if failed else logs.SeverityNumber.INFO
+            self._logger.emit(
+                event_name=name,
+                body=name,
+                timestamp=self._clock.nanoseconds(moment),
+                context=trace.set_span_in_context(span, Context()),
+                severity_number=severity,
+                severity_text=severity.name,
+                attributes={**self._common, **attributes},
+            )

@@ -1,0 +1,114 @@
+"""The few lines on stderr at the end of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from otel_train.core.figures import Figures
+from otel_train.settings import variable
+
+_INFERENCES = {
+    ("samples", "loader"): "samples from the loader's batch size",
+    ("samples", "model_input"): "samples from the shape of the model's input",
+    ("tokens", "embedding_input"): "tokens from the embedding's input",
+}
+_LOSS_SOURCES = {"backward": "as passed to backward()", "returned": "as the step gave it", "log": "as logged"}
+_FLOP_SOURCES = {"counted": "counted", "flops_per_step": "declared", "flops_per_token": "declared"}
+
+
+def summary(name: str, figures: Figures) -> str:
+    counts = [_counted(figures.steps, "step")]
+    if figures.step_number != figures.steps:
+        counts[0] += f" (to step {figures.step_number:,})"
+    for number, noun in (
+        (figures.epochs, "epoch"),
+        (figures.evaluations, "evaluation"),
+        (figures.saves, "checkpoint"),
+    ):
+        if number:
+            counts.append(_counted(number, noun))
+    lines = [f"{name} {figures.state} after {_duration(figures.elapsed)}: {', '.join(counts)}"]
+    previous = None
+    for label, text in _rows(figures):
+        lines.append(f"  {'' if label == previous else label:<12}{text}")
+        previous = label
+    return "\n".join(lines)
+
+
+def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
+    rates, sources = figures.overall, figures.sources
+    units = ((rates.steps, "steps"), (rates.samples, "samples"), (rates.tokens, "tokens"))
+    throughput = [f"{_number(rate)} {unit}/s" for rate, unit in units if rate]
+    if rates.flops:
+        throughput.append(f"{_flop_rate(rates.flops)} ({_FLOP_SOURCES[sources['flops']]})")
+    yield "throughput", ", ".join(throughput) or "unknown: it takes two steps"
+    if (mfu := figures.mfu(rates)) is not None and figures.peak:
+        doubt = "; over 100%, so the peak or the FLOPs are wrong" if mfu > 1 else ""
+        yield "MFU", f"{_number(mfu * 100)}% of {_flop_rate(figures.peak)}{doubt}"
+
+    loss = [] if figures.loss is None else [f"{figures.loss:.4g} {_LOSS_SOURCES[sources['loss']]}"]
+    if figures.nonfinite_steps:
+        loss.append(f"not finite in {_counted(figures.nonfinite_steps, 'step')}")
+    if loss:
+        yield "loss", "; ".join(loss)
+
+    total = sum(figures.phases.values())
+    on_device = figures.devices is not None and figures.devices.accelerated
+    labels = {"other": "device work and other"} if on_device else {}
+    by_size = sorted(figures.phases.items(), key=lambda item: -item[1])
+    yield (
+        "time",
+        ", ".join(f"{labels.get(phase, phase)} {_share(seconds / total)}" for phase, seconds in by_size),
+    )
+
+    if inferred := [text for (figure, source), text in _INFERENCES.items() if sources.get(figure) == source]:
+        yield "inferred", "; ".join(inferred)
+    for text in _missing(figures):
+        yield "missing", text
+
+
+def _missing(figures: Figures) -> Iterator[str]:
+    sources = figures.sources
+    if "loss" not in sources:
+        yield "loss: call otel_train.log(loss=...)"
+    if "samples" not in sources:
+        yield f"samples: set {variable('samples_per_step')}"
+    if "tokens" not in sources:
+        yield f"tokens, if the model has any: set {variable('tokens_per_step')}"
+    if figures.flops is None:
+        what = "total FLOPs" if figures.overall.flops else "FLOPs and MFU"
+        why = f" ({figures.why_no_flops})" if figures.why_no_flops else ""
+        setting = "tokens_per_step" if sources.get("flops") == "flops_per_token" else "flops_per_step"
+        yield f"{what}: set {variable(setting)}{why}"
+    if figures.peak is None:
+        device = figures.devices.name if figures.devices and figures.devices.name else "this device"
+        yield f"MFU: set {variable('peak_flops')} (no peak is known for {device})"
+    if figures.planned_steps is None:
+        yield f"ETA: set {variable('total_steps')}"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _share(share: float) -> str:
+    return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def _flop_rate(rate: float) -> str:
+    for prefix, scale in ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6):
+        if rate >= scale:
+            return f"{_number(rate / scale)} {prefix}FLOP/s"
+    return f"{_number(rate)} FLOP/s"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 99.95:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"

@@ -1,0 +1,1 @@
+"""GPU statistics and peak speeds."""

@@ -1,0 +1,18 @@
+"""Dense peaks by exact device name. A device that is not in the table has none."""
+
+from __future__ import annotations
+
+import csv
+import functools
+from importlib import resources
+
+
+@functools.cache
+def _table() -> dict[str, dict[str, str]]:
+    lines = resources.files(__package__).joinpath("peaks.csv").read_text(encoding="utf-8").splitlines()
+    return {row["device"]: row for row in csv.DictReader(lines)}
+
+
+def peak_flops(device: str, compute_type: str) -> float | None:
+    teraflops = _table().get(device, {}).get(compute_type)
+    return float(teraflops) * 1e12 if teraflops else None

@@ -1,0 +1,1 @@
+"""What the process and its launcher know: rank, names, notebook cells."""

@@ -1,0 +1,66 @@
+"""Turns what a script hands over into a number, without ever waiting for a device."""
+
+from __future__ import annotations
+
+import importlib
+import numbers
+import sys
+from typing import Any
+
+from otel_train.core.later import Later, Reading
+
+_TORCH_READER = f"{__name__}.tensors"
+
+
+class _Converted(Later):
+    """An array of another framework. `float()` may wait for its device, so the background thread calls it."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def poll(self) -> bool:
+        if not self.ready:
+            try:
+                if hasattr(self._array, "is_ready") and not self._array.is_ready():
+                    return False
+                self.value = float(self._array.item() if hasattr(self._array, "item") else self._array)
+            except Exception:
+                self.value = None
+            self.ready, self._array = True, None
+        return True
+
+
+def read(value: Any) -> Reading | None:
+    """The value as a reading, or None if it is not one real number."""
+    if type(value) is float:
+        return value
+    try:
+        if isinstance(value, int | float):
+            return float(value)
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return _read_tensor(value)
+        if isinstance(value, numbers.Number) or type(value).__module__.startswith("numpy"):
+            return _read_on_host(value)
+        if hasattr(value, "__float__") and all(size == 1 for size in getattr(value, "shape", (0,))):
+            return _Converted(value)
+    except Exception:  # a number too large for a float, or an object that only looks like one
+        return None
+    return None
+
+
+def catch_up(timeout: float = 0.0) -> None:
+    """Collect the readings that devices have delivered. For the training thread only."""
+    if (tensors := sys.modules.get(_TORCH_READER)) is not None:
+        tensors.collect(timeout)
+
+
+def _read_on_host(value: Any) -> float | None:
+    if hasattr(value, "item"):
+        value = value.item()
+    return None if isinstance(value, str | bytes | complex) else float(value)
+
+
+def _read_tensor(tensor: Any) -> Reading | None:
+    tensors = sys.modules.get(_TORCH_READER) or importlib.import_module(_TORCH_READER)
+    reading: Reading | None = tensors.read(tensor)
+    return reading

@@ -1,0 +1,9 @@
+"""The one object per process that joins the training thread, the core and the sinks."""
+
+from otel_train.session.lifecycle import Session
+from otel_train.session.options import RunOptions
+from otel_train.session.threads import ThreadState, local
+
+session = Session()
+
+__all__ = ["RunOptions", "ThreadState", "local", "session"]

@@ -1,0 +1,19 @@
+"""What `init` says about the next run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from otel_train.core.facts import Attribute
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    settings: dict[str, Any] = field(default_factory=dict)  # these outrank the environment's
+    start_step: int | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    parameters: int | None = None
+    hyperparameters: dict[str, Attribute] = field(default_factory=dict)
+    providers: tuple[Any, Any, Any] = (None, None, None)  # tracer, meter, logger

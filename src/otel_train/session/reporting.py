@@ -1,0 +1,125 @@
+"""Everything a run needs once it has reached its first step. Imported only then."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from opentelemetry.trace import Span
+
+from otel_train import diagnostics, settings
+from otel_train.core.figures import FigureReader
+from otel_train.core.run import Run
+from otel_train.export import metrics, providers, sdk_guards
+from otel_train.export.context import MovingSpan
+from otel_train.export.delivery import Delivery
+from otel_train.export.otel import OtelSink
+from otel_train.export.summary import summary
+from otel_train.hardware.peaks import peak_flops
+from otel_train.process.identity import identify
+from otel_train.session.options import RunOptions
+
+_T = TypeVar("_T")
+_delivery = Delivery()
+
+
+class Reporting:
+    def __init__(
+        self, run: Run, options: RunOptions, ordinal: int, now: float, look_up: Callable[[], Span | None]
+    ) -> None:
+        from_environment, complaints = settings.from_environment(os.environ)
+        self._settings = run.tally.settings = dataclasses.replace(from_environment, **options.settings)
+        diagnostics.strict = self._settings.strict
+        self._identity = identify(self._settings, ordinal, options.rank, options.world_size)
+        for complaint in complaints:
+            diagnostics.warn_once(complaint)
+        if options.start_step is not None:
+            run.start_step = options.start_step
+        run.subject.declared_parameters = options.parameters
+        run.subject.hyperparameters.update(options.hyperparameters)
+
+        self.rank = self._identity.rank
+        # A little is kept back for the summary, and for the interpreter to leave the flushing threads behind.
+        self.wait_left = self._settings.exit_timeout * 0.9
+        self._run = run
+        self._reader = FigureReader(run, peak_flops)
+        self._first_step_sent = False
+        self._sink: OtelSink | None = None
+        self._moving_span: MovingSpan | None = None
+        try:
+            self._open_sink(options, now, look_up)
+        except Exception as error:
+            diagnostics.fault("export", error)
+
+    def _open_sink(self, options: RunOptions, now: float, look_up: Callable[[], Span | None]) -> None:
+        chosen = providers.choose(providers.Providers(*options.providers))
+        if not any(chosen):
+            return
+        sdk_guards.isolate_random()
+        sdk_guards.condense_complaints()
+        for provider in chosen:
+            _delivery.adopt(provider)
+        run = self._run
+        sink = self._sink = OtelSink(chosen, self._identity, run, self._reader.read(now), run.work_began or now)
+        sink.started(run.step_number)
+        if chosen.tracer:
+            self._moving_span = MovingSpan(look_up, sink.outer_span)
+
+    def make_current(self) -> bool:
+        return self._moving_span is None or self._moving_span.make_current()
+
+    def enclosing_span(self, now: float) -> Span | None:
+        return self._export(lambda sink: sink.enclosing_span(self._run.innermost(now)))
+
+    def send_records(self) -> None:
+        records, self._run.tally.records = self._run.tally.records, []
+        if records:
+            self._export(lambda sink: sink.add(records))
+
+    def send_figures(self, now: float) -> None:
+        self._export(lambda sink: sink.show(self._reader.read(now)))
+        if not self._first_step_sent and self._run.steps:
+            self._first_step_sent = True
+            _delivery.flush()
+
+    def close(self, now: float) -> None:
+        self.detach()
+        figures = self._reader.read(now)
+        self.send_records()
+        self._export(lambda sink: sink.close(self._run, figures, now))
+        if self._settings.summary and self.rank == 0:
+            diagnostics.say(summary(self._identity.name, figures))
+
+    def detach(self) -> None:
+        if self._moving_span is not None:
+            self._moving_span.look_up = None
+
+    def _export(self, action: Callable[[OtelSink], _T]) -> _T | None:
+        try:
+            return action(self._sink) if self._sink else None
+        except Exception as error:
+            self._sink = None
+            diagnostics.fault("export", error)
+            return None
+
+
+def flush(seconds: float) -> None:
+    """Send what is queued. While export is failing, the script is not kept waiting for it."""
+    _delivery.flush()
+    _delivery.wait(seconds, give_up=sdk_guards.export_is_failing)
+
+
+def shut_down(seconds: float) -> None:
+    _delivery.flush(closing=True)
+    if not _delivery.wait(seconds, give_up=sdk_guards.there_is_no_collector):
+        timeout = settings.variable("exit_timeout")
+        diagnostics.warn_once(f"the collector did not take the last telemetry within {timeout}", key="export")
+
+
+def forget_after_fork() -> None:
+    global _delivery
+    _delivery = Delivery()
+    metrics.forget_after_fork()
+    providers.forget_after_fork()

@@ -1,0 +1,42 @@
+"""Where each thread's facts go.
+
+One thread at a time is the training thread, and its facts reach the core. Any other keeps only its latest few,
+in case it turns out to be training too. So a prefetching or serving thread never counts as part of a step.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from otel_train.core.facts import Fact
+
+_BACKLOG = 1024
+
+
+class ThreadState:
+    __slots__ = ("append", "attention", "backlog", "inside")
+
+    def __init__(self) -> None:
+        self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
+        self.append: Callable[[Fact], None] = self.backlog.append
+        self.attention = True  # the next hook must call `Session.attend`
+        self.inside = False  # within a model call, a fetch or a backward pass that is being timed
+
+    def send_to(self, queue: deque[Fact]) -> None:
+        self.append = queue.append
+        while self.backlog:
+            queue.append(self.backlog.popleft())
+
+    def hold_back(self) -> None:
+        self.append = self.backlog.append
+        self.attention = True
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = ThreadState()
+
+
+local = _Local()
