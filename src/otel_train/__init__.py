@@ -1,0 +1,25 @@
+"""OpenTelemetry instrumentation for model training.
+
+The names below and `otel_train.instrumentation.torch.TorchInstrumentor` are the whole public API.
+"""
+
+from otel_train.api.runs import finish, init
+from otel_train.api.scopes import checkpoint, epoch, evaluation
+from otel_train.api.steps import step, step_begin, step_end, step_iterator, traced_step
+from otel_train.api.values import log
+from otel_train.version import __version__
+
+__all__ = [
+    "__version__",
+    "checkpoint",
+    "epoch",
+    "evaluation",
+    "finish",
+    "init",
+    "log",
+    "step",
+    "step_begin",
+    "step_end",
+    "step_iterator",
+    "traced_step",
+]

@@ -1,0 +1,1 @@
+"""The explicit API. It imports no framework, and only `init` ever raises."""

@@ -1,0 +1,71 @@
+"""A step that the script has begun. Steps inside it are its parts, and are never counted themselves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from time import perf_counter
+
+from otel_train.core.facts import STEP_BEGIN, STEP_END
+from otel_train.core.later import Reading, add
+from otel_train.session import local, session
+
+# A context variable, so that coroutines and threads each have their own.
+innermost: ContextVar[OpenStep | None] = ContextVar("otel_train_step", default=None)
+
+
+class OpenStep:
+    outer: OpenStep | None = None
+    ended = False
+    by_step_begin = False
+    samples: Reading | None = None
+    tokens: Reading | None = None
+    _inner_loss: Reading | None = None
+    _inner_samples: Reading | None = None
+    _inner_tokens: Reading | None = None
+
+    def begin(self, waited_from: float | None = None) -> None:
+        outer = innermost.get()
+        if outer is not None and not outer.ended:
+            self.outer = outer
+        else:
+            thread = local.thread
+            if thread.attention:
+                session.attend(thread, training=True)
+            session.tell((STEP_BEGIN, perf_counter(), waited_from))
+        innermost.set(self)
+
+    def end(self, loss: Reading | None = None, outcome: str | None = None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        outer = self.outer
+        innermost.set(outer)
+        loss = self._inner_loss if loss is None else loss
+        samples = self._inner_samples if self.samples is None else self.samples
+        tokens = self._inner_tokens if self.tokens is None else self.tokens
+        if outer is None:
+            session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome))
+        elif outcome is None:
+            outer._inner_loss = add(outer._inner_loss, loss)
+            outer._inner_samples = add(outer._inner_samples, samples)
+            outer._inner_tokens = add(outer._inner_tokens, tokens)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Steps begun inside become parts of a step that is never reported."""
+    outer = innermost.get()
+    innermost.set(OpenStep())
+    try:
+        yield
+    finally:
+        innermost.set(outer)
+
+
+def forget_open_steps() -> None:
+    """Their run is ending, so the next run's steps must not become their parts."""
+    step = innermost.get()
+    while step is not None:
+        step.ended, step = True, step.outer

@@ -1,0 +1,115 @@
+"""`init` and `finish`."""
+
+from __future__ import annotations
+
+import math
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, Literal
+
+from otel_train import settings
+from otel_train.api.hyperparameters import flatten
+from otel_train.api.open_step import forget_open_steps
+from otel_train.session import RunOptions, session
+
+
+class _RunScope(AbstractContextManager[None]):
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if session.options is self._options:
+            forget_open_steps()
+            session.finish(error)
+
+
+def init(
+    *,
+    run_name: str | None = None,
+    run_id: str | None = None,
+    total_steps: int | float | str | None = None,
+    start_step: int | None = None,
+    samples_per_step: int | str | None = None,
+    tokens_per_step: int | str | None = None,
+    flops_per_step: float | str | None = None,
+    flops_per_token: float | str | None = None,
+    peak_flops: float | str | None = None,
+    model: object = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    hyperparameters: object = None,
+    step_spans: Literal["auto", "all", "none"] | None = None,
+    summary: bool | None = None,
+    exit_timeout: float | str | None = None,
+    strict: bool | None = None,
+    tracer_provider: Any = None,
+    meter_provider: Any = None,
+    logger_provider: Any = None,
+) -> AbstractContextManager[None]:
+    """Describe the run that follows, ending any that is going on. Optional.
+
+    The run lasts until `finish()`, the end of the `with` block or exit. An argument outranks the
+    `OTEL_TRAIN_*` variable of the same name. A wrong one raises TypeError or ValueError.
+
+    Args:
+        start_step: Steps taken before this run; its first step has the next number.
+        model: Anything with `parameters()` or `count_params()`, for the parameter count.
+        hyperparameters: A mapping, a dataclass or an argparse namespace. Secrets are left out.
+    """
+    given = locals()
+    checked = {name: settings.checked_argument(name, given[name], row.form) for name, row in settings.TABLE.items()}
+    options = RunOptions(
+        settings={name: value for name, value in checked.items() if value is not None},
+        start_step=settings.checked_argument("start_step", start_step, settings.WHOLE_NUMBER),
+        rank=settings.checked_argument("rank", rank, settings.WHOLE_NUMBER),
+        world_size=settings.checked_argument("world_size", world_size, settings.COUNT),
+        parameters=None if model is None else _count_parameters(model),
+        hyperparameters={} if hyperparameters is None else flatten(hyperparameters),
+        providers=(
+            _provider("tracer", tracer_provider),
+            _provider("meter", meter_provider),
+            _provider("logger", logger_provider),
+        ),
+    )
+    if options.rank is not None and options.world_size is not None and options.rank >= options.world_size:
+        raise ValueError(f"otel_train.init(rank={rank}, world_size={world_size}): rank must be below world_size")
+    if flops_per_step is not None and flops_per_token is not None:
+        raise ValueError("otel_train.init: give flops_per_step or flops_per_token, not both")
+    if flops_per_token is not None:
+        options.settings["flops_per_step"] = None  # the environment's would outrank the argument
+    forget_open_steps()
+    session.begin(options)
+    return _RunScope(options)
+
+
+def finish() -> None:
+    """End the run, print its summary and send its telemetry. A later step begins a new run."""
+    forget_open_steps()
+    session.finish()
+
+
+def _provider(kind: str, provider: Any) -> Any:
+    if provider is not None and not hasattr(provider, f"get_{kind}"):
+        raise TypeError(
+            f"otel_train.init({kind}_provider=...): expected an OpenTelemetry {kind.title()}Provider, "
+            f"not {type(provider).__name__}"
+        )
+    return provider
+
+
+def _count_parameters(model: Any) -> int | None:
+    if not hasattr(model, "parameters") and not hasattr(model, "count_params"):
+        raise TypeError(
+            f"otel_train.init(model=...): expected parameters() or count_params(), which {type(model).__name__} lacks"
+        )
+    try:
+        if hasattr(model, "count_params"):
+            return int(model.count_params())
+        return sum(math.prod(parameter.shape) for parameter in model.parameters())
+    except (RuntimeError, ValueError):  # its layers are not built yet
+        return None

@@ -1,0 +1,53 @@
+"""`log`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from otel_train.core.facts import LOG
+from otel_train.core.scalars import REDUCTIONS
+from otel_train.diagnostics import warn_once
+from otel_train.readings import read
+from otel_train.session import session
+
+_MAX_DEPTH = 4
+
+
+def log(
+    values: Mapping[Any, Any] | None = None,
+    /,
+    *,
+    reduction: Literal["mean", "sum", "min", "max", "last"] | None = None,
+    **named: Any,
+) -> None:
+    """Report numbers: `log(loss=loss, accuracy=0.9)` or `log({"val/acc@1": 0.9}, reduction="mean")`.
+
+    Tensors are read without waiting for the device. With a reduction, the values of one name are combined
+    over the epoch, and the result is reported at its end.
+    """
+    if not session.enabled:
+        return
+    if reduction is not None and not (isinstance(reduction, str) and reduction in REDUCTIONS):
+        warn_once(f"log(reduction={reduction!r}) is skipped: expected one of {', '.join(REDUCTIONS)}")
+        return
+    if isinstance(values, Mapping):
+        _log_all(values, "", reduction, 0)
+    elif values is not None:
+        warn_once(f"log() takes keywords or a mapping of names to numbers; skipping a {type(values).__name__}")
+    _log_all(named, "", reduction, 0)
+
+
+def _log_all(values: Mapping[Any, Any], prefix: str, reduction: str | None, depth: int) -> None:
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        reading = read(value)
+        if reading is not None:
+            session.tell((LOG, name, reading, reduction))
+        elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
+            _log_all(value, f"{name}/", reduction, depth + 1)
+        else:
+            warn_once(
+                f"log() skips whatever is not one number, such as {name[:80]!r}, a {type(value).__name__}",
+                key="not a number",
+            )
