@@ -1,0 +1,1 @@
+"""One adapter for each framework. None imports its framework before the script does."""

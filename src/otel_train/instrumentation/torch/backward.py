@@ -1,0 +1,99 @@
+"""Backward passes: their time, and the loss that they start from."""
+
+from __future__ import annotations
+
+import functools
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from otel_train.core import facts
+from otel_train.core.later import UNKNOWN, Reading, add, divide
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch.flops import matrix_operations_in_graph
+from otel_train.instrumentation.torch.models import ModelProbe
+from otel_train.instrumentation.torch.optimizers import OptimizerProbe
+from otel_train.instrumentation.torch.training import Training
+from otel_train.readings.tensors import read
+from otel_train.session import ThreadState, local, session
+
+_running_graph_task = torch._C._current_graph_task_id
+
+
+class BackwardProbe(Probe):
+    name = "watching backward passes"
+
+    def __init__(self, training: Training, models: ModelProbe, optimizers: OptimizerProbe) -> None:
+        super().__init__()
+        self._training = training
+        self._models = models
+        self._optimizers = optimizers
+
+    def install(self) -> None:
+        # `Tensor.backward` goes through this.
+        original, training = torch.autograd.backward, self._training
+
+        @dynamo.transparent
+        @functools.wraps(original)
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            # Activation checkpoints and tensor subclasses call it again from within.
+            if dynamo.is_tracing() or training.in_backward or not self.on or _running_graph_task() != -1:
+                return original(tensors, *args, **kwargs)
+            thread = local.thread
+            seen = self._before(thread, tensors)
+            if seen is None:
+                return original(tensors, *args, **kwargs)
+            start = perf_counter()
+            try:
+                thread.inside = training.in_backward = True
+                result = original(tensors, *args, **kwargs)
+            finally:
+                thread.inside = training.in_backward = False
+            thread.append((facts.BACKWARD, start, perf_counter(), *seen, training.repeating))
+            if thread.attention or training.updated_in_backward:
+                self._after(thread)
+            return result
+
+        self.replace(torch.autograd, "backward", backward)
+
+    @dynamo.hidden
+    def _before(self, thread: ThreadState, tensors: Any) -> tuple[Reading | None, int | None] | None:
+        """The loss, and what a check of its graph found. None for a pass that is no part of training."""
+        try:
+            if thread.inside and not self._models.leave_call(thread):
+                return None
+            training = self._training
+            if isinstance(tensors, torch.Tensor):
+                loss = self._unscaled(tensors) if training.scaled_losses else read(tensors)
+                roots = [tensors]
+            else:
+                given = tensors if isinstance(tensors, list | tuple) else ()
+                loss, roots = None, [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
+                for tensor in roots:
+                    loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
+            audit = training.audits_left and training.optimizers
+            return UNKNOWN if training.scaled_unseen else loss, matrix_operations_in_graph(roots) if audit else None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def _unscaled(self, tensor: torch.Tensor) -> Reading | None:
+        training = self._training
+        training.scaled_losses -= 1
+        scaled = read(tensor)
+        return None if scaled is None else divide(scaled, training.loss_scale or UNKNOWN)
+
+    @dynamo.hidden
+    def _after(self, thread: ThreadState) -> None:
+        try:
+            training = self._training
+            known, training.updated_in_backward = training.updated_in_backward, None
+            if known is not None and (optimizer := known.reference()) is not None:
+                now = perf_counter()
+                self._optimizers.report(thread, known, optimizer, now, now)
+            else:
+                session.attend(thread)
+        except Exception as error:
+            self.fail(error)

@@ -1,0 +1,154 @@
+"""Saves and loads through `torch.save`, safetensors and `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from otel_train import checkpoint_files
+from otel_train.core import facts
+from otel_train.core.records import Checkpoint
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch import dynamo
+from otel_train.session import local, session
+
+_Locate = Callable[[dict[str, Any]], Any]  # finds the path or the file among a call's arguments
+
+
+class _Seen:
+    def __init__(self, operation: str, path: str | None, file: Any) -> None:
+        self.path, self.file = path, file
+        self.position = _position(file)
+        self.checkpoint = checkpoint_files.starting(operation, path)
+
+    def size(self) -> int | None:
+        if self.file is None or self.checkpoint.operation == "load":
+            return checkpoint_files.size_of(self.path)
+        position = _position(self.file)  # the file may not be flushed yet
+        return None if position is None or self.position is None else position - self.position
+
+
+class CheckpointProbe(Probe):
+    name = "watching checkpoints"
+
+    def install(self) -> None:
+        for operation in ("save", "load"):
+            self._watch([torch, torch.serialization], operation, operation, lambda given: given["f"])
+
+    def watch_safetensors(self, module: ModuleType) -> None:
+        self._watch([module], "save_file", "save", lambda given: given["filename"])
+        self._watch([module], "load_file", "load", lambda given: given["filename"])
+
+    def watch_distributed(self, package: ModuleType) -> None:
+        for name in ("save", "async_save", "save_state_dict"):
+            self._watch([package, package.state_dict_saver], name, "save", _distributed_folder)
+        for name in ("load", "load_state_dict"):
+            self._watch([package, package.state_dict_loader], name, "load", _distributed_folder)
+
+    def _watch(self, modules: list[Any], name: str, operation: str, locate: _Locate) -> None:
+        original = getattr(modules[0], name, None)
+        if original is None:
+            return
+        signature = inspect.signature(original)
+
+        @dynamo.transparent
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if dynamo.is_tracing():
+                return original(*args, **kwargs)
+            seen = self._before(sys._getframe(1).f_globals, signature, args, kwargs, operation, locate)
+            if seen is None:
+                return original(*args, **kwargs)
+            thread = local.thread
+            try:
+                thread.inside = True
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                self._after(seen, None, type(error).__name__)
+                raise
+            finally:
+                thread.inside = False
+            self._after(seen, result if name == "async_save" else None, None)
+            return result
+
+        for module in modules:
+            self.replace(module, name, wrapper)
+
+    @dynamo.hidden
+    def _before(
+        self,
+        caller: dict[str, Any],
+        signature: inspect.Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        operation: str,
+        locate: _Locate,
+    ) -> _Seen | None:
+        # A dataset that loads its samples is no checkpoint, and neither are PyTorch's own caches and shards.
+        if not self.on or local.thread.inside or str(caller.get("__name__")).startswith("torch."):
+            return None
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError:
+            return None
+        try:
+            target = locate(given)
+            if target is None or (path := checkpoint_files.path_of(target)) is not None:
+                return _Seen(operation, checkpoint_files.path_of(target), None)
+            # A memory buffer has no name. A remote file has a path.
+            name = getattr(target, "name", None)
+            path = checkpoint_files.path_of(getattr(target, "path", None) or name)
+            if path is None and not (isinstance(name, int) and os.path.isfile(name)):
+                return None
+            return _Seen(operation, path, target)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.hidden
+    def _after(self, seen: _Seen, pending: Any, error: str | None) -> None:
+        try:
+            checkpoint, now = seen.checkpoint, perf_counter()
+            future = getattr(pending, "upload_completion", pending)
+            if isinstance(future, Future):
+                checkpoint.blocked_until = now
+                session.tell((facts.CHECKPOINT, checkpoint))
+                future.add_done_callback(functools.partial(_saved_in_background, checkpoint, seen.path))
+                return
+            checkpoint.end, checkpoint.error = now, error
+            checkpoint.size = None if error else seen.size()
+            session.tell((facts.CHECKPOINT, checkpoint))
+        except Exception as failure:
+            self.fail(failure)
+
+
+def _saved_in_background(checkpoint: Checkpoint, path: str | None, future: Future[Any]) -> None:
+    now = perf_counter()
+    if future.cancelled():
+        checkpoint.error = "cancelled"
+    elif (error := future.exception()) is not None:
+        checkpoint.error = type(error).__name__
+    else:
+        checkpoint.size = checkpoint_files.size_of(path)
+    session.tell((facts.SCOPE_END, checkpoint, now))
+
+
+def _distributed_folder(given: dict[str, Any]) -> str | None:
+    storage = given.get("storage_writer") or given.get("storage_reader")
+    return checkpoint_files.path_of(given.get("checkpoint_id") or getattr(storage, "path", None))
+
+
+def _position(file: Any) -> int | None:
+    with contextlib.suppress(Exception):  # a pipe, say
+        return int(file.tell())
+    return None

@@ -1,0 +1,49 @@
+"""The gradient norm, where the script computes it to clip by."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from otel_train.core import facts
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch import dynamo
+from otel_train.readings import read
+from otel_train.session import local
+
+
+class ClippingProbe(Probe):
+    name = "watching gradient clipping"
+
+    def install(self) -> None:
+        utils: Any = torch.nn.utils
+        clip = utils.clip_grad_norm_
+
+        @dynamo.transparent
+        @functools.wraps(clip)
+        def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
+            norm = clip(*args, **kwargs)
+            if not dynamo.is_tracing():
+                self._report(norm)
+            return norm
+
+        self.replace(utils, "clip_grad_norm_", clip_grad_norm_)
+        self.replace(utils.clip_grad, "clip_grad_norm_", clip_grad_norm_)
+        if (clip_by := getattr(utils, "clip_grads_with_norm_", None)) is None:
+            return
+
+        @dynamo.transparent
+        @functools.wraps(clip_by)
+        def clip_grads_with_norm_(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
+            if not dynamo.is_tracing():
+                self._report(total_norm)
+            return clip_by(parameters, max_norm, total_norm, *args, **kwargs)
+
+        self.replace(utils, "clip_grads_with_norm_", clip_grads_with_norm_)
+
+    @dynamo.hidden
+    def _report(self, norm: Any) -> None:
+        if self.on and (reading := read(norm)) is not None:
+            local.thread.append((facts.GRADIENT_NORM, reading))

@@ -1,0 +1,71 @@
+"""Keeps `torch.compile` and our hooks out of each other's way, without importing it.
+
+Dynamo meets our code in two ways. It may trace into a wrapper: there `is_tracing()` is true, and the wrapper
+only calls the original. Or a wrapper may run between two compiled regions, where Dynamo would compile each new
+frame: the decorators here mark those frames as not its business.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame
+
+is_tracing = torch.compiler.is_dynamo_compiling
+
+
+def transparent(wrapper: _Function) -> _Function:
+    """This frame is never compiled; what it calls is, as without us."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        action = _frames._FrameAction
+        _frames.set_code_exec_strategy(wrapper.__code__, _frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    else:
+        _frames.skip_code(wrapper.__code__)
+    return wrapper
+
+
+def hidden(function: _Function) -> _Function:
+    """Neither this frame nor anything that it calls is compiled."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        action = _frames._FrameAction
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(action.SKIP, action.SKIP))
+        return function
+
+    @transparent
+    @functools.wraps(function)
+    def unwatched(*args: Any) -> Any:
+        previous = _frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _frames.set_eval_frame(previous)
+
+    return cast(_Function, unwatched)
+
+
+def at_trace_time(function: _Function) -> _Function:
+    """Dynamo calls this for real while it traces, and keeps the result as a constant."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@at_trace_time
+def may_break_graph() -> bool:
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        strict = getattr(sys.modules["torch._dynamo.utils"], "_get_error_on_graph_break", bool)()
+        return not (tracer.one_graph or tracer.export or strict)
+    except Exception:
+        return False
+
+
+def in_use() -> bool:
+    """Whether the script has called `torch.compile` at all."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(callable(backend) for backend in list(backends.values()))

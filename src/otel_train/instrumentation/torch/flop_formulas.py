@@ -1,0 +1,86 @@
+"""Model FLOPs of PyTorch's matrix operators: two for each multiply-add.
+
+Each formula gives the forward cost, and how many times that the backward pass will cost: once for each operand
+that needs a gradient. So frozen weights and recomputation come out right without watching the backward pass.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Cost(NamedTuple):
+    forward: int
+    backward: int
+    operand: torch.Tensor  # for its type
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> Cost:
+    forward = 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+    return Cost(forward, forward * (left.requires_grad + right.requires_grad), left)
+
+
+def _convolution(args: tuple[Any, ...], result: Any) -> Cost:
+    image, weight, transposed = args[0], args[1], args[6]
+    forward = 2 * (image if transposed else result).numel() * math.prod(weight.shape[1:])
+    return Cost(forward, forward * (image.requires_grad + weight.requires_grad), image)
+
+
+def _attention(args: tuple[Any, ...], _: Any) -> Cost:
+    query, key, value = args[:3]
+    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+    scores, mixing = 2 * pairs * query.shape[-1], 2 * pairs * value.shape[-1]
+    score_gradients = query.requires_grad + key.requires_grad
+    backward = scores * score_gradients + mixing * (bool(score_gradients) + value.requires_grad)
+    return Cost(scores + mixing, backward, query)
+
+
+def _recurrent(sequence: torch.Tensor, weights: list[torch.Tensor], directions: int, per_layer: int) -> Cost:
+    """`weights` holds each layer's and direction's matrices in turn, the one for the input first."""
+    positions = math.prod(sequence.shape[:-1])
+    forward = backward = 0
+    for index, weight in enumerate(weights):
+        reads_sequence = index % per_layer == 0 and index < per_layer * directions
+        cost = 2 * positions * weight.numel()
+        forward += cost
+        backward += cost * (weight.requires_grad + (sequence.requires_grad or not reads_sequence))
+    return Cost(forward, backward, sequence)
+
+
+def _cudnn_recurrent(args: tuple[Any, ...], _: Any) -> Cost:
+    matrices = [weight for weight in args[1] if weight.dim() == 2]
+    projected, bidirectional = args[8] > 0, args[13]
+    return _recurrent(args[0], matrices, 1 + bidirectional, 2 + projected)
+
+
+FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot"], lambda args, _: _product(args[0], args[1])),
+    **dict.fromkeys(["addmm", "baddbmm", "addbmm", "addmv"], lambda args, _: _product(args[1], args[2])),
+    **dict.fromkeys(["convolution", "_convolution"], _convolution),
+    **dict.fromkeys(
+        [
+            "_scaled_dot_product_flash_attention",
+            "_scaled_dot_product_flash_attention_for_cpu",
+            "_scaled_dot_product_efficient_attention",
+            "_scaled_dot_product_cudnn_attention",
+        ],
+        _attention,
+    ),
+    "mkldnn_rnn_layer": lambda args, _: _recurrent(args[0], list(args[1:3]), 1, 2),
+    "_cudnn_rnn": _cudnn_recurrent,
+}
+
+# Operators with these names do matrix work, so one with no formula above makes the total unknown.
+MATRIX_OPERATOR = re.compile(
+    r"mm_?$|mm_|matmul|(?<!upsample_bi)(?<!upsample_tri)(?<!upsample_)linear|conv(?!ert)|attention|transformer"
+    r"|rnn|lstm_mps|^lstm|^gru|cdist|euclidean"
+)
+# The autograd nodes that the operators above leave behind.
+MATRIX_NODE = re.compile(r"(Mm|Bmm|Mv|Dot|Addmm|Baddbmm|Addbmm|Addmv|Convolution|ScaledDot\w+|\w+Rnn(Layer)?)Backward")
+# Python autograd functions whose kernels may bypass the dispatcher.
+OPAQUE_NODE = re.compile(r"Compiled|Checkpoint|Att(entio)?n|Flash|Linear|Mat[mM]ul|Gemm|Conv|Scan|M[lL][pP]|Mo[eE]")

@@ -1,0 +1,48 @@
+"""All the PyTorch probes, put in and taken out together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch.backward import BackwardProbe
+from otel_train.instrumentation.torch.checkpoints import CheckpointProbe
+from otel_train.instrumentation.torch.clipping import ClippingProbe
+from otel_train.instrumentation.torch.loaders import LoaderProbe
+from otel_train.instrumentation.torch.models import ModelProbe
+from otel_train.instrumentation.torch.optimizers import OptimizerProbe
+from otel_train.instrumentation.torch.scalers import ScalerProbe
+from otel_train.instrumentation.torch.training import Training
+
+
+class Hooks:
+    def __init__(self) -> None:
+        training = Training()
+        models = ModelProbe(training)
+        optimizers = OptimizerProbe(training)
+        self._scalers = ScalerProbe(training, optimizers)
+        self._checkpoints = CheckpointProbe()
+        self._probes: list[Probe] = [
+            LoaderProbe(),
+            models,
+            BackwardProbe(training, models, optimizers),
+            optimizers,
+            self._scalers,
+            ClippingProbe(),
+            self._checkpoints,
+        ]
+
+    def install(self, after_import: Callable[[str, Callable[[ModuleType], None]], None]) -> None:
+        for probe in self._probes:
+            try:
+                probe.install()
+            except Exception as error:
+                probe.fail(error)
+        after_import("safetensors.torch", self._checkpoints.watch_safetensors)
+        after_import("torch.distributed.checkpoint", self._checkpoints.watch_distributed)
+        after_import("torch.distributed.fsdp.sharded_grad_scaler", self._scalers.watch_sharded)
+
+    def remove(self) -> None:
+        for probe in self._probes:
+            probe.remove()

@@ -1,0 +1,158 @@
+"""Passes over a DataLoader: the wait for each batch, and its size."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections import deque
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from otel_train.core import facts
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch.inputs import named_tensors
+from otel_train.session import ThreadState, local, session
+
+
+class _Feed:
+    """One iterator's pass. Kept by the iterator's id, so nothing is stored on the iterator."""
+
+    reference: weakref.ref[Any]
+
+    def __init__(self, data: facts.Pass, thread: ThreadState, loader: Any = None) -> None:
+        self.data = data
+        self.thread = thread
+        batched = loader is not None and loader.batch_sampler is not None
+        streamed = batched and isinstance(loader.dataset, IterableDataset)
+        # The sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
+        self.sizes: deque[int | None] | None = deque() if batched and not streamed else None
+        self.streamed_size: int | None = loader.batch_size if streamed else None
+        self.stacked = streamed and loader.collate_fn is default_collate
+
+    def size_of_streamed(self, batch: Any) -> int | None:
+        """A stream's last batch may be short, and only the batch itself can tell."""
+        if self.streamed_size is None:
+            return None
+        shape = next((tensor.shape for _, tensor in named_tensors("", batch) if not tensor.is_nested), ())
+        if self.stacked and shape:
+            return shape[0]
+        return self.streamed_size if self.streamed_size in shape[:2] else None
+
+
+class _Opening(threading.local):
+    feed: _Feed | None = None  # workers are given indices before their iterator has been returned
+
+
+class LoaderProbe(Probe):
+    name = "watching data loaders"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._feeds: dict[int, _Feed] = {}
+        self._opening = _Opening()
+
+    def install(self) -> None:
+        iterate, advance, draw = (
+            DataLoader.__iter__,
+            _BaseDataLoaderIter.__next__,
+            _BaseDataLoaderIter._next_index,
+        )
+        feeds, opening = self._feeds, self._opening
+
+        @dynamo.transparent
+        @functools.wraps(iterate)
+        def __iter__(loader: Any) -> Any:
+            if dynamo.is_tracing() or not self.on or (thread := local.thread).inside:
+                return iterate(loader)
+            feed = opening.feed = self._feed(loader, thread)
+            try:
+                thread.inside = True
+                iterator = iterate(loader)
+            finally:
+                thread.inside, opening.feed = False, None
+            if feed is not None:
+                self._follow(iterator, feed)
+            return iterator
+
+        @dynamo.transparent
+        @functools.wraps(advance)
+        def __next__(iterator: Any) -> Any:
+            if dynamo.is_tracing() or not self.on or (thread := local.thread).inside:
+                return advance(iterator)
+            start = perf_counter()
+            try:
+                thread.inside = True
+                batch = advance(iterator)
+            except StopIteration:
+                self._end(id(iterator), start, True)
+                raise
+            finally:
+                thread.inside = False
+            self._fetched(thread, iterator, batch, start, perf_counter())
+            return batch
+
+        @dynamo.transparent
+        @functools.wraps(draw)
+        def _next_index(iterator: Any) -> Any:
+            indices = draw(iterator)
+            if not dynamo.is_tracing():
+                feed = opening.feed or feeds.get(id(iterator))
+                if feed is not None and feed.sizes is not None and self.on:
+                    feed.sizes.append(len(indices) if type(indices) is list else _length(indices))
+            return indices
+
+        self.replace(DataLoader, "__iter__", __iter__)
+        self.replace(_BaseDataLoaderIter, "__next__", __next__)
+        self.replace(_BaseDataLoaderIter, "_next_index", _next_index)
+
+    @dynamo.hidden
+    def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
+        try:
+            return _Feed(facts.Pass(id(loader), perf_counter()), thread, loader)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.hidden
+    def _follow(self, iterator: Any, feed: _Feed) -> None:
+        if not isinstance(iterator, _BaseDataLoaderIter):
+            return
+        key = id(iterator)
+        self._end(key, feed.data.start, False)  # persistent workers bring the same iterator back
+        feed.data.waited = perf_counter() - feed.data.start
+        feed.reference = weakref.ref(iterator, lambda _: self._end(key, perf_counter(), False))
+        self._feeds[key] = feed
+
+    @dynamo.hidden
+    def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:
+        try:
+            feed = self._feeds.get(id(iterator))
+            if feed is None:  # made before we were there, or by a subclass's own `__iter__`
+                feed = _Feed(facts.Pass(id(iterator._dataset), start), thread)
+                self._follow(iterator, feed)
+                feed.data.waited = 0.0
+            size = feed.sizes.popleft() if feed.sizes else feed.size_of_streamed(batch)
+            thread.append((facts.FETCH, feed.data, start, end, size))
+            if thread.attention:
+                session.attend(thread)
+        except Exception as error:
+            self.fail(error)
+
+    @dynamo.hidden
+    def _end(self, key: int, start: float, exhausted: bool) -> None:
+        if (feed := self._feeds.pop(key, None)) is not None:
+            end = perf_counter() if exhausted else start
+            feed.thread.append((facts.PASS_END, feed.data, start, end, exhausted))
+
+
+@dynamo.hidden
+def _length(indices: Any) -> int | None:
+    try:
+        return len(indices)
+    except Exception:  # a batch sampler may yield anything that its dataset understands
+        return None

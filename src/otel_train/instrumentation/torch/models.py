@@ -1,0 +1,217 @@
+"""Calls of a model from outside any other: their time, samples, tokens and FLOPs.
+
+`Module.__call__` is wrapped, because global hooks slow every layer and don't see keyword arguments, and hooks
+on the model would be saved and copied with it. A layer inside a model pays one test of a flag.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from otel_train.core import facts
+from otel_train.core.later import Reading
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch import dynamo, inputs
+from otel_train.instrumentation.torch.flops import OperatorWatch
+from otel_train.instrumentation.torch.model_info import ModelInfo, Shape, unwrapped
+from otel_train.instrumentation.torch.training import Training
+from otel_train.readings import tensors as tensor_readings
+from otel_train.session import ThreadState, local, session
+
+_MAX_SHAPES = 1024
+_COUNTS_PER_SHAPE = 2  # the second shows whether the work depends on the data or on chance
+# Watching an operator costs some tens of microseconds, so these hold counting to about 1 s and then 1%.
+_FIRST_OPERATORS = 20_000
+_OPERATORS_PER_SECOND = 200
+_NO_GRAD_SHARE = 0.25  # evaluation and generation must not use up what training needs
+
+_Tensor = torch.Tensor
+_grad_enabled = torch.is_grad_enabled
+_jit_tracing = torch._C._get_tracing_state
+
+
+class _Watched:
+    """A call whose operators are being watched."""
+
+    def __init__(self, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor]) -> None:
+        self.info, self.shape, self.tensors = info, shape, tensors
+        named = enumerate(zip(shape.names, tensors, strict=True))
+        self.watch = OperatorWatch({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
+        self.watching = False
+
+    def start(self) -> None:
+        self.watch.__enter__()
+        self.watching = True
+
+    def stop(self) -> None:
+        if self.watching and _get_current_dispatch_mode() is self.watch:
+            self.watching = False
+            self.watch.__exit__(None, None, None)
+
+
+class ModelProbe(Probe):
+    name = "watching models"
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self._training = training
+        self._models: dict[int, tuple[ModelInfo, weakref.ref[torch.nn.Module]]] = {}
+        self._calling: dict[ThreadState, _Watched | None] = {}
+        self._operators = {True: 0, False: 0}  # watched so far, with gradients and without
+        self._since = perf_counter()
+
+    def install(self) -> None:
+        original, calling = torch.nn.Module.__call__, self._calling
+
+        @dynamo.transparent
+        @functools.wraps(original)
+        def __call__(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if dynamo.is_tracing() or (thread := local.thread).inside or not self.on:
+                return original(module, *args, **kwargs)
+            seen = self._before(thread, module, args, kwargs)
+            if seen is None:
+                return original(module, *args, **kwargs)
+            call, tokens, watched = seen
+            start = perf_counter()
+            try:
+                thread.inside = True
+                calling[thread] = watched
+                if watched:
+                    self._start(watched)
+                result = original(module, *args, **kwargs)
+            finally:
+                thread.inside = False
+                undisturbed = calling.pop(thread, False) is not False
+                if watched:
+                    self._stop(watched)
+            if undisturbed:
+                end = perf_counter()
+                if watched:
+                    tokens = self._learn(watched)
+                thread.append((facts.FORWARD, start, end, call, tokens, self._training.repeating))
+            return result
+
+        self.replace(torch.nn.Module, "__call__", __call__)
+
+    def leave_call(self, thread: ThreadState) -> bool:
+        """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
+        if thread not in self._calling:
+            return False
+        if watched := self._calling.pop(thread):
+            watched.stop()
+        return True
+
+    @dynamo.hidden
+    def _before(
+        self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[facts.Call, Reading | None, _Watched | None] | None:
+        """None for what is no model call: a loss or a transform, tracing, or recomputation in a backward pass."""
+        try:
+            entry = self._models.get(id(model))
+            info = entry[0] if entry and entry[0].generation == self._training.generation else self._meet(model)
+            if info is None or not info.parameter_tables or _jit_tracing() or torch._C._current_graph_task_id() != -1:
+                return None
+            if len(args) == 1 and not kwargs and type(only := args[0]) is _Tensor and not only.is_nested:
+                tensors, key = [only], [only.shape, only.requires_grad]
+            else:
+                tensors, key = inputs.flat_inputs(args, kwargs)
+            key += _grad_enabled(), model.training
+            for table in info.parameter_tables:
+                for parameter in table.values():
+                    key.append(parameter is not None and parameter.requires_grad)
+            shape = info.shapes.get(tuple(key))
+            if shape is None or shape.counts < _COUNTS_PER_SHAPE:
+                if _transformed():
+                    return None
+                if shape is None:
+                    shape = self._new_shape(info, model, args, kwargs, tensors)
+                    info.shapes[tuple(key)] = shape
+                if self._may_watch(shape):
+                    return shape.call, None, _Watched(info, shape, tensors)
+                shape.counts = _COUNTS_PER_SHAPE
+            if thread.attention:
+                session.attend(thread)
+            if tensor_readings.in_flight and thread is session.owner:
+                tensor_readings.collect()
+            counted = shape.token_inputs and shape.call.grad
+            return shape.call, inputs.count_tokens(shape.token_inputs, tensors) if counted else None, None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def _meet(self, model: torch.nn.Module) -> ModelInfo | None:
+        # A module whose constructor has not run, or one with nothing to learn.
+        if not hasattr(model, "_modules") or not (model._modules or model._parameters):
+            return None
+        inner, key = unwrapped(model), id(model)
+        if key in self._models:
+            same: ModelInfo | None = self._models[key][0]
+        else:
+            same = None if inner is model else self._meet(inner)
+        info = ModelInfo(model, same.number if same else None, self._training.generation)
+        self._models[key] = (info, weakref.ref(model, lambda _: self._models.pop(key, None)))
+        return info
+
+    def _new_shape(
+        self,
+        info: ModelInfo,
+        model: torch.nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+    ) -> Shape:
+        if len(info.shapes) >= _MAX_SHAPES:
+            del info.shapes[next(iter(info.shapes))]
+        shape = info.new_shape(model, args, kwargs, tensors, self._training.optimized_ids())
+        if shape.call.grad and shape.call.optimized:
+            self._training.trained_models[info.number] = unwrapped(model)
+        return shape
+
+    def _may_watch(self, shape: Shape) -> bool:
+        call = shape.call
+        allowed = _FIRST_OPERATORS + (perf_counter() - self._since) * _OPERATORS_PER_SECOND
+        if dynamo.in_use():
+            reason = "counting would disturb torch.compile"
+        elif not self._training.optimizers:
+            reason = "no optimizer was seen"
+        elif call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
+            reason = "operators can't be watched on this device"
+        elif self._operators[call.grad] > allowed * (1 if call.grad else _NO_GRAD_SHARE):
+            reason = "too many different input shapes to count them all"
+        else:
+            return call.why_no_flops is None
+        if not shape.counts:
+            call.why_no_flops = reason
+        return False
+
+    @dynamo.hidden
+    def _start(self, watched: _Watched) -> None:
+        watched.start()
+
+    @dynamo.hidden
+    def _stop(self, watched: _Watched) -> None:
+        watched.stop()
+
+    @dynamo.hidden
+    def _learn(self, watched: _Watched) -> Reading | None:
+        try:
+            shape, watch = watched.shape, watched.watch
+            if dynamo.in_use():
+                watch.unknown = "counting would disturb torch.compile"
+            self._operators[shape.call.grad] += watch.operators
+            watched.info.learn(shape, watch, watched.tensors)
+            return inputs.count_tokens(shape.token_inputs, watched.tensors) if shape.call.grad else None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+
+def _transformed() -> bool:
+    """Whether the call is being traced, mapped or watched by someone else."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())

@@ -1,0 +1,53 @@
+"""What the PyTorch probes need to know of each other."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from otel_train.core import facts
+from otel_train.core.later import Reading
+
+AUDITED_UPDATES = 3
+
+
+class Known:
+    """What we keep about one live optimizer, which we don't keep alive."""
+
+    def __init__(self, reference: weakref.ref[torch.optim.Optimizer]) -> None:
+        self.reference = reference
+        self.described: facts.Optimizer | None = None
+        self.update_began = 0.0
+        self.updates = 0
+        self.run = 0  # the last run in which it made an update
+
+
+class Training:
+    def __init__(self) -> None:
+        self.optimizers: dict[int, Known] = {}
+        self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.audits_left = AUDITED_UPDATES  # updates whose graphs are checked against the FLOP count
+        self.generation = 0  # a new optimizer often follows changes to the model, so what we know of it is dated
+        self.repeating = False  # an optimizer is evaluating its closure again
+        self.in_backward = False
+        self.updated_in_backward: Known | None = None
+        self.loss_scale: Reading | None = None
+        self.scaled_losses = 0  # that have not reached `backward` yet
+        self.scaled_unseen = False  # the loss is scaled inside a compiled region
+
+    def register(self, optimizer: torch.optim.Optimizer) -> Known:
+        key = id(optimizer)
+        known = self.optimizers[key] = Known(weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None)))
+        return known
+
+    def optimized_ids(self, among: Iterable[Known] | None = None) -> set[int]:
+        entries = list(self.optimizers.values()) if among is None else among
+        return {id(parameter) for known in entries for parameter in parameters_of(known.reference())}
+
+
+def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from group["params"]
