@@ -19,9 +19,7 @@ def path_of(target: object) -> str | None:
 
 def starting(operation: str, path: str | None) -> Checkpoint:
     shown = None if path is None else printable(without_credentials(path), 1024)
-    checkpoint = Checkpoint(perf_counter(), operation, shown)
-    checkpoint.background = local.thread is not session.owner
-    return checkpoint
+    return Checkpoint(perf_counter(), operation=operation, path=shown, background=local.thread is not session.owner)
 
 
 def size_of(path: str | None) -> int | None:

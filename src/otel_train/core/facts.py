@@ -73,15 +73,14 @@ class Optimizer:
 class Pass:
     """One iteration over a data loader. An adapter makes it; the core keeps its state in it."""
 
-    training: bool | None = None  # None until its batches show what they are for
-    learning = False  # a model was called on it as in training
-    end: float | None = None
-    exhausted = False
-
-    def __init__(self, loader: int, start: float, setup: float = 0.0) -> None:
+    def __init__(self, loader: int, start: float) -> None:
         self.loader = loader
         self.start = start
-        self.waited = setup
+        self.end: float | None = None
+        self.exhausted = False
+        self.training: bool | None = None  # None until its batches show what they are for
+        self.learning = False  # a model was called on it as in training
+        self.waited = 0.0
         self.since: float | None = start  # start of its activity that is not booked yet
         self.batches: deque[int | None] = deque(maxlen=1024)
         self.deferred: list[Callable[[], None]] = []

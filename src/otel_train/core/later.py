@@ -59,8 +59,10 @@ UNKNOWN.ready = True
 
 def add(total: Reading | None, part: Reading | None) -> Reading | None:
     """The sum, where None is nothing to add and UNKNOWN spoils the whole."""
-    if total is None or part is None:
-        return part if total is None else total
+    if total is None:
+        return part
+    if part is None:
+        return total
     if total is UNKNOWN or part is UNKNOWN:
         return UNKNOWN
     if isinstance(total, Later) or isinstance(part, Later):

@@ -2,79 +2,76 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeAlias
 
 from otel_train.core.facts import UNCOUNTABLE
 from otel_train.core.later import Reading, add
 
 
+@dataclass(eq=False, slots=True)
 class Interval:
-    # Defaults live on the class, so that making a step costs one allocation.
-    start = 0.0
-    end = 0.0
+    start: float = 0.0
+    end: float = 0.0
     parent: Interval | None = None
     error: str | None = None
-    sent = False  # nothing that ends later can be put under it
+    sent: bool = False  # nothing that ends later can be put under it
 
 
+@dataclass(eq=False, slots=True)
 class Epoch(Interval):
-    number = 0
-    steps = 0
-    loss_sum = 0.0
-    losses = 0
-
-    def __init__(self, start: float) -> None:
-        self.start = start
-        self.scalars: dict[str, float] = {}
+    number: int = 0
+    steps: int = 0
+    loss_sum: float = 0.0
+    losses: int = 0
+    scalars: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass(eq=False, slots=True)
 class Pause(Interval):
     """Time away from the steps."""
 
-    phase: str
-    step_number = 0
-    background = False  # not on the training thread, so it holds nothing up
+    phase: ClassVar[str]
+    step_number: int = 0
+    background: bool = False  # not on the training thread, so it holds nothing up
 
 
+@dataclass(eq=False, slots=True)
 class Evaluation(Pause):
-    phase = "evaluation"
-
-    def __init__(self, start: float) -> None:
-        self.start = self.end = start
+    phase: ClassVar[str] = "evaluation"
 
 
+@dataclass(eq=False, slots=True)
 class Checkpoint(Pause):
-    phase = "checkpoint"
+    phase: ClassVar[str] = "checkpoint"
+    operation: str = "save"
+    path: str | None = None
     size: int | None = None
     blocked_until: float | None = None  # an asynchronous save gives the thread back before its end
 
-    def __init__(self, start: float, operation: str, path: str | None) -> None:
-        self.start = start
-        self.operation = operation
-        self.path = path
 
-
+@dataclass(eq=False, slots=True)
 class Step(Interval):
     """The work since the last step's end. Its readings are plain numbers by the time a sink gets it."""
 
-    number = 0
-    duration = 0.0
-    slow = False
-    nonfinite = False
+    number: int = 0
+    duration: float = 0.0
+    slow: bool = False
+    nonfinite: bool = False
 
     began: float | None = None  # its first activity
-    data = 0.0
-    forward = 0.0
-    backward = 0.0
-    optimizer = 0.0
-    waited = 0.0  # the API's own timing of the wait for data
-    micro_steps = 0
-    updated = False
-    fetched = False
+    data: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    optimizer: float = 0.0
+    waited: float = 0.0  # the API's own timing of the wait for data
+    micro_steps: int = 0
+    updated: bool = False
+    fetched: bool = False
 
     loss: Reading | None = None
     reported_loss: Reading | None = None
-    loss_source = "backward"
+    loss_source: str = "backward"
     samples: Reading | None = None
     batch_samples: Reading | None = None
     input_rows: Reading | None = None
@@ -83,7 +80,7 @@ class Step(Interval):
 
     lead_model: int | None = None
     flops: Reading | None = None
-    graph_operations = 0  # that the counted calls should have left in the graph
+    graph_operations: int = 0  # that the counted calls should have left in the graph
     found_operations: int | None = None  # that were found there
 
     def absorb(self, later: Step) -> None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from otel_train.session.reporting import Reporting
 
-TICK_SECONDS = 0.25
+TICK_SECONDS = 0.5
 _MAX_QUEUED = 20_000  # past this the training thread does the folding itself, so memory stays bounded
 _MAX_EARLY_RECORDS = 256
 _CONTEXT_TRIES = 64
@@ -63,6 +63,7 @@ class Session:
         self._run = Run(start, Settings())
         self.options: RunOptions | None = None
         self.reporting: Reporting | None = None
+        self.active_run: int | None = None  # which of this process's runs, from 1
         self.owner.attention = True
 
     def watch_notebook(self) -> None:
@@ -127,6 +128,7 @@ class Session:
         self._context_tries = _CONTEXT_TRIES
         self._earlier_error = endings.uncaught_error()
         self.reporting = Reporting(self._run, self.options or RunOptions(), self.runs, perf_counter(), self._span)
+        self.active_run = self.runs
         self.watch_notebook()
         if self._worker is None:
             self._worker = threading.Thread(target=self._work, name="otel-train", daemon=True)

@@ -22,7 +22,7 @@ class ThreadState:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
         self.append: Callable[[Fact], None] = self.backlog.append
         self.attention = True  # the next hook must call `Session.attend`
-        self.inside = False  # within a model call, a fetch or a backward pass that is being timed
+        self.inside: object = False  # the model call, fetch or backward pass that is being timed
 
     def send_to(self, queue: deque[Fact]) -> None:
         self.append = queue.append

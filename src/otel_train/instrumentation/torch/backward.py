@@ -13,33 +13,33 @@ from otel_train.core.later import UNKNOWN, Reading, add, divide
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.flops import matrix_operations_in_graph
-from otel_train.instrumentation.torch.models import ModelProbe
+from otel_train.instrumentation.torch.models import leave_model_call
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
 from otel_train.readings.tensors import read
 from otel_train.session import ThreadState, local, session
 
+_Tensor = torch.Tensor
 _running_graph_task = torch._C._current_graph_task_id
 
 
 class BackwardProbe(Probe):
     name = "watching backward passes"
 
-    def __init__(self, training: Training, models: ModelProbe, optimizers: OptimizerProbe) -> None:
+    def __init__(self, training: Training, optimizers: OptimizerProbe) -> None:
         super().__init__()
         self._training = training
-        self._models = models
         self._optimizers = optimizers
 
     def install(self) -> None:
         # `Tensor.backward` goes through this.
-        original, training = torch.autograd.backward, self._training
+        original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
 
         @dynamo.transparent
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             # Activation checkpoints and tensor subclasses call it again from within.
-            if dynamo.is_tracing() or training.in_backward or not self.on or _running_graph_task() != -1:
+            if is_tracing() or not self.on or (training.in_backward and _running_graph_task() != -1):
                 return original(tensors, *args, **kwargs)
             thread = local.thread
             seen = self._before(thread, tensors)
@@ -51,7 +51,7 @@ class BackwardProbe(Probe):
                 result = original(tensors, *args, **kwargs)
             finally:
                 thread.inside = training.in_backward = False
-            thread.append((facts.BACKWARD, start, perf_counter(), *seen, training.repeating))
+            thread.append((facts.BACKWARD, start, perf_counter(), seen[0], seen[1], training.repeating))
             if thread.attention or training.updated_in_backward:
                 self._after(thread)
             return result
@@ -62,10 +62,10 @@ class BackwardProbe(Probe):
     def _before(self, thread: ThreadState, tensors: Any) -> tuple[Reading | None, int | None] | None:
         """The loss, and what a check of its graph found. None for a pass that is no part of training."""
         try:
-            if thread.inside and not self._models.leave_call(thread):
+            if thread.inside and not leave_model_call(thread):
                 return None
             training = self._training
-            if isinstance(tensors, torch.Tensor):
+            if isinstance(tensors, _Tensor):
                 loss = self._unscaled(tensors) if training.scaled_losses else read(tensors)
                 roots = [tensors]
             else:
@@ -92,7 +92,7 @@ class BackwardProbe(Probe):
             known, training.updated_in_backward = training.updated_in_backward, None
             if known is not None and (optimizer := known.reference()) is not None:
                 now = perf_counter()
-                self._optimizers.report(thread, known, optimizer, now, now)
+                self._optimizers.report(optimizer, now, now)
             else:
                 session.attend(thread)
         except Exception as error:

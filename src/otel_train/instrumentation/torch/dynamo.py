@@ -49,6 +49,11 @@ def hidden(function: _Function) -> _Function:
     return cast(_Function, unwatched)
 
 
+def untraced(function: _Function) -> _Function:
+    """A twin of the function that Dynamo breaks the graph to call."""
+    return cast(_Function, torch._compile._disable_dynamo(lambda *args: function(*args)))
+
+
 def at_trace_time(function: _Function) -> _Function:
     """Dynamo calls this for real while it traces, and keeps the result as a constant."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -19,14 +19,13 @@ from otel_train.instrumentation.torch.training import Training
 class Hooks:
     def __init__(self) -> None:
         training = Training()
-        models = ModelProbe(training)
         optimizers = OptimizerProbe(training)
         self._scalers = ScalerProbe(training, optimizers)
         self._checkpoints = CheckpointProbe()
         self._probes: list[Probe] = [
             LoaderProbe(),
-            models,
-            BackwardProbe(training, models, optimizers),
+            ModelProbe(training),
+            BackwardProbe(training, optimizers),
             optimizers,
             self._scalers,
             ClippingProbe(),

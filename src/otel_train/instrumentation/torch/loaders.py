@@ -62,12 +62,12 @@ class LoaderProbe(Probe):
             _BaseDataLoaderIter.__next__,
             _BaseDataLoaderIter._next_index,
         )
-        feeds, opening = self._feeds, self._opening
+        feeds, opening, is_tracing = self._feeds, self._opening, dynamo.is_tracing
 
         @dynamo.transparent
         @functools.wraps(iterate)
         def __iter__(loader: Any) -> Any:
-            if dynamo.is_tracing() or not self.on or (thread := local.thread).inside:
+            if is_tracing() or not self.on or (thread := local.thread).inside:
                 return iterate(loader)
             feed = opening.feed = self._feed(loader, thread)
             try:
@@ -82,7 +82,7 @@ class LoaderProbe(Probe):
         @dynamo.transparent
         @functools.wraps(advance)
         def __next__(iterator: Any) -> Any:
-            if dynamo.is_tracing() or not self.on or (thread := local.thread).inside:
+            if is_tracing() or not self.on or (thread := local.thread).inside:
                 return advance(iterator)
             start = perf_counter()
             try:
@@ -93,14 +93,18 @@ class LoaderProbe(Probe):
                 raise
             finally:
                 thread.inside = False
-            self._fetched(thread, iterator, batch, start, perf_counter())
+            feed = feeds.get(id(iterator))
+            if feed is not None and feed.sizes and not thread.attention:
+                thread.append((facts.FETCH, feed.data, start, perf_counter(), feed.sizes.popleft()))
+            else:
+                self._fetched(thread, iterator, batch, start, perf_counter())
             return batch
 
         @dynamo.transparent
         @functools.wraps(draw)
         def _next_index(iterator: Any) -> Any:
             indices = draw(iterator)
-            if not dynamo.is_tracing():
+            if not is_tracing():
                 feed = opening.feed or feeds.get(id(iterator))
                 if feed is not None and feed.sizes is not None and self.on:
                     feed.sizes.append(len(indices) if type(indices) is list else _length(indices))

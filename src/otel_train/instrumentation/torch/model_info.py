@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -30,16 +31,20 @@ class Shape:
         self.call = call
         self.names = names
         self.token_inputs: list[TokenInput] = []
+        self.key: list[Any] = []
         self.counts = 0
 
 
 class ModelInfo:
     """Holds no module and no tensor: the model can be freed, copied and pickled as without us."""
 
+    reference: weakref.ref[torch.nn.Module]
+
     def __init__(self, model: torch.nn.Module, number: int | None, generation: int) -> None:
         self.number = number or next(_numbers)
         self.generation = generation
         self.shapes: dict[Any, Shape] = {}
+        self.latest: Shape | None = None
         self.embedded: dict[tuple[str, ...], dict[int, int | None]] = {}  # by the inputs' names
         layers = list(unwrapped(model).modules())
         # The dictionaries, not their contents, since sharding and lazy layers replace parameters.

@@ -32,6 +32,7 @@ _OPERATORS_PER_SECOND = 200
 _NO_GRAD_SHARE = 0.25  # evaluation and generation must not use up what training needs
 
 _Tensor = torch.Tensor
+_in_flight = tensor_readings.in_flight
 _grad_enabled = torch.is_grad_enabled
 _jit_tracing = torch._C._get_tracing_state
 
@@ -45,10 +46,12 @@ class _Watched:
         self.watch = OperatorWatch({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
         self.watching = False
 
+    @dynamo.hidden
     def start(self) -> None:
         self.watch.__enter__()
         self.watching = True
 
+    @dynamo.hidden
     def stop(self) -> None:
         if self.watching and _get_current_dispatch_mode() is self.watch:
             self.watching = False
@@ -61,83 +64,92 @@ class ModelProbe(Probe):
     def __init__(self, training: Training) -> None:
         super().__init__()
         self._training = training
-        self._models: dict[int, tuple[ModelInfo, weakref.ref[torch.nn.Module]]] = {}
-        self._calling: dict[ThreadState, _Watched | None] = {}
+        self._models: dict[int, ModelInfo] = {}
         self._operators = {True: 0, False: 0}  # watched so far, with gradients and without
         self._since = perf_counter()
 
     def install(self) -> None:
-        original, calling = torch.nn.Module.__call__, self._calling
+        original, training, is_tracing = torch.nn.Module.__call__, self._training, dynamo.is_tracing
+        # PyTorch's own `__call__` only chooses between two methods. Choosing here saves a frame for each layer.
+        stock = original is getattr(torch.nn.Module, "_wrapped_call_impl", None)
 
         @dynamo.transparent
         @functools.wraps(original)
         def __call__(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if dynamo.is_tracing() or (thread := local.thread).inside or not self.on:
+            if is_tracing():
                 return original(module, *args, **kwargs)
-            seen = self._before(thread, module, args, kwargs)
-            if seen is None:
+            # The training thread's flag is the cheaper to reach, and other threads' calls don't count.
+            if (
+                session.owner.inside
+                or (thread := local.thread).inside
+                or (seen := self._before(thread, module, args, kwargs)) is None
+            ):
+                if stock and module._compiled_call_impl is None:
+                    return module._call_impl(*args, **kwargs)
                 return original(module, *args, **kwargs)
             call, tokens, watched = seen
             start = perf_counter()
             try:
-                thread.inside = True
-                calling[thread] = watched
+                thread.inside = marker = watched or call
                 if watched:
-                    self._start(watched)
-                result = original(module, *args, **kwargs)
+                    watched.start()
+                if stock and module._compiled_call_impl is None:
+                    result = module._call_impl(*args, **kwargs)
+                else:
+                    result = original(module, *args, **kwargs)
+                end = perf_counter() if thread.inside is marker else None
             finally:
                 thread.inside = False
-                undisturbed = calling.pop(thread, False) is not False
                 if watched:
-                    self._stop(watched)
-            if undisturbed:
-                end = perf_counter()
+                    watched.stop()
+            if end is not None:
                 if watched:
                     tokens = self._learn(watched)
-                thread.append((facts.FORWARD, start, end, call, tokens, self._training.repeating))
+                thread.append((facts.FORWARD, start, end, call, tokens, training.repeating))
             return result
 
         self.replace(torch.nn.Module, "__call__", __call__)
-
-    def leave_call(self, thread: ThreadState) -> bool:
-        """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
-        if thread not in self._calling:
-            return False
-        if watched := self._calling.pop(thread):
-            watched.stop()
-        return True
 
     @dynamo.hidden
     def _before(
         self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[facts.Call, Reading | None, _Watched | None] | None:
         """None for what is no model call: a loss or a transform, tracing, or recomputation in a backward pass."""
+        if not self.on:
+            return None
         try:
-            entry = self._models.get(id(model))
-            info = entry[0] if entry and entry[0].generation == self._training.generation else self._meet(model)
-            if info is None or not info.parameter_tables or _jit_tracing() or torch._C._current_graph_task_id() != -1:
+            training = self._training
+            info = self._models.get(id(model))
+            if info is None or info.generation != training.generation:
+                info = self._meet(model)
+            if info is None or not info.parameter_tables or _jit_tracing():
+                return None
+            if training.in_backward and torch._C._current_graph_task_id() != -1:
                 return None
             if len(args) == 1 and not kwargs and type(only := args[0]) is _Tensor and not only.is_nested:
-                tensors, key = [only], [only.shape, only.requires_grad]
+                tensors, key = [only], [only.shape, only.requires_grad, _grad_enabled(), model.training]
             else:
                 tensors, key = inputs.flat_inputs(args, kwargs)
-            key += _grad_enabled(), model.training
+                key += _grad_enabled(), model.training
             for table in info.parameter_tables:
-                for parameter in table.values():
-                    key.append(parameter is not None and parameter.requires_grad)
-            shape = info.shapes.get(tuple(key))
+                for name, parameter in table.items():
+                    if parameter is not None and not parameter.requires_grad:
+                        key += id(table), name
+            shape = info.latest
+            if shape is None or key != shape.key:
+                shape = info.latest = info.shapes.get(tuple(key))
             if shape is None or shape.counts < _COUNTS_PER_SHAPE:
                 if _transformed():
                     return None
                 if shape is None:
-                    shape = self._new_shape(info, model, args, kwargs, tensors)
-                    info.shapes[tuple(key)] = shape
+                    shape = info.shapes[tuple(key)] = self._new_shape(info, model, args, kwargs, tensors)
+                    shape.key = key
                 if self._may_watch(shape):
                     return shape.call, None, _Watched(info, shape, tensors)
                 shape.counts = _COUNTS_PER_SHAPE
             if thread.attention:
                 session.attend(thread)
-            if tensor_readings.in_flight and thread is session.owner:
+            if _in_flight and thread is session.owner:
                 tensor_readings.collect()
             counted = shape.token_inputs and shape.call.grad
             return shape.call, inputs.count_tokens(shape.token_inputs, tensors) if counted else None, None
@@ -151,11 +163,12 @@ class ModelProbe(Probe):
             return None
         inner, key = unwrapped(model), id(model)
         if key in self._models:
-            same: ModelInfo | None = self._models[key][0]
+            same: ModelInfo | None = self._models[key]
         else:
             same = None if inner is model else self._meet(inner)
         info = ModelInfo(model, same.number if same else None, self._training.generation)
-        self._models[key] = (info, weakref.ref(model, lambda _: self._models.pop(key, None)))
+        info.reference = weakref.ref(model, lambda _: self._models.pop(key, None))
+        self._models[key] = info
         return info
 
     def _new_shape(
@@ -191,14 +204,6 @@ class ModelProbe(Probe):
         return False
 
     @dynamo.hidden
-    def _start(self, watched: _Watched) -> None:
-        watched.start()
-
-    @dynamo.hidden
-    def _stop(self, watched: _Watched) -> None:
-        watched.stop()
-
-    @dynamo.hidden
     def _learn(self, watched: _Watched) -> Reading | None:
         try:
             shape, watch = watched.shape, watched.watch
@@ -210,6 +215,14 @@ class ModelProbe(Probe):
         except Exception as error:
             self.fail(error)
             return None
+
+
+def leave_model_call(thread: ThreadState) -> bool:
+    """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
+    if isinstance(thread.inside, _Watched):
+        thread.inside.stop()
+        return True
+    return isinstance(thread.inside, facts.Call)
 
 
 def _transformed() -> bool:

@@ -6,7 +6,6 @@ import functools
 import gc
 import math
 import sys
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -38,8 +37,29 @@ class OptimizerProbe(Probe):
         self._may_split = True
 
     def install(self) -> None:
-        self._undo.append(register_optimizer_step_pre_hook(_untraced(self._before)).remove)
-        self._undo.append(register_optimizer_step_post_hook(_untraced(self._after)).remove)
+        is_tracing, may_break_graph, optimizers = dynamo.is_tracing, dynamo.may_break_graph, self._training.optimizers
+
+        # In a compiled region the hooks run outside the graph, which PyTorch's optimizers break anyway.
+        @dynamo.transparent
+        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if is_tracing():
+                return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
+            known = optimizers.get(id(optimizer))
+            if known is None or known.run != session.active_run or known.repeats_closure:
+                return self._before(optimizer, args, kwargs)
+            known.update_began = perf_counter()
+            return None
+
+        @dynamo.transparent
+        def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if not is_tracing():
+                self.report(optimizer, None, perf_counter())
+            elif may_break_graph():
+                after_untraced(optimizer, args, kwargs)
+
+        before_untraced, after_untraced = dynamo.untraced(before), dynamo.untraced(after)
+        self._undo.append(register_optimizer_step_pre_hook(before).remove)
+        self._undo.append(register_optimizer_step_post_hook(after).remove)
         original = torch.optim.Optimizer.__init__
 
         @dynamo.transparent
@@ -55,23 +75,35 @@ class OptimizerProbe(Probe):
                 if issubclass(type(found), torch.optim.Optimizer):
                     self._training.register(found)
 
-    def known(self, optimizer: torch.optim.Optimizer) -> Known:
-        return self._training.optimizers.get(id(optimizer)) or self._training.register(optimizer)
-
-    def report(self, thread: ThreadState, known: Known, optimizer: Any, start: float, end: float) -> None:
-        """State an update, real or skipped."""
-        training = self._training
-        if known.run != session.runs or thread.attention:
-            self._attend(thread, known, optimizer)
-        rates = [
-            rate if type(rate := group.get("lr")) is float else read(rate)
-            for group in optimizer.param_groups[:MAX_GROUPS]
-        ]
-        thread.append((facts.UPDATE, start, end, known.described, len(training.optimizers), rates))
-        known.updates += 1
-        training.scaled_losses = 0
-        if training.audits_left:
-            training.audits_left -= 1
+    @dynamo.hidden
+    def report(self, optimizer: Any, start: float | None, end: float) -> None:
+        """State an update, real or skipped. With no start, it began when `_before` was called."""
+        if not self.on:
+            return
+        try:
+            training = self._training
+            known = training.optimizers.get(id(optimizer)) or training.register(optimizer)
+            if training.in_backward and torch._C._current_graph_task_id() != -1:
+                training.updated_in_backward = known  # one optimizer for each parameter, stepped by hooks
+                return
+            if known.on_device and tensors.capturing():
+                return
+            thread = local.thread
+            if thread.attention or known.run != session.active_run:
+                self._attend(thread, known, optimizer)
+            rates = []
+            for group in optimizer.param_groups:
+                rate = group.get("lr")
+                rates.append(rate if type(rate) is float else read(rate))
+                if len(rates) == MAX_GROUPS:
+                    break
+            began = start or known.update_began or end
+            thread.append((facts.UPDATE, began, end, known.described, len(training.optimizers), rates))
+            training.scaled_losses = 0
+            if training.audits_left:
+                training.audits_left -= 1
+        except Exception as error:
+            self.fail(error)
 
     @dynamo.hidden
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
@@ -79,30 +111,13 @@ class OptimizerProbe(Probe):
             return None
         try:
             known = self._training.optimizers.get(id(optimizer)) or self._training.register(optimizer)
-            if known.run != session.runs or session.reporting is None:
+            if known.run != session.active_run:
                 self._first_update(known, optimizer)
             known.update_began = perf_counter()
-            return self._with_counted_closure(args, kwargs) if kwargs or len(args) > 1 else None
+            return self._with_counted_closure(args, kwargs) if known.repeats_closure else None
         except Exception as error:
             self.fail(error)
             return None
-
-    @dynamo.hidden
-    def _after(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self.on:
-            return
-        end = perf_counter()
-        try:
-            training = self._training
-            known = training.optimizers.get(id(optimizer))
-            if known is None:
-                return
-            if training.in_backward and torch._C._current_graph_task_id() != -1:
-                training.updated_in_backward = known  # one optimizer for each parameter, stepped by hooks
-            elif not tensors.capturing():
-                self.report(local.thread, known, optimizer, known.update_began, end)
-        except Exception as error:
-            self.fail(error)
 
     def _first_update(self, known: Known, optimizer: Any) -> None:
         if known.run and known.run <= self._split_at:
@@ -115,6 +130,7 @@ class OptimizerProbe(Probe):
     def _attend(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
         if known.described is None:
             known.described = facts.Optimizer("torch", _hyperparameters(optimizer))
+            known.on_device = not all(each.is_cpu for each in parameters_of(optimizer))
         session.attend(thread, training=True)
         known.run = session.runs
 
@@ -122,7 +138,7 @@ class OptimizerProbe(Probe):
         """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
         by_name = "closure" in kwargs
         closure = kwargs["closure"] if by_name else args[1] if len(args) > 1 else None
-        if not isinstance(args[0], torch.optim.LBFGS) or not callable(closure):
+        if not callable(closure):
             return None
         training, calls = self._training, 0
 
@@ -170,21 +186,6 @@ class OptimizerProbe(Probe):
         for model in list(training.trained_models.values()):
             current.update(map(id, model.parameters()))
         return new.isdisjoint(current)
-
-
-def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """In a compiled region the hook runs outside the graph, which built-in optimizers break anyway."""
-
-    @dynamo.transparent
-    def call(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not dynamo.is_tracing():
-            return hook(optimizer, args, kwargs)
-        if dynamo.may_break_graph():
-            return outside_graph(optimizer, args, kwargs)
-        return None
-
-    outside_graph = torch._compile._disable_dynamo(lambda *arguments: hook(*arguments))
-    return call
 
 
 def _steps_taken(optimizer: Any) -> int | None:

@@ -14,8 +14,7 @@ from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
-from otel_train.readings import read, tensors
-from otel_train.session import local
+from otel_train.readings import read
 
 
 class ScalerProbe(Probe):
@@ -85,10 +84,8 @@ class ScalerProbe(Probe):
     @dynamo.hidden
     def _stepped(self, optimizer: Any, start: float) -> None:
         try:
-            if not self._optimizers.on or not isinstance(optimizer, torch.optim.Optimizer) or tensors.capturing():
-                return
-            if not any(known.update_began >= start for known in list(self._training.optimizers.values())):
-                known = self._optimizers.known(optimizer)
-                self._optimizers.report(local.thread, known, optimizer, start, perf_counter())
+            updated = any(known.update_began >= start for known in list(self._training.optimizers.values()))
+            if not updated and isinstance(optimizer, torch.optim.Optimizer):
+                self._optimizers.report(optimizer, start, perf_counter())
         except Exception as error:
             self.fail(error)

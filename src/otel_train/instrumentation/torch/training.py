@@ -21,7 +21,8 @@ class Known:
         self.reference = reference
         self.described: facts.Optimizer | None = None
         self.update_began = 0.0
-        self.updates = 0
+        self.on_device = True
+        self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
         self.run = 0  # the last run in which it made an update
 
 
