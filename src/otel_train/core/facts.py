@@ -67,6 +67,7 @@ class Call:
 @dataclass(eq=False)
 class Optimizer:
     framework: str
+    created: float = 0.0
     hyperparameters: Mapping[str, Attribute] = field(default_factory=dict)
 
 

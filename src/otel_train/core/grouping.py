@@ -22,7 +22,7 @@ class UpdateGroups:
 
     def add(self, work: Step, optimizer: Optimizer, existing: int, first_update: bool) -> None:
         parts = self.parts
-        if parts and (work.fetched or optimizer in self._optimizers):
+        if parts and (work.fetched or optimizer in self._optimizers or optimizer.created > parts[-1].end):
             if self._newcomer and optimizer is self._optimizers[-1] and parts[-1].micro_steps:
                 # It goes on alone: it has taken over from the others, not joined their step.
                 last = parts.pop()

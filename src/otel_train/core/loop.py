@@ -246,6 +246,8 @@ class Loop:
             self._last_known = call
             self._verdicts.trains(call)
         if not call.grad:
+            if self._first is None and call.optimized and work.lead_model not in (None, call.model):
+                self._first, self._first_rows = call, 0  # a generator, making this micro-step's input
             return
         work.graph_operations += call.graph_operations
         if work.lead_model is None:

@@ -66,6 +66,10 @@ class Run:
     def work_began(self) -> float | None:
         return self._loop.work.began
 
+    @property
+    def inside_declared_scope(self) -> bool:
+        return bool(self._open_steps or self.pauses.declared or (self.epochs.declared and self.epochs.open))
+
     def take(self, stream: Iterable[Fact]) -> None:
         handlers, pauses = self._handlers, self.pauses
         for fact in stream:

@@ -94,6 +94,13 @@ class Session:
             self._context_tries -= 1
             thread.attention = not reporting.make_current() and self._context_tries > 0
 
+    def run_is_inferred(self) -> bool:
+        """Whether a run is going on that the script has no say in just now, so that hooks may end it."""
+        if self.reporting is None or self.options is not None:
+            return False
+        self._fold()
+        return not self._run.inside_declared_scope
+
     def begin(self, options: RunOptions) -> None:
         self.finish()
         with self._guarded() as free:

@@ -41,6 +41,10 @@ class _Seen:
 class CheckpointProbe(Probe):
     name = "watching checkpoints"
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._saving: dict[str | None, _Seen] = {}  # asynchronous saves, by path
+
     def install(self) -> None:
         for operation in ("save", "load"):
             self._watch([torch, torch.serialization], operation, operation, lambda given: given["f"])
@@ -67,8 +71,11 @@ class CheckpointProbe(Probe):
             if dynamo.is_tracing():
                 return original(*args, **kwargs)
             seen = self._before(sys._getframe(1).f_globals, signature, args, kwargs, operation, locate)
-            if seen is None:
+            # An asynchronous save calls the plain one, on a thread of its own.
+            if seen is None or (seen.checkpoint.background and seen.path in self._saving):
                 return original(*args, **kwargs)
+            if name == "async_save":
+                self._saving[seen.path] = seen
             thread = local.thread
             try:
                 thread.inside = True
@@ -123,24 +130,29 @@ class CheckpointProbe(Probe):
             if isinstance(future, Future):
                 checkpoint.blocked_until = now
                 session.tell((facts.CHECKPOINT, checkpoint))
-                future.add_done_callback(functools.partial(_saved_in_background, checkpoint, seen.path))
+                future.add_done_callback(functools.partial(self._saved_in_background, seen))
                 return
+            self._forget(seen)
             checkpoint.end, checkpoint.error = now, error
             checkpoint.size = None if error else seen.size()
             session.tell((facts.CHECKPOINT, checkpoint))
         except Exception as failure:
             self.fail(failure)
 
+    def _saved_in_background(self, seen: _Seen, future: Future[Any]) -> None:
+        checkpoint, now = seen.checkpoint, perf_counter()
+        self._forget(seen)
+        if future.cancelled():
+            checkpoint.error = "cancelled"
+        elif (error := future.exception()) is not None:
+            checkpoint.error = type(error).__name__
+        else:
+            checkpoint.size = seen.size()
+        session.tell((facts.SCOPE_END, checkpoint, now))
 
-def _saved_in_background(checkpoint: Checkpoint, path: str | None, future: Future[Any]) -> None:
-    now = perf_counter()
-    if future.cancelled():
-        checkpoint.error = "cancelled"
-    elif (error := future.exception()) is not None:
-        checkpoint.error = type(error).__name__
-    else:
-        checkpoint.size = checkpoint_files.size_of(path)
-    session.tell((facts.SCOPE_END, checkpoint, now))
+    def _forget(self, seen: _Seen) -> None:
+        if self._saving.get(seen.path) is seen:
+            del self._saving[seen.path]
 
 
 def _distributed_folder(given: dict[str, Any]) -> str | None:

@@ -39,10 +39,10 @@ def hidden(function: _Function) -> _Function:
 
     @transparent
     @functools.wraps(function)
-    def unwatched(*args: Any) -> Any:
+    def unwatched(*args: Any, **kwargs: Any) -> Any:
         previous = _frames.set_eval_frame(None)
         try:
-            return function(*args)
+            return function(*args, **kwargs)
         finally:
             _frames.set_eval_frame(previous)
 
@@ -50,17 +50,10 @@ def hidden(function: _Function) -> _Function:
 
 
 def untraced(function: _Function) -> _Function:
-    """A twin of the function that Dynamo breaks the graph to call."""
-    return cast(_Function, torch._compile._disable_dynamo(lambda *args: function(*args)))
+    """A twin of the function that Dynamo breaks the graph to call, and compiles nothing of."""
+    return cast(_Function, torch._compile._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs)))
 
 
-def at_trace_time(function: _Function) -> _Function:
-    """Dynamo calls this for real while it traces, and keeps the result as a constant."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@at_trace_time
 def may_break_graph() -> bool:
     try:
         tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
@@ -68,6 +61,10 @@ def may_break_graph() -> bool:
         return not (tracer.one_graph or tracer.export or strict)
     except Exception:
         return False
+
+
+# Dynamo calls it for real while it traces, and keeps the result as a constant.
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def in_use() -> bool:

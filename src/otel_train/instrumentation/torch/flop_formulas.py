@@ -1,7 +1,7 @@
 """Model FLOPs of PyTorch's matrix operators: two for each multiply-add.
 
-Each formula gives the forward cost, and how many times that the backward pass will cost: once for each operand
-that needs a gradient. So frozen weights and recomputation come out right without watching the backward pass.
+Each formula gives the forward cost and that of the backward pass, which is the same again for each operand that
+needs a gradient. So frozen weights and recomputation come out right without watching the backward pass.
 """
 
 from __future__ import annotations
@@ -17,18 +17,17 @@ import torch
 class Cost(NamedTuple):
     forward: int
     backward: int
-    operand: torch.Tensor  # for its type
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> Cost:
     forward = 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
-    return Cost(forward, forward * (left.requires_grad + right.requires_grad), left)
+    return Cost(forward, forward * (left.requires_grad + right.requires_grad))
 
 
 def _convolution(args: tuple[Any, ...], result: Any) -> Cost:
     image, weight, transposed = args[0], args[1], args[6]
     forward = 2 * (image if transposed else result).numel() * math.prod(weight.shape[1:])
-    return Cost(forward, forward * (image.requires_grad + weight.requires_grad), image)
+    return Cost(forward, forward * (image.requires_grad + weight.requires_grad))
 
 
 def _attention(args: tuple[Any, ...], _: Any) -> Cost:
@@ -37,7 +36,7 @@ def _attention(args: tuple[Any, ...], _: Any) -> Cost:
     scores, mixing = 2 * pairs * query.shape[-1], 2 * pairs * value.shape[-1]
     score_gradients = query.requires_grad + key.requires_grad
     backward = scores * score_gradients + mixing * (bool(score_gradients) + value.requires_grad)
-    return Cost(scores + mixing, backward, query)
+    return Cost(scores + mixing, backward)
 
 
 def _recurrent(sequence: torch.Tensor, weights: list[torch.Tensor], directions: int, per_layer: int) -> Cost:
@@ -49,7 +48,7 @@ def _recurrent(sequence: torch.Tensor, weights: list[torch.Tensor], directions: 
         cost = 2 * positions * weight.numel()
         forward += cost
         backward += cost * (weight.requires_grad + (sequence.requires_grad or not reads_sequence))
-    return Cost(forward, backward, sequence)
+    return Cost(forward, backward)
 
 
 def _cudnn_recurrent(args: tuple[Any, ...], _: Any) -> Cost:
@@ -77,10 +76,15 @@ FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
 
 # Operators with these names do matrix work, so one with no formula above makes the total unknown.
 MATRIX_OPERATOR = re.compile(
-    r"mm_?$|mm_|matmul|(?<!upsample_bi)(?<!upsample_tri)(?<!upsample_)linear|conv(?!ert)|attention|transformer"
-    r"|rnn|lstm_mps|^lstm|^gru|cdist|euclidean"
+    r"^(?!.*(upsample|reorder|flatten|pack$|mask))"
+    r".*(mm_?$|mm_|matmul|linear|conv(?!ert)|attention|transformer_enc|rnn|lstm_mps|cdist|euclidean)"
 )
-# The autograd nodes that the operators above leave behind.
-MATRIX_NODE = re.compile(r"(Mm|Bmm|Mv|Dot|Addmm|Baddbmm|Addbmm|Addmv|Convolution|ScaledDot\w+|\w+Rnn(Layer)?)Backward")
-# Python autograd functions whose kernels may bypass the dispatcher.
-OPAQUE_NODE = re.compile(r"Compiled|Checkpoint|Att(entio)?n|Flash|Linear|Mat[mM]ul|Gemm|Conv|Scan|M[lL][pP]|Mo[eE]")
+# The autograd nodes that the operators with formulas leave behind.
+MATRIX_NODE = re.compile(
+    r"(Mm|Bmm|Mv|Dot|Addmm|Baddbmm|Addbmm|Addmv|Convolution|ScaledDot\w+|MkldnnRnnLayer|CudnnRnn)Backward\d"
+)
+# Any other node with such a name stands for matrix work that we could not see: an extension's, say.
+OPAQUE_NODE = re.compile(
+    r"compiled|checkpoint|att(entio)?n|flash|(?<!bi)(?<!tri)(?<!upsample)linear|matmul|gemm|conv(?!ert)|scan|mlp|moe",
+    re.IGNORECASE,
+)

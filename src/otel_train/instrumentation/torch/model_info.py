@@ -19,8 +19,8 @@ _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """The script's own module, inside what `torch.compile` and data parallelism put around it."""
-    while (inner := model._modules.get("module" if isinstance(model, _WRAPPERS) else "_orig_mod")) is not None:
-        model = inner
+    while (name := "module" if isinstance(model, _WRAPPERS) else "_orig_mod") in model._modules:
+        model = getattr(model, name)
     return model
 
 

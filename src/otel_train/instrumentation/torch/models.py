@@ -12,13 +12,12 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from otel_train.core import facts
 from otel_train.core.later import Reading
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, inputs
-from otel_train.instrumentation.torch.flops import OperatorWatch
+from otel_train.instrumentation.torch.flops import COMPILED, OperatorWatch, can_watch
 from otel_train.instrumentation.torch.model_info import ModelInfo, Shape, unwrapped
 from otel_train.instrumentation.torch.training import Training
 from otel_train.readings import tensors as tensor_readings
@@ -44,18 +43,6 @@ class _Watched:
         self.info, self.shape, self.tensors = info, shape, tensors
         named = enumerate(zip(shape.names, tensors, strict=True))
         self.watch = OperatorWatch({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
-        self.watching = False
-
-    @dynamo.hidden
-    def start(self) -> None:
-        self.watch.__enter__()
-        self.watching = True
-
-    @dynamo.hidden
-    def stop(self) -> None:
-        if self.watching and _get_current_dispatch_mode() is self.watch:
-            self.watching = False
-            self.watch.__exit__(None, None, None)
 
 
 class ModelProbe(Probe):
@@ -92,7 +79,7 @@ class ModelProbe(Probe):
             try:
                 thread.inside = marker = watched or call
                 if watched:
-                    watched.start()
+                    watched.watch.start()
                 if stock and module._compiled_call_impl is None:
                     result = module._call_impl(*args, **kwargs)
                 else:
@@ -101,7 +88,7 @@ class ModelProbe(Probe):
             finally:
                 thread.inside = False
                 if watched:
-                    watched.stop()
+                    watched.watch.stop()
             if end is not None:
                 if watched:
                     tokens = self._learn(watched)
@@ -190,11 +177,13 @@ class ModelProbe(Probe):
         call = shape.call
         allowed = _FIRST_OPERATORS + (perf_counter() - self._since) * _OPERATORS_PER_SECOND
         if dynamo.in_use():
-            reason = "counting would disturb torch.compile"
+            reason = COMPILED
         elif not self._training.optimizers:
             reason = "no optimizer was seen"
         elif call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
             reason = "operators can't be watched on this device"
+        elif not can_watch():
+            reason = "operators can't be watched in this release of PyTorch"
         elif self._operators[call.grad] > allowed * (1 if call.grad else _NO_GRAD_SHARE):
             reason = "too many different input shapes to count them all"
         else:
@@ -208,7 +197,7 @@ class ModelProbe(Probe):
         try:
             shape, watch = watched.shape, watched.watch
             if dynamo.in_use():
-                watch.unknown = "counting would disturb torch.compile"
+                watch.unknown = COMPILED
             self._operators[shape.call.grad] += watch.operators
             watched.info.learn(shape, watch, watched.tensors)
             return inputs.count_tokens(shape.token_inputs, watched.tensors) if shape.call.grad else None
@@ -220,7 +209,7 @@ class ModelProbe(Probe):
 def leave_model_call(thread: ThreadState) -> bool:
     """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
     if isinstance(thread.inside, _Watched):
-        thread.inside.stop()
+        thread.inside.watch.stop()
         return True
     return isinstance(thread.inside, facts.Call)
 

@@ -129,7 +129,7 @@ class OptimizerProbe(Probe):
 
     def _attend(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
         if known.described is None:
-            known.described = facts.Optimizer("torch", _hyperparameters(optimizer))
+            known.described = facts.Optimizer("torch", known.created, _hyperparameters(optimizer))
             known.on_device = not all(each.is_cpu for each in parameters_of(optimizer))
         session.attend(thread, training=True)
         known.run = session.runs
@@ -159,8 +159,7 @@ class OptimizerProbe(Probe):
             return
         try:
             training = self._training
-            inferred = session.reporting is not None and session.options is None
-            if inferred and self._may_split and self._is_for_another_model(optimizer):
+            if self._may_split and session.run_is_inferred() and self._is_for_another_model(optimizer):
                 if session.runs >= MAX_INFERRED_RUNS:
                     self._may_split = False
                     warn_once(f"after {MAX_INFERRED_RUNS} runs, new models join the last one; mark runs with init()")
@@ -168,7 +167,7 @@ class OptimizerProbe(Probe):
                     self._split_at = session.runs
                     training.trained_models.clear()
                     session.finish(wait=False)
-            training.register(optimizer)
+            training.register(optimizer).created = perf_counter()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
                 training.generation += 1
             if session.reporting is None:

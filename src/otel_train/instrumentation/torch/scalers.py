@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from time import perf_counter
 from types import ModuleType
 from typing import Any
@@ -26,52 +27,36 @@ class ScalerProbe(Probe):
         self._optimizers = optimizers
 
     def install(self) -> None:
-        self._watch_scale(torch.amp.GradScaler)
-        original = torch.amp.GradScaler.step
-
-        @dynamo.transparent
-        @functools.wraps(original)
-        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if dynamo.is_tracing() or not self.on or not scaler._enabled:
-                return original(scaler, optimizer, *args, **kwargs)
-            start = perf_counter()
-            result = original(scaler, optimizer, *args, **kwargs)
-            self._stepped(optimizer, start)
-            return result
-
-        self.replace(torch.amp.GradScaler, "step", step)
+        self._watch(torch.amp.GradScaler, "scale", self._scaled)
+        self._watch(torch.amp.GradScaler, "step", self._stepped)
 
     def watch_sharded(self, module: ModuleType) -> None:
         if "scale" in vars(module.ShardedGradScaler):
-            self._watch_scale(module.ShardedGradScaler)
+            self._watch(module.ShardedGradScaler, "scale", self._scaled)
 
     def fail(self, error: Exception) -> None:
         self._training.scaled_unseen = True
         super().fail(error)
 
-    def _watch_scale(self, kind: Any) -> None:
-        original, training = kind.scale, self._training
-
-        @dynamo.at_trace_time
-        def note_compiled_scaling() -> bool:
-            training.scaled_unseen = True
-            return True
+    def _watch(self, kind: Any, name: str, after: Callable[[Any, Any, float], None]) -> None:
+        original = getattr(kind, name)
 
         @dynamo.transparent
         @functools.wraps(original)
-        def scale(scaler: Any, outputs: Any) -> Any:
-            scaled = original(scaler, outputs)
-            if scaler._enabled:
-                if dynamo.is_tracing():
-                    note_compiled_scaling()
-                elif self.on:
-                    self._scaled(scaler, outputs)
-            return scaled
+        def wrapper(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            if dynamo.is_tracing():
+                return untraced(scaler, *args, **kwargs)  # Dynamo breaks the graph at a scaler anyway
+            start = perf_counter()
+            result = original(scaler, *args, **kwargs)
+            if self.on and scaler._enabled:
+                after(scaler, args[0] if args else kwargs.get("outputs", kwargs.get("optimizer")), start)
+            return result
 
-        self.replace(kind, "scale", scale)
+        untraced = dynamo.untraced(wrapper)
+        self.replace(kind, name, wrapper)
 
     @dynamo.hidden
-    def _scaled(self, scaler: Any, outputs: Any) -> None:
+    def _scaled(self, scaler: Any, outputs: Any, start: float) -> None:
         try:
             training = self._training
             # In half precision the product can overflow where the loss itself is fine.
@@ -82,7 +67,7 @@ class ScalerProbe(Probe):
             self.fail(error)
 
     @dynamo.hidden
-    def _stepped(self, optimizer: Any, start: float) -> None:
+    def _stepped(self, scaler: Any, optimizer: Any, start: float) -> None:
         try:
             updated = any(known.update_began >= start for known in list(self._training.optimizers.values()))
             if not updated and isinstance(optimizer, torch.optim.Optimizer):

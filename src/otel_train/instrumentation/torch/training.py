@@ -21,6 +21,7 @@ class Known:
         self.reference = reference
         self.described: facts.Optimizer | None = None
         self.update_began = 0.0
+        self.created = 0.0  # where we saw it being made
         self.on_device = True
         self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
         self.run = 0  # the last run in which it made an update
@@ -37,7 +38,7 @@ class Training:
         self.updated_in_backward: Known | None = None
         self.loss_scale: Reading | None = None
         self.scaled_losses = 0  # that have not reached `backward` yet
-        self.scaled_unseen = False  # the loss is scaled inside a compiled region
+        self.scaled_unseen = False  # the loss may be scaled, and we can't tell by how much
 
     def register(self, optimizer: torch.optim.Optimizer) -> Known:
         key = id(optimizer)

@@ -1,0 +1,85 @@
+"""Lets one thread watch chosen PyTorch operators for the length of a call.
+
+A dispatch mode would be the usual way, but it changes results: with one active, `matmul`, `cross_entropy`,
+`svdvals` and others take other code paths. So the chosen operators get a kernel under a dispatch key that
+PyTorch leaves spare. Every other operator falls through that key, and it is off outside a watched call.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from otel_train.instrumentation.torch import dynamo
+
+Observer: TypeAlias = Callable[[str, tuple[Any, ...], Any], None]  # operator's name, arguments, result
+
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_dispatcher: Any = torch._C
+_libraries: list[Any] = []  # kernels last as long as these
+
+
+class _Watching(threading.local):
+    observer: Observer | None = None
+
+
+_watching = _Watching()
+
+
+@functools.cache
+def prepare(chosen: Callable[[str], bool]) -> bool:
+    """Register the kernels, once. False where the key is gone, or someone else is using it."""
+    try:
+        key = _key()
+    except (AttributeError, RuntimeError):
+        return False
+    if _dispatcher._dispatch_has_backend_fallback(key):
+        return False
+    everything = _dispatcher._dispatch_library("IMPL", "_", _KEY_NAME)
+    everything.fallback_fallthrough()
+    aten = torch.library.Library("aten", "IMPL", _KEY_NAME)
+    _libraries.extend([everything, aten])
+    # Higher-order operators are dispatched in Python, from tables of their own.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for higher_order in torch._ops._higher_order_ops.values():
+        higher_order.fallthrough(key)
+    for full_name in _dispatcher._dispatch_get_all_op_names():
+        library, _, overloaded = full_name.partition("::")
+        name, _, overload = overloaded.partition(".")
+        # A composite operator is seen through its parts.
+        if library == "aten" and chosen(name) and not _is_composite(full_name):
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            aten.impl(overloaded, functools.partial(_kernel, name, operator))
+    return True
+
+
+def start(observer: Observer) -> None:
+    _watching.observer = observer
+    _dispatcher._dispatch_tls_set_dispatch_key_included(_key(), True)
+
+
+def stop() -> None:
+    _dispatcher._dispatch_tls_set_dispatch_key_included(_key(), False)
+    _watching.observer = None
+
+
+@functools.cache
+def _key() -> Any:
+    return _dispatcher._dispatch_key_parse(_KEY_NAME)
+
+
+def _is_composite(full_name: str) -> bool:
+    return bool(_dispatcher._dispatch_has_kernel_for_dispatch_key(full_name, "CompositeImplicitAutograd"))
+
+
+@dynamo.hidden
+def _kernel(name: str, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _dispatcher._ExcludeDispatchKeyGuard(_dispatcher.DispatchKeySet(_key())):
+        result = operator(*args, **kwargs)
+        if (observer := _watching.observer) is not None:
+            observer(name, args, result)
+    return result
