@@ -45,7 +45,7 @@ def loss_on(model, windows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--characters", type=int, default=400_000, help="how much of the text to use")
     options = parser.parse_args()
 

@@ -17,7 +17,6 @@ import torch
 
 from otel_train import checkpoint_files
 from otel_train.core import facts
-from otel_train.core.records import Checkpoint
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
 from otel_train.session import local, session

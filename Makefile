@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+REQUIREMENTS ?= requirements/dev.txt
+
+BIN := $(VENV)/bin
+# An environment is reused for as long as the requirements and this folder's path stay the same.
+READY := $(VENV)/.ready-$(shell (pwd; cat pyproject.toml requirements/*.txt) | cksum | cut -d' ' -f1)
+
+.PHONY: demo test test-install lint benchmark reference
+
+demo: $(READY)
+	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-install: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m install
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/exit_delay.py
+	$(BIN)/python benchmarks/memory.py
+
+reference: $(READY)
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+
+$(READY):
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --upgrade -r $(REQUIREMENTS) -e .
+	rm -f $(VENV)/.ready-*
+	touch $@

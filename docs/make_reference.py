@@ -1,0 +1,64 @@
+"""Prints docs/reference.md, from the catalogue and the table of settings."""
+
+from collections.abc import Iterable
+
+from otel_train import catalog, settings
+
+INTRODUCTION = """# Reference
+
+<!-- Written by `make reference`. Change src/otel_train/catalog.py or settings.py instead. -->
+
+A figure whose inputs are unknown is absent: never zero, and never a guess.
+[What is measured](measuring.md) defines the words used here."""
+
+SETTINGS = """Each is an environment variable, a flag (`opentelemetry-instrument --train_total_steps 2000 ...`) and an
+argument (`otel_train.init(total_steps=2000)`), which outranks the other two. They are read at a run's first step.
+Letter case, spaces and quotes around a value don't matter, and an empty value is unset. A malformed or unknown
+variable gets one warning and is ignored.
+
+Standard `OTEL_*` variables work as everywhere. `OTEL_SDK_DISABLED=true` turns everything off, the summary included.
+`OTEL_PYTHON_DISABLED_INSTRUMENTATIONS=torch` turns off only the PyTorch hooks."""
+
+METRICS = """Values are one rank's own, in one run; "Across ranks" says how they combine into the job's figure. They are
+exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step and at the end.
+A process that lives on repeats a finished run's last values for five minutes."""
+
+SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
+Where a span has a figure that is also a metric, the attribute has the metric's name."""
+
+
+def table(headings: list[str], rows: Iterable[Iterable[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
+
+
+def described(names: dict[str, str]) -> str:
+    return table(["Name", "Meaning"], ([f"`{name}`", meaning] for name, meaning in names.items()))
+
+
+def default(name: str) -> str:
+    value = getattr(settings.Settings(), name)
+    return "" if value is None else str(value).lower()
+
+
+def main() -> None:
+    setting_rows = (
+        [f"`{settings.variable(name)}`", row.meaning, row.form.accepted, default(name)]
+        for name, row in settings.TABLE.items()
+    )
+    metric_rows = (
+        [f"`{each.name}`", each.kind, each.unit and f"`{each.unit}`", each.across_ranks, each.description]
+        for each in catalog.METRICS
+    )
+    sections = [
+        INTRODUCTION,
+        *("## Settings", SETTINGS, table(["Variable", "Meaning", "Accepts", "Default"], setting_rows)),
+        *("## Metrics", METRICS, table(["Name", "Kind", "Unit", "Across ranks", "Meaning"], metric_rows)),
+        *("## Spans", SPANS, described(catalog.SPANS)),
+        *("## Events", "Log records with an event name, and `training.step.number`.", described(catalog.EVENTS)),
+        *("## Attributes", described(catalog.ATTRIBUTES)),
+    ]
+    print("\n\n".join(sections))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support.receiver import Receiver
+
+for name in [name for name in os.environ if name.startswith(("OTEL_", "SLURM_", "TRACEPARENT"))]:
+    del os.environ[name]
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+CLEAN_ENVIRONMENT = dict(os.environ)
+
+settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared_receiver():
+    # Never stopped: this process's providers flush to it once more at exit.
+    return Receiver("http/protobuf")
+
+
+@pytest.fixture
+def finish(shared_receiver, monkeypatch):
+    """For training in this process. Call it to end the run, and get what reached the receiver."""
+    import otel_train
+    from otel_train import diagnostics
+    from otel_train.session import session
+
+    name = uuid.uuid4().hex
+    ours = {"OTEL_TRAIN_RUN_NAME": name, "OTEL_TRAIN_STRICT": "1", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
+    for variable, value in {**shared_receiver.variables, **ours}.items():
+        monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(diagnostics, "_said", set())
+    monkeypatch.setattr(diagnostics, "strict", True)
+    # As in a fresh process: nothing left over from the test before.
+    session.runs = 0
+    session._cell_began()
+    for group in vars(shared_receiver.telemetry).values():
+        group.clear()
+
+    def end():
+        otel_train.finish()
+        return shared_receiver.telemetry.where("training.run.name", name)
+
+    yield end
+    otel_train.finish()
+    assert session.enabled
+
+
+@pytest.fixture
+def receiver(request):
+    started = Receiver(getattr(request, "param", "grpc"))
+    yield started
+    started.stop()
+
+
+@dataclass
+class Outcome:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def said(self):
+        """The JSON on the script's last line: what it counted itself."""
+        return json.loads(self.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    def run(source, *arguments, instrumented=True, flags=(), launcher=(), code=0, **variables):
+        script = source
+        if isinstance(source, str):
+            script = tmp_path / "train.py"
+            script.write_text(textwrap.dedent(source))
+        prefix = [Path(sys.executable).with_name("opentelemetry-instrument"), *flags] if instrumented else []
+        done = subprocess.run(
+            [*prefix, sys.executable, *launcher, script, *arguments],
+            cwd=tmp_path,
+            env={**CLEAN_ENVIRONMENT, "OTEL_TRAIN_STRICT": "1", **variables},
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert done.returncode == code, done.stderr
+        assert code or "Traceback" not in done.stderr, done.stderr
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a system program. A missing one fails in CI, and skips the test elsewhere."""
+
+    def find(name):
+        if path := shutil.which(name):
+            return path
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+    return find

@@ -1,0 +1,54 @@
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from jupyter_client import KernelManager
+
+SET_UP = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.Adam(model.parameters())
+def train(steps):
+    for _ in range(steps):
+        model(torch.ones(4, 2)).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.fixture
+def run_cell(receiver, tmp_path, monkeypatch):
+    for name, value in {**receiver.variables, "IPYTHONDIR": str(tmp_path), "OTEL_TRAIN_STRICT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    manager = KernelManager()
+    command = [str(Path(sys.executable).with_name("opentelemetry-instrument")), sys.executable]
+    manager.kernel_spec.argv = [*command, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    manager.start_kernel(cwd=str(tmp_path))
+    client = manager.client()
+    client.start_channels()
+    client.wait_for_ready(timeout=120)
+
+    def run(code):
+        shown = []
+        client.execute_interactive(code, timeout=120, output_hook=lambda m: shown.append(m["content"].get("text", "")))
+        return "".join(shown)
+
+    yield run
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def test_in_a_kernel_a_run_ends_with_its_cell_unless_init_began_it(run_cell, receiver):
+    assert "otel-train" not in run_cell(SET_UP)
+    cell_began = time.time()
+    assert "notebook completed" in run_cell("train(3)")
+    assert "2 steps (to step 5)" in run_cell("train(2); 1 / 0")
+    assert "otel-train" not in run_cell("import otel_train; otel_train.init(); train(1)") + run_cell("train(3)")
+    assert "4 steps" in run_cell("otel_train.finish()")
+    runs = receiver.telemetry.runs()
+    assert [(run.value("training.steps"), run.state) for run in runs] == [
+        (3, "completed"),
+        (2, "failed"),
+        (4, "completed"),
+    ]
+    assert runs[0].span("training.run").start > cell_began - 0.01

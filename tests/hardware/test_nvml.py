@@ -1,0 +1,63 @@
+"""The real `pynvml` binding, against a stand-in for the driver's library."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from otel_train.hardware.nvml import visible
+
+UUIDS = ["GPU-00ab", "GPU-10ab", "GPU-20ab", "GPU-30ab"]
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory, program):
+    if sys.platform != "linux":
+        pytest.skip("the stand-in is built for Linux")
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("nvml_stand_in.c")
+    subprocess.run([program("cc"), "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+def test_gpu_figures_arrive_in_the_conventions_units_and_a_failed_query_costs_only_its_own(
+    run_script, receiver, driver
+):
+    script = """
+        import time, otel_train
+        from otel_train.session import session
+        for _ in otel_train.step_iterator(range(600)):
+            time.sleep(0.1)
+            if any(value for metric, value, _ in session.reporting._sink._points() if metric.name == "hw.energy"):
+                break
+    """
+    run_script(script, CUDA_VISIBLE_DEVICES="2,1", **driver, **receiver.variables)
+    seen = receiver.telemetry
+    assert seen.by("hw.gpu.utilization", "hw.id") == {"GPU-10ab": 0.91, "GPU-20ab": 0.92}
+    assert seen.by("hw.power", "hw.id", "hw.name", "hw.type") == {("GPU-20ab", "NVIDIA L4", "gpu"): 71.5}
+    names = ["hw.gpu.memory.usage", "hw.gpu.memory.limit", "hw.temperature", "hw.energy"]
+    assert [seen.by(name, "hw.id")["GPU-10ab"] for name in names] == [5 * 2**30, 24 * 2**30, 64, 143]
+
+
+def test_a_model_on_the_cpu_reports_no_gpus(run_script, receiver, driver):
+    script = """
+        import time, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(12):
+            model(torch.ones(1, 2)).sum().backward()
+            optimizer.step()
+            time.sleep(0.1)
+    """
+    run_script(script, **driver, **receiver.variables)
+    assert receiver.telemetry.info["training.device.name"] == "cpu"
+    assert not [point for point in receiver.telemetry.all_points if point.name.startswith("hw.")]
+
+
+@pytest.mark.parametrize(
+    ("setting", "indices"),
+    [(None, [0, 1, 2, 3]), ("2,0", [2, 0]), ("GPU-30ab", [3]), ("GPU-1", [1]), ("", []), ("-1", []), ("1, 9, 2", [1])],
+)
+def test_visible_devices(setting, indices):
+    assert visible(setting, UUIDS) == tuple(UUIDS[index] for index in indices)

@@ -1,0 +1,66 @@
+"""Drives the core with facts on a fake clock."""
+
+from otel_train.core import facts
+from otel_train.core.figures import FigureReader
+from otel_train.core.records import Checkpoint, Evaluation
+from otel_train.core.run import Run
+from otel_train.hardware.peaks import peak_flops
+from otel_train.settings import Settings
+
+
+class FakeRun:
+    def __init__(self, **settings):
+        self.now = 1000.0
+        self.run = Run(self.now, Settings(**settings))
+        self.optimizer = facts.Optimizer("fake")
+        self._reader = FigureReader(self.run, peak_flops)
+
+    def tell(self, *fact):
+        self.run.take([fact])
+
+    def spend(self, seconds):
+        self.now += seconds
+        return self.now - seconds, self.now
+
+    def new_pass(self, loader=1):
+        return facts.Pass(loader, self.now)
+
+    def fetch(self, data, seconds=0.0, samples=4):
+        self.tell(facts.FETCH, data, *self.spend(seconds), samples)
+
+    def end_pass(self, data):
+        self.tell(facts.PASS_END, data, self.now, self.now, True)
+
+    def forward(self, seconds=0.0, tokens=None, training=True, **call):
+        self.tell(facts.FORWARD, *self.spend(seconds), facts.Call(1, training, training, **call), tokens, False)
+
+    def backward(self, seconds=0.0, loss=1.0):
+        self.tell(facts.BACKWARD, *self.spend(seconds), loss, None, False)
+
+    def update(self, seconds=0.0):
+        self.tell(facts.UPDATE, *self.spend(seconds), self.optimizer, 1, [0.1])
+
+    def step(self, seconds=1.0, loss=1.0, **forward):
+        self.forward(seconds / 4, **forward)
+        self.backward(seconds / 2, loss)
+        self.update(seconds / 4)
+
+    def evaluate(self, seconds):
+        scope = Evaluation(self.now)
+        self.tell(facts.SCOPE_BEGIN, scope)
+        self.tell(facts.SCOPE_END, scope, self.spend(seconds)[1])
+
+    def save(self, seconds, **checkpoint):
+        self.tell(facts.CHECKPOINT, Checkpoint(*self.spend(seconds), **checkpoint))
+
+    def figures(self):
+        """As the next tick of the background thread would see them."""
+        self.run.tick(self.now + 0.5)
+        return self._reader.read(self.now)
+
+    def finish(self):
+        self.run.finish(self.now, "completed")
+        return self._reader.read(self.now)
+
+    def records(self, kind):
+        return [record for record in self.run.tally.records if isinstance(record, kind)]

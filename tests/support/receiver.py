@@ -1,0 +1,190 @@
+"""A real OTLP receiver on loopback, over gRPC and HTTP, and a plain view of what reached it."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import grpc
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+
+def plain(attributes):
+    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
+
+
+@dataclass
+class Span:
+    name: str
+    id: str
+    parent: str
+    trace: str
+    start: float
+    end: float
+    failed: bool
+    links: list
+    attributes: dict
+
+    @property
+    def seconds(self):
+        return self.end - self.start
+
+    def __getitem__(self, name):
+        return self.attributes[name]
+
+
+@dataclass
+class Point:
+    name: str
+    unit: str
+    kind: str
+    value: object
+    export: int
+    attributes: dict
+
+
+@dataclass
+class Event:
+    name: str
+    attributes: dict
+
+
+class Telemetry:
+    def __init__(self, spans, points, events):
+        self.all_spans, self.all_points, self.events = spans, points, events
+
+    def where(self, attribute, value):
+        """Only the data with this attribute, and the spans that are not ours."""
+        return Telemetry(
+            *(
+                [each for each in group if each.attributes.get(attribute, value) == value]
+                for group in (self.all_spans, self.all_points, self.events)
+            )
+        )
+
+    def runs(self):
+        return [self.where("training.run.id", run["training.run.id"]) for run in self.spans("training.run")]
+
+    def spans(self, name):
+        return sorted((span for span in self.all_spans if span.name == name), key=lambda span: span.start)
+
+    def span(self, name):
+        (only,) = self.spans(name)
+        return only
+
+    def step_values(self, attribute):
+        return [span.attributes.get(attribute) for span in self.spans("training.step")]
+
+    def points(self, name):
+        """The metric's points in the last export."""
+        last = max(point.export for point in self.all_points)
+        return [point for point in self.all_points if point.name == name and point.export == last]
+
+    def value(self, name):
+        points = self.points(name)
+        assert len(points) <= 1
+        return points[0].value if points else None
+
+    def by(self, name, *attributes):
+        keys = [tuple(point.attributes[each] for each in attributes) for point in self.points(name)]
+        return {key if key[1:] else key[0]: point.value for key, point in zip(keys, self.points(name), strict=True)}
+
+    @property
+    def phases(self):
+        return self.by("training.phase.time", "training.phase.name")
+
+    @property
+    def scalars(self):
+        return self.by("training.scalar", "training.scalar.name")
+
+    @property
+    def info(self):
+        (point,) = self.points("training.run.info")
+        return point.attributes
+
+    @property
+    def state(self):
+        states = self.by("training.run.status", "training.run.state")
+        assert sorted(states.values()) == [0, 0, 0, 1]
+        return max(states, key=states.get)
+
+
+class Receiver:
+    def __init__(self, protocol):
+        self.protocol = protocol
+        self.requests = 0
+        self.telemetry = Telemetry([], [], [])
+        self._lock = threading.Lock()
+        port, self.stop = self._serve_grpc() if protocol == "grpc" else self._serve_http()
+        self.variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+        }
+
+    def _serve_grpc(self):
+        take = self._take
+
+        class Handler(grpc.GenericRpcHandler):
+            def service(self, details):
+                return grpc.unary_unary_rpc_method_handler(lambda body, _: take(details.method, body))
+
+        server = grpc.server(ThreadPoolExecutor(3), handlers=[Handler()])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        return port, lambda: server.stop(0)
+
+    def _serve_http(self):
+        take = self._take
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                take(self.path, self.rfile.read(int(self.headers["Content-Length"])))
+                self.send_response(200)
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+
+            def log_message(self, *_):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        return server.server_port, lambda: (server.shutdown(), server.server_close())
+
+    def _take(self, route, body):
+        with self._lock:
+            self.requests += 1
+            if "trace" in route:
+                self._take_spans(ExportTraceServiceRequest.FromString(body))
+            elif "metrics" in route:
+                self._take_metrics(ExportMetricsServiceRequest.FromString(body))
+            else:
+                self._take_events(ExportLogsServiceRequest.FromString(body))
+        return b""
+
+    def _take_spans(self, request):
+        for span in (s for resource in request.resource_spans for scope in resource.scope_spans for s in scope.spans):
+            ids = span.span_id.hex(), span.parent_span_id.hex(), span.trace_id.hex()
+            times = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
+            links = [link.span_id.hex() for link in span.links]
+            failed = span.status.code == span.status.STATUS_CODE_ERROR
+            self.telemetry.all_spans.append(Span(span.name, *ids, *times, failed, links, plain(span.attributes)))
+
+    def _take_metrics(self, request):
+        scopes = [scope for resource in request.resource_metrics for scope in resource.scope_metrics]
+        for metric in (metric for scope in scopes for metric in scope.metrics):
+            kind = metric.WhichOneof("data")
+            data = getattr(metric, kind)
+            if kind == "sum":
+                kind = "counter" if data.is_monotonic else "updowncounter"
+            for point in data.data_points:
+                value = point if kind == "histogram" else getattr(point, point.WhichOneof("value"))
+                self.telemetry.all_points.append(
+                    Point(metric.name, metric.unit, kind, value, self.requests, plain(point.attributes))
+                )
+
+    def _take_events(self, request):
+        scopes = [scope for resource in request.resource_logs for scope in resource.scope_logs]
+        for record in (record for scope in scopes for record in scope.log_records):
+            self.telemetry.events.append(Event(record.event_name, plain(record.attributes)))

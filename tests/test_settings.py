@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from otel_train import settings
+
+
+def read(name, typed):
+    parsed, complaints = settings.from_environment({settings.variable(name): typed})
+    return getattr(parsed, name), complaints
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings", "value"),
+    [
+        ("total_steps", ["20000", "20_000", "2e4", "2E+4", "20k", "20 K", "20,000", "20 000", "20000.0"], 20_000),
+        ("total_steps", [" 20000 ", "'20000'", '" 20000 "', "\u201c20000\u201d", "20000\r\n", "20\u00a0000"], 20_000),
+        ("total_steps", ["1.1M", "1,100,000"], 1_100_000),
+        ("peak_flops", ["312e12", "312T", "312t", "312 TFLOPS", "312 TFLOP/s", "0.312P", "312,000 G"], 312e12),
+        ("exit_timeout", ["90", "90s", "90 S", "1.5m", "1m30s", "1 min 30 sec", "90000ms"], 90),
+        ("exit_timeout", ["5m", "5M", "5 minutes"], 300),
+        ("exit_timeout", ["0"], 0),
+        ("summary", ["false", "FALSE", "Off", "no", "0", "'none'"], False),
+        ("step_spans", ["all", " ALL ", '"All"'], "all"),
+        ("run_name", ["My Run", " 'My Run' "], "My Run"),
+    ],
+)
+def test_settings_are_read_as_people_type_them(name, spellings, value):
+    assert [read(name, typed) for typed in spellings] == [(value, [])] * len(spellings)
+
+
+@pytest.mark.parametrize("name", settings.TABLE)
+@pytest.mark.parametrize("typed", ["", "  ", '""'])
+def test_empty_is_unset(name, typed):
+    assert read(name, typed) == (getattr(settings.Settings(), name), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("total_steps", ["many", "-5", "0", "1.5", "1,5", "20.000", "nan", "inf", "1e999", "1e30", "10 steps"]),
+        ("peak_flops", ["312", "312X", "0", "3,12T"]),
+        ("exit_timeout", ["soon", "-1", "5 parsecs", "1:30", "1m30"]),
+        ("summary", ["maybe"]),
+        ("step_spans", ["some"]),
+    ],
+)
+def test_a_malformed_setting_is_named_with_its_forms_and_left_at_its_default(name, spellings):
+    for typed in spellings:
+        value, (complaint,) = read(name, typed)
+        assert value == getattr(settings.Settings(), name)
+        assert settings.variable(name) in complaint
+        assert settings.TABLE[name].form.accepted in complaint
+
+
+def test_a_misspelt_setting_gets_a_suggestion_and_the_others_still_count():
+    parsed, (complaint,) = settings.from_environment({"OTEL_TRAIN_TOTAL_STEP": "5", "OTEL_TRAIN_RUN_NAME": "a"})
+    assert "did you mean OTEL_TRAIN_TOTAL_STEPS?" in complaint
+    assert parsed == settings.Settings(run_name="a")
+
+
+@given(st.sampled_from(list(settings.TABLE)), st.text() | st.text("0123456789_.,e+-kmsT '"))
+def test_any_text_gives_a_value_or_one_complaint(name, typed):
+    value, complaints = read(name, typed)
+    assert not complaints or (len(complaints) == 1 and value == getattr(settings.Settings(), name))
