@@ -12,7 +12,11 @@ from otel_train.export.providers import endpoint_named
 
 # Stateless, so forked children and ranks with one seed never draw the same ids.
 _private_random = random.SystemRandom()
-_COMPLAINERS = ("opentelemetry.exporter.otlp", "opentelemetry.sdk._shared_internal")
+_COMPLAINERS = (
+    "opentelemetry.exporter.otlp",
+    "opentelemetry.sdk._shared_internal",
+    "opentelemetry.sdk.metrics._internal.export",
+)
 _RECENT_SECONDS = 15.0
 
 
@@ -37,7 +41,8 @@ class _Complaints(logging.Filter):
         if record.levelno < logging.WARNING:
             return True
         self.latest = time.monotonic()
-        cause = " ".join(without_credentials(record.getMessage()).split())[:300]
+        error = record.exc_info[1] if record.exc_info else None
+        cause = " ".join(without_credentials(f"{record.getMessage()} {error or ''}").split())[:300]
         self.nobody_asked = self.nobody_asked or ("localhost" in cause and not endpoint_named())
         if logging.getLogger(record.name).isEnabledFor(logging.DEBUG):
             return True

@@ -13,6 +13,7 @@ from wrapt import register_post_import_hook
 
 from otel_train.diagnostics import fault, warn_once
 from otel_train.export.sdk_guards import isolate_random
+from otel_train.process.children import instrument_children
 from otel_train.session import session
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class TorchInstrumentor(BaseInstrumentor):
             return
         from otel_train.instrumentation.torch.hooks import Hooks
 
+        instrument_children()
         session.watch_notebook()
         self._hooks = Hooks()
         self._hooks.install(self._after_import)

@@ -15,6 +15,7 @@ from otel_train.instrumentation.torch.flop_formulas import FORMULAS, MATRIX_NODE
 from otel_train.readings.tensors import PLAIN_TYPES
 
 COMPILED = "counting would disturb torch.compile"
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 _COPIES = ("_to_copy", "clone", "cat")  # the ways, beside views, in which tokens reach their embedding
 
 
@@ -90,7 +91,7 @@ class OperatorWatch:
         """The position of the input that this tensor is, views or copies."""
         if not _is_plain(tensor):
             return None
-        sharing = [(at, each) for at, each in self._sources if _is_plain(each) and torch._C._is_alias_of(each, tensor)]
+        sharing = [(at, each) for at, each in self._sources if _is_plain(each) and _share_memory(each, tensor)]
         # Inputs and targets are often two views of one tensor.
         sharing.sort(key=lambda each: (each[1].storage_offset() != tensor.storage_offset(), each[1] is not tensor))
         return sharing[0][0] if sharing else None
