@@ -8,6 +8,8 @@ import sys
 
 _MAX_WARNINGS = 100
 _said: set[str] = set()
+# Control characters, line separators, changes of writing direction and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL_USER = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^?#\s]*)[?#]\S*")
 
@@ -16,7 +18,7 @@ strict = False
 
 def printable(text: str, limit: int = 256) -> str:
     """Escape what would steer a terminal or fail to encode, and bound the length."""
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[: limit + 1])
+    escaped = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text[: limit + 1])
     return escaped if len(escaped) <= limit else escaped[: limit - 3] + "..."
 
 

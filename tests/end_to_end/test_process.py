@@ -108,6 +108,38 @@ def test_a_dead_collector_costs_one_line_and_neither_the_exit_code_nor_the_rando
     assert complaint.startswith("otel-train: ")
 
 
+@pytest.mark.parametrize("instrumented", [True, False])
+def test_loader_workers_survive_being_forked_while_an_export_hangs(run_script, instrumented):
+    script = """
+        import torch, otel_train
+        loader = torch.utils.data.DataLoader(torch.ones(4, 2), num_workers=2, multiprocessing_context="fork")
+        for _ in range(40):
+            for batch in otel_train.step_iterator(loader):
+                pass
+    """
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        endpoint = f"http://127.0.0.1:{hung.getsockname()[1]}"
+        outcome = run_script(
+            script, instrumented=instrumented, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_TRAIN_EXIT_TIMEOUT="0"
+        )
+    assert "160 steps" in outcome.stderr
+    assert all(line.startswith(("otel-train: ", " ")) for line in outcome.stderr.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "setting"),
+    [
+        (["--exporter_otlp_protocol", "http/protobuf"], {}, None),
+        ([], {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}, None),
+        ([], {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}, "0"),
+        ([], {"GRPC_ENABLE_FORK_SUPPORT": "1"}, "1"),
+    ],
+)
+def test_grpcs_fork_setting_is_changed_only_where_it_must_be(run_script, flags, variables, setting):
+    script = "import json, os; print(json.dumps(os.environ.get('GRPC_ENABLE_FORK_SUPPORT')))"
+    assert run_script(script, flags=flags, **variables).said == setting
+
+
 def test_processes_with_one_seed_have_different_ids(run_script, receiver):
     script = "import random, otel_train; random.seed(0); otel_train.traced_step(int)()"
     for _ in range(2):
@@ -117,8 +149,8 @@ def test_processes_with_one_seed_have_different_ids(run_script, receiver):
     assert first["training.run.id"] != second["training.run.id"]
 
 
-@pytest.mark.parametrize("receiver", ["http/protobuf"], indirect=True)
-def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver):
+@pytest.mark.parametrize(("receiver", "exported"), [("http/protobuf", [2, 5]), ("grpc", [2])], indirect=["receiver"])
+def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver, exported):
     script = """
         import multiprocessing, otel_train
         def train(steps):
@@ -129,8 +161,10 @@ def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver):
         child.start()
         child.join()
     """
-    run_script(script, **receiver.variables)
-    assert [run.value("training.steps") for run in receiver.telemetry.runs()] == [2, 5]
+    said = run_script(script, **receiver.variables).stderr
+    assert [run.value("training.steps") for run in receiver.telemetry.runs()] == exported
+    assert "5 steps" in said
+    assert ("can't export over gRPC" in said) == (receiver.protocol == "grpc")
 
 
 def test_ten_times_the_steps_leave_no_more_objects_behind(run_script, receiver):

@@ -89,6 +89,7 @@ def test_flops_follow_changing_shapes_and_frozen_weights(finish):
         pytest.param(lambda: Around(lambda x, f: OwnKernel.apply(f(x)), linear()), torch.sum, id="autograd function"),
         pytest.param(lambda: Around(lambda x, f: f(x, x), nn.Bilinear(8, 8, 2)), torch.sum, id="unknown operator"),
         pytest.param(linear, lambda y: (y @ y.t()).sum(), id="work outside the model"),
+        pytest.param(lambda: Around(lambda x, f: torch.vmap(f)(x), linear()), torch.sum, id="vmap"),
         pytest.param(lambda: Around(lambda x, f: f(f(x).detach()), linear()), torch.sum, id="detached branch"),
     ],
 )

@@ -5,6 +5,9 @@ import weakref
 
 import pytest
 import torch
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from support.training import counts, learn, model_and_optimizer, regression, step
 from torch import nn
 from torch.nn import functional
@@ -147,3 +150,13 @@ def test_a_fault_switches_off_one_probe_with_one_warning(finish, monkeypatch, ca
     assert "watching models is switched off" in warning
     seen = finish()
     assert (seen.step_values("training.loss"), seen.value("training.flops")) == (losses, None)
+
+
+def test_instrument_takes_providers_as_other_instrumentors_do(finish, instrumented):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrumented.uninstrument()
+    instrumented.instrument(tracer_provider=provider)
+    step(*model_and_optimizer())
+    instrumented.uninstrument()
+    assert [span.name for span in exporter.get_finished_spans()] == ["training.step", "training.run"]

@@ -269,3 +269,10 @@ def test_logged_values_belong_to_their_own_step_and_epoch(finish, when):
     assert seen.step_values("training.loss") == [10, 11, 12, 20, 21, 22]
     reduced = [(e["training.scalar.score"], e["training.scalar.evaluation/loss"]) for e in seen.spans("training.epoch")]
     assert reduced == [(11, 3), (21, 6)]
+
+
+def test_a_layer_called_by_itself_as_well_has_its_parameters_counted_once(finish):
+    model, optimizer = model_and_optimizer()
+    x = torch.randn(4, 8)
+    learn(optimizer, model(x).mean() + model[0](x).mean())
+    assert finish().info["training.parameters"] == 81

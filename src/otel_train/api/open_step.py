@@ -25,7 +25,7 @@ class OpenStep:
     _inner_samples: Reading | None = None
     _inner_tokens: Reading | None = None
 
-    def begin(self, waited_from: float | None = None) -> None:
+    def begin(self, waited: float = 0.0) -> None:
         outer = innermost.get()
         if outer is not None and not outer.ended:
             self.outer = outer
@@ -33,7 +33,7 @@ class OpenStep:
             thread = local.thread
             if thread.attention:
                 session.attend(thread, training=True)
-            session.tell((STEP_BEGIN, perf_counter(), waited_from))
+            session.tell((STEP_BEGIN, perf_counter(), waited))
         innermost.set(self)
 
     def end(self, loss: Reading | None = None, outcome: str | None = None) -> None:
@@ -41,7 +41,11 @@ class OpenStep:
             return
         self.ended = True
         outer = self.outer
-        innermost.set(outer)
+        around = innermost.get()
+        while around is not None and around is not self:
+            around = around.outer
+        if around is self:  # not so where the garbage collector closes a loop that was left long ago
+            innermost.set(outer)
         loss = self._inner_loss if loss is None else loss
         samples = self._inner_samples if self.samples is None else self.samples
         tokens = self._inner_tokens if self.tokens is None else self.tokens

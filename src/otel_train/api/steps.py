@@ -135,7 +135,7 @@ class _StepIterable(Generic[_Item]):
     def __iter__(self) -> Iterator[_Item]:
         waited_from = perf_counter()
         for item in self._iterable:
-            current = _begin(*self._counts, (item,), waited_from=waited_from)
+            current = _begin(*self._counts, (item,), waited=perf_counter() - waited_from)
             try:
                 yield item
             except BaseException:  # the loop was left, and this generator is being closed
@@ -169,7 +169,7 @@ def _begin(
     tokens: Count,
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
-    waited_from: float | None = None,
+    waited: float = 0.0,
 ) -> OpenStep:
     current = OpenStep()
     if not session.enabled:
@@ -179,7 +179,7 @@ def _begin(
         current.samples = _count("samples", samples, args, kwargs)
     if tokens is not None:
         current.tokens = _count("tokens", tokens, args, kwargs)
-    current.begin(waited_from)
+    current.begin(waited)
     return current
 
 

@@ -22,7 +22,7 @@ Attribute: TypeAlias = str | bool | int | float
     UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
     GRADIENT_NORM,  # norm
     RESUMED,  # steps taken before this run
-    STEP_BEGIN,  # time, start of the wait for its data or None
+    STEP_BEGIN,  # time, seconds waited for its data
     STEP_END,  # time, loss, samples, tokens, outcome
     SCOPE_BEGIN,  # Epoch, Evaluation or Checkpoint
     SCOPE_END,  # the same object or an asynchronous Checkpoint, time
@@ -60,7 +60,7 @@ class Call:
     why_no_flops: str | None = None
     graph_operations: int = 0  # matrix operations that it adds to the autograd graph
     compute_type: str | None = None
-    parameters: int | None = None
+    parameters: Mapping[int, int] | None = None  # each one's size, by a key that is the same in any model
     devices: Devices | None = None
 
 
@@ -68,6 +68,7 @@ class Call:
 class Optimizer:
     framework: str
     created: float = 0.0
+    devices: Devices | None = None
     hyperparameters: Mapping[str, Attribute] = field(default_factory=dict)
 
 

@@ -12,7 +12,6 @@ _MAX_PAUSES = 1024
 class Ledger:
     def __init__(self, start: float) -> None:
         self.start = start
-        self.host_times_compute = True  # false on an accelerator, where the host runs ahead of the work
         self.last_pause_end = start
         self.paused_between_steps = 0.0
         self._last_step_end: float | None = None
@@ -47,7 +46,7 @@ class Ledger:
                 start = end
         return start
 
-    def step(self, step: Step) -> None:
+    def step(self, step: Step, accelerated: bool) -> None:
         """Book a step, and give it its duration."""
         previous_end = self._last_step_end
         if previous_end is None:
@@ -61,11 +60,11 @@ class Ledger:
                 duration -= paused
         self._last_step_end = step.end
         step.duration = duration if duration > 0 else 0.0
-        self._book(step, step.duration)
+        self._book(step, step.duration, accelerated)
 
-    def close(self, unfinished: Step, end: float) -> None:
+    def close(self, unfinished: Step, end: float, accelerated: bool) -> None:
         """Book everything after the last step."""
-        self._book(unfinished, max(0.0, end - self.start - sum(self.totals().values())))
+        self._book(unfinished, max(0.0, end - self.start - sum(self.totals().values())), accelerated)
 
     def totals(self) -> dict[str, float]:
         """Seconds by phase. A phase that was never seen is left out."""
@@ -80,10 +79,10 @@ class Ledger:
         }
         return {phase: seconds for phase, seconds in totals.items() if seconds > 0}
 
-    def _book(self, step: Step, seconds: float) -> None:
+    def _book(self, step: Step, seconds: float, accelerated: bool) -> None:
         if step.waited > step.data:
             step.data = step.waited
-        if not self.host_times_compute:
+        if accelerated:  # the host runs ahead of the work, so its times say little
             step.forward = step.backward = step.optimizer = 0.0
         named = step.data + step.forward + step.backward + step.optimizer
         if named > seconds:  # activity that straddles a step's boundary

@@ -93,7 +93,7 @@ class Run:
         if self.epochs.open is not None and self.epochs.at(now):
             self.epochs.open.error = error
         self.epochs.close(now)
-        self.ledger.close(work, now)
+        self.ledger.close(work, now, self.subject.accelerated)
         self.tally.waiting.append(None)
         self.tally.advance(give_up=True)
         self.end, self.state, self.error = now, state, error
@@ -120,8 +120,6 @@ class Run:
 
     def trains(self, call: Call) -> None:
         self.subject.add_call(call)
-        if call.devices is not None and call.devices.accelerated:
-            self.ledger.host_times_compute = False
 
     def _backward(self, start: float, end: float, loss: Reading | None, found: int | None, repeat: bool) -> None:
         loop = self._loop
@@ -181,7 +179,7 @@ class Run:
     def _step_finished(self, step: Step) -> None:
         if not step.start:
             step.start = self.ledger.start_of(step.end if step.began is None else step.began)
-        self.ledger.step(step)
+        self.ledger.step(step, self.subject.accelerated)
         self.steps += 1
         step.number = (self.start_step or 0) + self.steps
         self._last_step = step
@@ -194,7 +192,7 @@ class Run:
         step.parent = step.parent or self.epochs.at(end)
         self.tally.waiting.append(step)
 
-    def _step_begin(self, now: float, waited_from: float | None) -> None:
+    def _step_begin(self, now: float, waited: float) -> None:
         self._explicit = True
         self._open_steps += 1
         self._step_began = now
@@ -204,9 +202,8 @@ class Run:
         if loop.calls or loop.feeding:
             loop.training_begins()
             self.pauses.close_inferred()
-        if waited_from is not None:
-            work.waited += now - waited_from
-            now = waited_from
+        work.waited += waited
+        now -= waited
         if not work.start:
             work.start = self.ledger.start_of(now if work.began is None else min(now, work.began))
         if work.parent is None and self.epochs.open is not None:
@@ -233,6 +230,7 @@ class Run:
             if outcome != facts.DROPPED:
                 self._loop.training_begins()
                 self._fail(work, now, outcome)
+            work.end = now
             self._loop.work = Step()
             return
         if body < self._shortest_body:

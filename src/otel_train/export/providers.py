@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from opentelemetry import metrics, trace
 
 from otel_train.diagnostics import warn_once
+from otel_train.process import grpc_forks
 
 # `opentelemetry.logs` is public from 1.46, which deprecates the old name.
 _LOGS = "logs" if importlib.util.find_spec("opentelemetry.logs") else "_logs"
@@ -29,6 +30,9 @@ class Providers(NamedTuple):
 
 def choose(given: Providers) -> Providers:
     """For each signal: the one given, else the global one, else our own if an endpoint is named."""
+    if grpc_forks.inherited and not any(given):
+        warn_once(f"a forked process can't export over gRPC; {grpc_forks.REMEDY}")
+        return given
     return Providers(
         given.tracer or _real(trace.get_tracer_provider()) or _own_provider("TRACES", _tracer_provider),
         given.meter or _real(metrics.get_meter_provider()) or _own_provider("METRICS", _meter_provider),
@@ -57,6 +61,8 @@ def _own_provider(signal: str, build: Callable[[Any], Any]) -> Any:
         if transport is None:
             warn_once(f"not exporting: OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; expected grpc or http/protobuf")
             return None
+        if transport == "grpc":
+            grpc_forks.turn_off_handlers()
         from opentelemetry.util._importlib_metadata import entry_points
 
         group = f"opentelemetry_{signal.lower()}_exporter"

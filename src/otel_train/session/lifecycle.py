@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
@@ -18,8 +19,8 @@ from typing import TYPE_CHECKING
 from otel_train import diagnostics, readings
 from otel_train.core.facts import Fact
 from otel_train.core.run import Run
-from otel_train.process import endings, notebook
-from otel_train.session.options import RunOptions
+from otel_train.process import endings, grpc_forks, notebook
+from otel_train.session.options import Providers, RunOptions
 from otel_train.session.threads import ThreadState, local
 from otel_train.settings import Settings, sdk_disabled
 
@@ -32,6 +33,7 @@ TICK_SECONDS = 0.5
 _MAX_QUEUED = 20_000  # past this the training thread does the folding itself, so memory stays bounded
 _MAX_EARLY_RECORDS = 256
 _CONTEXT_TRIES = 64
+_SPAN_WAIT_SECONDS = 0.5
 _DEVICE_WAIT_SECONDS = 1.0
 
 
@@ -39,6 +41,7 @@ class Session:
     def __init__(self) -> None:
         self.enabled = not sdk_disabled(os.environ)
         self.runs = 0
+        self.providers: Providers = (None, None, None)  # an instrumentor's, for runs with none of their own
         self._in_notebook = False
         self._reset()
         atexit.register(self._exit)
@@ -134,7 +137,10 @@ class Session:
         self.runs += 1
         self._context_tries = _CONTEXT_TRIES
         self._earlier_error = endings.uncaught_error()
-        self.reporting = Reporting(self._run, self.options or RunOptions(), self.runs, perf_counter(), self._span)
+        options = self.options or RunOptions()
+        if not any(options.providers):
+            options = dataclasses.replace(options, providers=self.providers)
+        self.reporting = Reporting(self._run, options, self.runs, perf_counter(), self._span)
         self.active_run = self.runs
         self.watch_notebook()
         if self._worker is None:
@@ -205,11 +211,17 @@ class Session:
                 self._take_facts()
 
     def _span(self) -> Span | None:
-        with self._guarded() as free:
-            if free and self.reporting is not None:
-                self._take_facts()
-                return self.reporting.enclosing_span(perf_counter())
-        return None
+        # The caller may hold a lock, a log handler's say, that the background thread is waiting for.
+        if not self._lock.acquire(timeout=_SPAN_WAIT_SECONDS):
+            return None
+        try:
+            with self._guarded() as free:
+                if free and self.reporting is not None:
+                    self._take_facts()
+                    return self.reporting.enclosing_span(perf_counter())
+            return None
+        finally:
+            self._lock.release()
 
     def _cell_began(self) -> None:
         with self._guarded() as free:
@@ -237,5 +249,6 @@ class Session:
         if (reporting := sys.modules.get("otel_train.session.reporting")) is not None:
             with contextlib.suppress(AttributeError):  # another thread was still importing it
                 reporting.forget_after_fork()
+        grpc_forks.note_fork()
         self.runs = 0
         self._reset()

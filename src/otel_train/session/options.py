@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from otel_train.core.facts import Attribute
+
+Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
 
 @dataclass(frozen=True)
@@ -16,4 +18,4 @@ class RunOptions:
     world_size: int | None = None
     parameters: int | None = None
     hyperparameters: dict[str, Attribute] = field(default_factory=dict)
-    providers: tuple[Any, Any, Any] = (None, None, None)  # tracer, meter, logger
+    providers: Providers = (None, None, None)

@@ -36,10 +36,16 @@ class TorchInstrumentor(BaseInstrumentor):
     def _instrument(self, **kwargs: Any) -> None:
         if session.enabled:
             isolate_random()
+            session.providers = (
+                kwargs.get("tracer_provider"),
+                kwargs.get("meter_provider"),
+                kwargs.get("logger_provider"),
+            )
             self._after_import("torch", self._install)
 
     def _uninstrument(self, **kwargs: Any) -> None:
         self._generation += 1
+        session.providers = (None, None, None)
         if self._hooks is not None:
             self._hooks.remove()
             self._hooks = None

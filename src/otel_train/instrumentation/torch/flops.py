@@ -59,7 +59,9 @@ class OperatorWatch:
     def _observe(self, name: str, args: tuple[Any, ...], result: Any) -> None:
         self.operators += 1
         try:
-            if name in FORMULAS:
+            if torch._C._are_functorch_transforms_active():
+                self.unknown = "the model uses torch.func transforms"
+            elif name in FORMULAS:
                 self._count(name, args, result)
             elif name == "embedding":
                 if (position := self._source_of(args[1])) is not None:

@@ -77,6 +77,8 @@ def rows(tensors: list[torch.Tensor], args: tuple[Any, ...], batch_first: bool |
     first = next((tensor for tensor in tensors if tensor.dim() > 0), None)
     if first is None or first.is_nested or batch_first is None:
         return None
+    if first.dim() == 1 and first.is_floating_point():
+        return None  # as likely one sample's features as a batch
     return first.shape[0] if batch_first or first.dim() < 2 else first.shape[1]
 
 

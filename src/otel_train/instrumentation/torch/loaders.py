@@ -18,6 +18,8 @@ from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.inputs import named_tensors
 from otel_train.session import ThreadState, local, session
 
+_MAX_AHEAD = 16_384
+
 
 class _Feed:
     """One iterator's pass. Kept by the iterator's id, so nothing is stored on the iterator."""
@@ -30,7 +32,7 @@ class _Feed:
         batched = loader is not None and loader.batch_sampler is not None
         streamed = batched and isinstance(loader.dataset, IterableDataset)
         # The sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
-        self.sizes: deque[int | None] | None = deque() if batched and not streamed else None
+        self.sizes: deque[int | None] | None = deque(maxlen=_MAX_AHEAD) if batched and not streamed else None
         self.streamed_size: int | None = loader.batch_size if streamed else None
         self.stacked = streamed and loader.collate_fn is default_collate
 

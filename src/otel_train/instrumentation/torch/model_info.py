@@ -71,11 +71,9 @@ class ModelInfo:
         call.optimized = not optimized_ids.isdisjoint(map(id, parameters))
         call.rows = inputs.rows(tensors, args, self.batch_first)
         call.devices = devices.describe(each.device for each in parameters)
-        built = [each for each in parameters if not torch.nn.parameter.is_lazy(each)]
-        if len(built) == len(parameters):
-            call.parameters = sum(each.numel() for each in built)
-        if built:
-            place, dtype = built[0].device, built[0].dtype
+        call.parameters = _sizes(parameters)
+        if parameters:
+            place, dtype = parameters[0].device, parameters[0].dtype
             if place.type in ("cpu", "cuda", "xpu") and torch.is_autocast_enabled(place.type):
                 dtype = torch.get_autocast_dtype(place.type)
             call.compute_type = devices.compute_type(dtype, place)
@@ -98,7 +96,7 @@ class ModelInfo:
         if watch.flops:
             call.compute_type = watch.flops.most_common(1)[0][0]
         if call.parameters is None:
-            call.parameters = sum(each.numel() for each in self.parameters() if not torch.nn.parameter.is_lazy(each))
+            call.parameters = _sizes(self.parameters())
         self.embedded[tuple(shape.names)] = watch.embedded
         shape.token_inputs = inputs.token_inputs(shape.names, tensors, watch.embedded)
 
@@ -108,6 +106,14 @@ class ModelInfo:
         if self._has_embedding and tensors and inputs.could_be_tokens(names[at], tensors[at]):
             return {at: self._padding_id}
         return {}
+
+
+def _sizes(parameters: list[torch.nn.Parameter]) -> dict[int, int] | None:
+    """None while a lazy layer is not built, or where FSDP has left this rank only a flattened share."""
+    for each in parameters:
+        if torch.nn.parameter.is_lazy(each) or hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened"):
+            return None
+    return {id(each): each.numel() for each in parameters}
 
 
 def _batch_first(layers: list[torch.nn.Module]) -> bool | None:

@@ -54,6 +54,7 @@ def prepare(chosen: Callable[[str], bool]) -> bool:
         if library == "aten" and chosen(name) and not _is_composite(full_name):
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
             aten.impl(overloaded, functools.partial(_kernel, name, operator))
+    stop()  # so that any failure of the switch shows here, and not in the middle of a call
     return True
 
 

@@ -16,7 +16,7 @@ from otel_train.core import facts
 from otel_train.core.subject import MAX_GROUPS
 from otel_train.diagnostics import warn_once
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import devices, dynamo
 from otel_train.instrumentation.torch.training import AUDITED_UPDATES, Known, Training, parameters_of
 from otel_train.readings import read, tensors
 from otel_train.session import ThreadState, local, session
@@ -122,15 +122,16 @@ class OptimizerProbe(Probe):
     def _first_update(self, known: Known, optimizer: Any) -> None:
         if known.run and known.run <= self._split_at:
             self._may_split = False  # the earlier training is going on after all
-        if session.reporting is None and not self._training.in_backward:
+        if session.enabled and not self._training.in_backward:
             if steps := _steps_taken(optimizer):
                 session.tell((facts.RESUMED, steps))
             self._attend(local.thread, known, optimizer)
 
     def _attend(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
         if known.described is None:
-            known.described = facts.Optimizer("torch", known.created, _hyperparameters(optimizer))
-            known.on_device = not all(each.is_cpu for each in parameters_of(optimizer))
+            where = devices.describe(each.device for each in parameters_of(optimizer))
+            known.described = facts.Optimizer("torch", known.created, where, _hyperparameters(optimizer))
+            known.on_device = where is not None and where.accelerated
         session.attend(thread, training=True)
         known.run = session.runs
 

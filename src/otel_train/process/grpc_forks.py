@@ -1,0 +1,55 @@
+"""Keeps gRPC out of forked children.
+
+gRPC's fork handlers restart its threads in every child. If an export was waiting on the collector just then, they
+crash the child, and a DataLoader's dead worker ends the training. So the handlers are turned off, and a forked
+child does not export through the gRPC that it inherited.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from otel_train.diagnostics import warn_once
+
+REMEDY = "set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
+_SWITCH = "GRPC_ENABLE_FORK_SUPPORT"
+
+inherited = False
+
+
+def turn_off_handlers() -> None:
+    """Works only before gRPC starts, and leaves the user's own choice alone."""
+    if "grpc" not in sys.modules:
+        os.environ.setdefault(_SWITCH, "0")
+
+
+def before_launch(arguments: list[str]) -> None:
+    """For `opentelemetry-instrument`, whose own flags are not yet in the environment."""
+    variables = dict(os.environ)
+    words = [part for argument in arguments for part in argument.split("=", 1)]
+    for flag, value in itertools.pairwise(words):
+        if flag.startswith("--exporter_otlp_"):
+            variables[f"OTEL_{flag[2:].upper()}"] = value
+    default = variables.get("OTEL_EXPORTER_OTLP_PROTOCOL") or "grpc"
+    for signal in ("TRACES", "METRICS", "LOGS"):
+        if (variables.get(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL") or default).strip() == "grpc":
+            turn_off_handlers()
+
+
+def note_fork() -> None:
+    global inherited
+    inherited = "opentelemetry.exporter.otlp.proto.grpc.exporter" in sys.modules and os.environ.get(_SWITCH) == "0"
+    if inherited:
+        grpc = sys.modules["grpc"]
+        for name in ("insecure_channel", "secure_channel"):
+            setattr(grpc, name, functools.partial(_open_with_warning, getattr(grpc, name)))
+
+
+def _open_with_warning(open_channel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    warn_once(f"gRPC may crash in a process forked from one that exports over it; {REMEDY}")
+    return open_channel(*args, **kwargs)
