@@ -130,6 +130,14 @@ def test_a_break_counts_its_step_only_after_the_work(finish, break_first, steps)
     assert seen.value("training.steps") == len(seen.spans("training.step")) == steps
 
 
+def test_step_iterator_driven_by_next_counts_its_last_step_too(finish):
+    batches = otel_train.step_iterator([1, 2, 3, 4], samples=2)
+    for _ in range(3):
+        otel_train.log(loss=next(batches))
+    seen = finish()
+    assert (seen.step_values("training.loss"), seen.value("training.samples")) == ([1, 2, 3], 6)
+
+
 def test_steps_inside_a_step_are_its_parts(finish):
     part = otel_train.traced_step(lambda: 0.25, samples=2)
     for _ in otel_train.step_iterator(range(3)):

@@ -91,6 +91,14 @@ def test_nothing_of_the_training_is_kept_alive(finish):
         gc.enable()
 
 
+def test_a_layer_taken_out_of_a_live_model_is_freed(finish):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model(torch.ones(4, 8))
+    weight = weakref.ref(model[1].weight)
+    del model[1]
+    assert weight() is None
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_tracing_and_exporting_a_model_work_and_are_not_counted(finish):
     model, optimizer = model_and_optimizer()

@@ -33,7 +33,7 @@ class OpenStep:
             thread = local.thread
             if thread.attention:
                 session.attend(thread, training=True)
-            session.tell((STEP_BEGIN, perf_counter(), waited))
+            session.tell((STEP_BEGIN, perf_counter(), waited, self.samples, self.tokens))
         innermost.set(self)
 
     def end(self, loss: Reading | None = None, outcome: str | None = None) -> None:

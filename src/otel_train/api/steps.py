@@ -133,6 +133,10 @@ class _StepIterable(Generic[_Item]):
         self._by_next: Iterator[_Item] | None = None
 
     def __iter__(self) -> Iterator[_Item]:
+        # A generator that only the loop holds is closed as soon as the loop is left.
+        return self._by_next or self._steps()
+
+    def _steps(self) -> Iterator[_Item]:
         waited_from = perf_counter()
         for item in self._iterable:
             current = _begin(*self._counts, (item,), waited=perf_counter() - waited_from)
@@ -146,7 +150,7 @@ class _StepIterable(Generic[_Item]):
 
     def __next__(self) -> _Item:
         if self._by_next is None:
-            self._by_next = iter(self)
+            self._by_next = self._steps()
         return next(self._by_next)
 
 

@@ -22,7 +22,7 @@ Attribute: TypeAlias = str | bool | int | float
     UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
     GRADIENT_NORM,  # norm
     RESUMED,  # steps taken before this run
-    STEP_BEGIN,  # time, seconds waited for its data
+    STEP_BEGIN,  # time, seconds waited for its data, samples, tokens
     STEP_END,  # time, loss, samples, tokens, outcome
     SCOPE_BEGIN,  # Epoch, Evaluation or Checkpoint
     SCOPE_END,  # the same object or an asynchronous Checkpoint, time

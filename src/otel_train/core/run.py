@@ -84,6 +84,9 @@ class Run:
 
     def finish(self, now: float, state: str, error: str | None = None) -> None:
         self.pauses.close_declared(now)
+        work = self._loop.work
+        if self._open_steps and not error and (work.updated or work.reported_loss is not None):
+            self._step_end(now, None, work.samples, work.declared_tokens, None)
         self._loop.close()
         self.pauses.close_inferred()
         self._groups.close()
@@ -192,7 +195,7 @@ class Run:
         step.parent = step.parent or self.epochs.at(end)
         self.tally.waiting.append(step)
 
-    def _step_begin(self, now: float, waited: float) -> None:
+    def _step_begin(self, now: float, waited: float, samples: Reading | None, tokens: Reading | None) -> None:
         self._explicit = True
         self._open_steps += 1
         self._step_began = now
@@ -202,6 +205,7 @@ class Run:
         if loop.calls or loop.feeding:
             loop.training_begins()
             self.pauses.close_inferred()
+        work.samples, work.declared_tokens = samples, tokens
         work.waited += waited
         now -= waited
         if not work.start:

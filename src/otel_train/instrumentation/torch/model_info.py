@@ -36,7 +36,7 @@ class Shape:
 
 
 class ModelInfo:
-    """Holds no module and no tensor: the model can be freed, copied and pickled as without us."""
+    """Keeps no layer or parameter alive, so the model can be freed, copied and pickled as without us."""
 
     reference: weakref.ref[torch.nn.Module]
 
@@ -49,10 +49,14 @@ class ModelInfo:
         layers = list(unwrapped(model).modules())
         # The dictionaries, not their contents, since sharding and lazy layers replace parameters.
         self.parameter_tables = [layer._parameters for layer in layers if layer._parameters]
+        self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
         self.batch_first = _batch_first(layers)
         embeddings = [layer for layer in layers if isinstance(layer, torch.nn.Embedding)]
         self._has_embedding = bool(embeddings)
         self._padding_id = embeddings[0].padding_idx if embeddings else None
+
+    def _layer_gone(self, _: object) -> None:
+        self.generation, self.parameter_tables = -1, []
 
     def parameters(self) -> list[torch.nn.Parameter]:
         found = {id(each): each for table in self.parameter_tables for each in table.values() if each is not None}
