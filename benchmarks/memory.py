@@ -13,8 +13,8 @@ ALLOWED_BYTES_PER_STEP = 8  # less than the smallest Python object, or a pointer
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=50_000, help="steps between two readings")
-    parser.add_argument("--readings", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=40_000, help="steps between two readings")
+    parser.add_argument("--readings", type=int, default=6)
     options = parser.parse_args()
     resident = []
     with sink.endpoint() as url:

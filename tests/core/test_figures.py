@@ -138,6 +138,17 @@ def test_each_phase_gets_its_own_time():
     assert (figures.checkpoint_age, figures.checkpoint_size) == (1, 10)
 
 
+def test_a_batch_of_another_loader_that_was_only_looked_at_is_not_trained_on():
+    fake = FakeRun()
+    fake.fetch(fake.new_pass(loader=2), samples=99)
+    fake.spend(5)
+    data = fake.new_pass()
+    fake.fetch(data, samples=4)
+    fake.step()
+    figures = fake.finish()
+    assert (figures.samples, figures.epochs, figures.phases["startup"]) == (4, 1, 5)
+
+
 def test_on_an_accelerator_the_hosts_times_are_not_passed_off_as_phases():
     fake = FakeRun()
     fake.step(1.0, devices=facts.Devices("NVIDIA L4", accelerated=True))

@@ -188,16 +188,17 @@ def test_two_ranks_each_report_and_only_the_first_prints(run_script, receiver):
 )
 def test_an_uncaught_error_ends_the_run_and_keeps_the_exit_code(run_script, receiver, error, code, state):
     script = f"""
-        import torch
+        import os, torch
         model = torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters())
+        os.unfinished = iter(torch.utils.data.DataLoader([1, 2]))  # freed late in the interpreter's exit
         for number in range(5):
             model(torch.ones(1, 2)).sum().backward()
             if number == 3:
                 raise {error}
             optimizer.step()
     """
-    run_script(script, code=code, **receiver.variables)
+    assert "Exception ignored" not in run_script(script, code=code, **receiver.variables).stderr
     seen = receiver.telemetry
     assert (seen.state, seen.value("training.steps")) == (state, 3)
     assert seen.step_values("error.type") == [None, None, None, error]

@@ -105,6 +105,8 @@ def test_looking_at_the_data_first_is_neither_an_epoch_nor_an_evaluation(finish)
     loader = regression()
     model(next(iter(loader))[0])
     sum(x.mean() for x, _ in loader)
+    still_open = iter(loader)
+    next(still_open)
     for batch in loader:
         step(model, optimizer, *batch)
     assert counts(finish()) == (3, 10, 1, 0)
@@ -141,6 +143,14 @@ def test_batches_that_are_skipped_or_left_are_not_counted(finish):
             break
         step(model, optimizer, *batch)
     assert counts(finish()) == (3, 10, 2, 0)
+
+
+def test_two_passes_over_one_loader_in_step_make_one_epoch(finish):
+    model, optimizer = model_and_optimizer()
+    loader = regression()
+    for (x, _), (other, _) in zip(loader, loader, strict=True):
+        step(model, optimizer, (x + other) / 2)
+    assert counts(finish()) == (3, 20, 1, 0)
 
 
 def test_two_loaders_in_step_give_one_epoch_and_the_samples_of_both(finish):

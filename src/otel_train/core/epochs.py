@@ -29,7 +29,7 @@ class Epochs:
         # `next(iter(loader))` is dropped before its batch is used, and is no pass over the data.
         if self.declared or (data.end is not None and not data.exhausted):
             return
-        if lead is not None and lead.loader != data.loader and (lead.end is None or lead.start > data.start):
+        if lead is not None and (lead.start > data.start or (lead.end is None and not data.follows(lead))):
             return
         start = max(data.start if data.since is None else data.since, not_before)
         self.close(start)

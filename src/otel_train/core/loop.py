@@ -17,6 +17,7 @@ _MAX_UNDECIDED = 2048
 _MAX_WAITING_PASSES = 64
 _REGULAR_MICRO_STEPS = 3
 _PROMPT_SECONDS = 0.05
+_FORGOTTEN_SECONDS = 1.0
 
 # start, end, call, tokens, repeat, the pass whose batch was waiting
 _Seen: TypeAlias = tuple[float, float, Call, Reading | None, bool, Pass | None]
@@ -56,6 +57,8 @@ class Loop:
             if data.since is None or made_earlier:
                 data.since, data.waited = start, 0.0
             data.waited += end - start
+            data.early_fetches += 1
+            data.fetched_at = end
         data.batches.append(samples)
         if data not in self.feeding:
             self.feeding.append(data)
@@ -108,7 +111,7 @@ class Loop:
         feeding = self.feeding
         if len(feeding) > 1 or (feeding and not feeding[0].training):
             latest = self.calls[-1][5] if self.calls else self._current
-            for data in [data for data in feeding if data.end is not None and data is not latest]:
+            for data in [data for data in feeding if data is not latest and _left_behind(data, latest)]:
                 self._judge(data, over=True)
             self._sort_calls()
             candidates = [data for data in feeding if data.training is not False] or feeding[-1:]
@@ -258,3 +261,12 @@ class Loop:
             self._first_rows += call.rows or 0
         if tokens is not None and not repeat:
             work.tokens = add(work.tokens, tokens)
+
+
+def _left_behind(data: Pass, latest: Pass | None) -> bool:
+    """Whether the script has moved on from a pass: it is over, or one batch of it was only looked at."""
+    if data.end is not None:
+        return True
+    if latest is None or data.training is not None or data.early_fetches > 1:
+        return False
+    return latest.follows(data) or (latest.since or 0.0) - data.fetched_at > _FORGOTTEN_SECONDS

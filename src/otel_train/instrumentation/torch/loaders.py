@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
 import threading
 import weakref
 from collections import deque
@@ -57,6 +59,8 @@ class LoaderProbe(Probe):
         super().__init__()
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
+        self._numbers = itertools.count()
+        self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         iterate, advance, draw = (
@@ -119,7 +123,9 @@ class LoaderProbe(Probe):
     @dynamo.hidden
     def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
         try:
-            return _Feed(facts.Pass(id(loader), perf_counter()), thread, loader)
+            return _Feed(
+                facts.Pass(self._loaders.setdefault(loader, next(self._numbers)), perf_counter()), thread, loader
+            )
         except Exception as error:
             self.fail(error)
             return None
@@ -131,7 +137,10 @@ class LoaderProbe(Probe):
         key = id(iterator)
         self._end(key, feed.data.start, False)  # persistent workers bring the same iterator back
         feed.data.waited = perf_counter() - feed.data.start
-        feed.reference = weakref.ref(iterator, lambda _: self._end(key, perf_counter(), False))
+        finalizing = sys.is_finalizing  # by then this module's names may be gone
+        feed.reference = weakref.ref(
+            iterator, lambda _: None if finalizing() else self._end(key, perf_counter(), False)
+        )
         self._feeds[key] = feed
 
     @dynamo.hidden
@@ -139,7 +148,7 @@ class LoaderProbe(Probe):
         try:
             feed = self._feeds.get(id(iterator))
             if feed is None:  # made before we were there, or by a subclass's own `__iter__`
-                feed = _Feed(facts.Pass(id(iterator._dataset), start), thread)
+                feed = _Feed(facts.Pass(next(self._numbers), start), thread)
                 self._follow(iterator, feed)
                 feed.data.waited = 0.0
             size = feed.sizes.popleft() if feed.sizes else feed.size_of_streamed(batch)
