@@ -105,3 +105,14 @@ def test_work_that_depends_on_the_data_is_not_taken_for_constant(finish):
     model = Around(lambda x, layer: layer(x[x[:, 0] > 0]), linear())
     train(model, [torch.arange(4.0)[:, None].expand(4, 8) - shift for shift in (0, 1, 2, 0, 1, 2)])
     assert finish().value("training.flops") is None
+
+
+def test_every_run_has_its_count_checked_even_with_the_same_optimizer(finish):
+    model = linear()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for steps in (5, 1, 5):
+        for _ in range(steps):
+            outputs = model(torch.randn(4, 8))
+            learn(optimizer, (outputs @ outputs.t()).sum())
+        seen = finish()
+    assert [run.value("training.flops") for run in seen.runs()] == [None] * 3

@@ -73,7 +73,7 @@ class BackwardProbe(Probe):
                 loss, roots = None, [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
                 for tensor in roots:
                     loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
-            audit = training.audits_left and training.optimizers
+            audit = (training.audits_left or training.audited_run != session.active_run) and training.optimizers
             return UNKNOWN if training.scaled_unseen else loss, matrix_operations_in_graph(roots) if audit else None
         except Exception as error:
             self.fail(error)

@@ -134,6 +134,8 @@ class OptimizerProbe(Probe):
             known.on_device = where is not None and where.accelerated
         session.attend(thread, training=True)
         known.run = session.runs
+        if self._training.audited_run != session.runs:
+            self._training.audited_run, self._training.audits_left = session.runs, AUDITED_UPDATES
 
     def _with_counted_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
@@ -171,8 +173,6 @@ class OptimizerProbe(Probe):
             training.register(optimizer).created = perf_counter()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
                 training.generation += 1
-            if session.reporting is None:
-                training.audits_left = AUDITED_UPDATES
         except Exception as error:
             self.fail(error)
 

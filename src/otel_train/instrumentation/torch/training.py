@@ -31,7 +31,8 @@ class Training:
     def __init__(self) -> None:
         self.optimizers: dict[int, Known] = {}
         self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.audits_left = AUDITED_UPDATES  # updates whose graphs are checked against the FLOP count
+        self.audited_run = 0
+        self.audits_left = 0  # that run's updates whose graphs are still to be checked against the FLOP count
         self.generation = 0  # a new optimizer often follows changes to the model, so what we know of it is dated
         self.repeating = False  # an optimizer is evaluating its closure again
         self.in_backward = False
