@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from otel_train import parsing
 
 PREFIX = "OTEL_TRAIN_"
+SIGNALS = ("TRACES", "METRICS", "LOGS")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,12 @@ def checked_argument(name: str, value: object, form: Form) -> Any:
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"otel_train.init({name}={value!r}): expected {form.accepted}") from None
+
+
+def otlp_variable(environ: Mapping[str, str], signal: str, name: str) -> str:
+    """A standard exporter setting: the signal's own, else the one for all signals."""
+    value = environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or environ.get(f"OTEL_EXPORTER_OTLP_{name}")
+    return (value or "").strip()
 
 
 def sdk_disabled(environ: Mapping[str, str]) -> bool:

@@ -131,7 +131,7 @@ class FigureReader:
 
     def _remaining_time(self, planned: int | None, recent: Rates) -> float | None:
         run = self._run
-        if planned is None or recent.steps is None or run.end is not None:
+        if planned is None or recent.steps is None or run.state != "running":
             return None
         paused_per_step = run.ledger.paused_between_steps / run.steps
         return (planned - run.step_number) * (1 / recent.steps + paused_per_step)

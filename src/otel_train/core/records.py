@@ -83,6 +83,10 @@ class Step(Interval):
     graph_operations: int = 0  # that the counted calls should have left in the graph
     found_operations: int | None = None  # that were found there
 
+    @property
+    def shows_work(self) -> bool:
+        return self.updated or self.reported_loss is not None
+
     def absorb(self, later: Step) -> None:
         """Take in another optimizer's share of the same pass of the loop."""
         self.end = later.end

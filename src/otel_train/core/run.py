@@ -23,7 +23,6 @@ _IGNORED_WHILE_EVALUATING = {facts.FETCH, facts.FORWARD, facts.BACKWARD, facts.U
 class Run:
     def __init__(self, start: float, settings: Settings) -> None:
         self.start = start
-        self.end: float | None = None
         self.state = "running"
         self.error: str | None = None
         self.start_step: int | None = None
@@ -85,7 +84,7 @@ class Run:
     def finish(self, now: float, state: str, error: str | None = None) -> None:
         self.pauses.close_declared(now)
         work = self._loop.work
-        if self._open_steps and not error and (work.updated or work.reported_loss is not None):
+        if self._open_steps and not error and work.shows_work:
             self._step_end(now, None, work.samples, work.declared_tokens, None)
         self._loop.close()
         self.pauses.close_inferred()
@@ -99,7 +98,7 @@ class Run:
         self.ledger.close(work, now, self.subject.accelerated)
         self.tally.waiting.append(None)
         self.tally.advance(give_up=True)
-        self.end, self.state, self.error = now, state, error
+        self.state, self.error = state, error
 
     def innermost(self, now: float) -> Interval | None:
         """The interval under which a span of the script's own belongs."""
@@ -184,7 +183,7 @@ class Run:
             step.start = self.ledger.start_of(step.end if step.began is None else step.began)
         self.ledger.step(step, self.subject.accelerated)
         self.steps += 1
-        step.number = (self.start_step or 0) + self.steps
+        step.number = self.step_number
         self._last_step = step
         self.tally.waiting.append(step)
 
@@ -249,11 +248,9 @@ class Run:
     def _did_its_work(self, work: Step, body: float) -> bool:
         """Whether the loop's `break` came after the work of its last step, or before."""
         previous = self._last_step
-        if work.updated or work.reported_loss is not None:
+        if work.shows_work:
             return True
-        if previous is None:
-            return False
-        if previous.updated or previous.reported_loss is not None:
+        if previous is None or previous.shows_work:
             return False
         return body >= self._shortest_body / 2
 

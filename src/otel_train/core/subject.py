@@ -35,7 +35,8 @@ class Subject:
 
     def add_call(self, call: Call) -> None:
         self.why_no_flops = call.why_no_flops or self.why_no_flops
-        if call.grad and call.optimized and call.parameters and len(self._parameters) < _MAX_REMEMBERED:
+        new = call.parameters is not self._parameters.get(call.model) and len(self._parameters) < _MAX_REMEMBERED
+        if new and call.grad and call.optimized and call.parameters:
             self._parameters[call.model], self._parameter_count = call.parameters, None
         if call.devices is not None and (call.flops or 0.0) > self._most_flops:
             self._most_flops = call.flops or 0.0

@@ -73,7 +73,7 @@ class OtelSink:
     def show(self, figures: Figures) -> None:
         self._figures = figures
         self._clock.resync()
-        if self._instruments and figures.steps and figures.state == "running":
+        if self._instruments and figures.steps:
             uuids = figures.devices.uuids if figures.devices else None
             if self._gpus is None or self._gpus.uuids != uuids:
                 if self._gpus:

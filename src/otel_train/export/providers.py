@@ -12,6 +12,7 @@ from opentelemetry import metrics, trace
 
 from otel_train.diagnostics import warn_once
 from otel_train.process import grpc_forks
+from otel_train.settings import SIGNALS, otlp_variable
 
 # `opentelemetry.logs` is public from 1.46, which deprecates the old name.
 _LOGS = "logs" if importlib.util.find_spec("opentelemetry.logs") else "_logs"
@@ -41,12 +42,7 @@ def choose(given: Providers) -> Providers:
 
 
 def endpoint_named(*signals: str) -> bool:
-    return any(_otlp_variable(signal, "ENDPOINT") for signal in signals or ("TRACES", "METRICS", "LOGS"))
-
-
-def _otlp_variable(signal: str, name: str) -> str:
-    value = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
-    return (value or "").strip()
+    return any(otlp_variable(os.environ, signal, "ENDPOINT") for signal in signals or SIGNALS)
 
 
 def _real(provider: object) -> Any:
@@ -56,7 +52,7 @@ def _real(provider: object) -> Any:
 def _own_provider(signal: str, build: Callable[[Any], Any]) -> Any:
     exporters = os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() or "otlp"
     if signal not in _own and endpoint_named(signal) and "otlp" in exporters:
-        protocol = _otlp_variable(signal, "PROTOCOL").lower() or "grpc"
+        protocol = otlp_variable(os.environ, signal, "PROTOCOL").lower() or "grpc"
         transport = {"grpc": "grpc", "http/protobuf": "http"}.get(protocol)
         if transport is None:
             warn_once(f"not exporting: OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; expected grpc or http/protobuf")

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_train.diagnostics import warn_once
+from otel_train.settings import SIGNALS, otlp_variable
 
 REMEDY = "set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
 _SWITCH = "GRPC_ENABLE_FORK_SUPPORT"
@@ -35,10 +36,8 @@ def before_launch(arguments: list[str]) -> None:
     for flag, value in itertools.pairwise(words):
         if flag.startswith("--exporter_otlp_"):
             variables[f"OTEL_{flag[2:].upper()}"] = value
-    default = variables.get("OTEL_EXPORTER_OTLP_PROTOCOL") or "grpc"
-    for signal in ("TRACES", "METRICS", "LOGS"):
-        if (variables.get(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL") or default).strip() == "grpc":
-            turn_off_handlers()
+    if any(otlp_variable(variables, signal, "PROTOCOL") in ("", "grpc") for signal in SIGNALS):
+        turn_off_handlers()
 
 
 def note_fork() -> None:

@@ -16,6 +16,7 @@ import torch
 from otel_train.core.later import UNKNOWN, Later, Reading
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # on a lazy device such as XLA, any read runs the graph
 _MAX_IN_FLIGHT = 8192
 
 in_flight: deque[tuple[Any, torch.Tensor, Later]] = deque()
@@ -46,7 +47,7 @@ def read(tensor: torch.Tensor) -> Reading | None:
 def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
     """Queue a copy to the host. Gives an event that tells when it is done, and the copy."""
     kind = tensor.device.type
-    if kind not in ("cuda", "xpu", "mps"):  # on a lazy device such as XLA, any read runs the graph
+    if kind not in READABLE_DEVICES:
         return None
     backend = getattr(torch, kind)
     copy = tensor.to("cpu", non_blocking=True)

@@ -109,8 +109,9 @@ class CheckpointProbe(Probe):
             return None
         try:
             target = locate(given)
-            if target is None or (path := checkpoint_files.path_of(target)) is not None:
-                return _Seen(operation, checkpoint_files.path_of(target), None)
+            path = checkpoint_files.path_of(target)
+            if target is None or path is not None:
+                return _Seen(operation, path, None)
             # A memory buffer has no name. A remote file has a path.
             name = getattr(target, "name", None)
             path = checkpoint_files.path_of(getattr(target, "path", None) or name)

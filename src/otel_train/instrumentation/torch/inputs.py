@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from otel_train.core.later import UNKNOWN, Reading, add
-from otel_train.readings.tensors import capturing, read
+from otel_train.readings.tensors import READABLE_DEVICES, capturing, read
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 32
@@ -99,7 +99,7 @@ class TokenInput(NamedTuple):
         ids = tensors[self.position]
         if self.mask is None and self.padding_id is None:
             return ids.numel()
-        if capturing() or ids.device.type not in ("cpu", "cuda", "xpu", "mps"):
+        if capturing() or ids.device.type not in READABLE_DEVICES:
             return UNKNOWN
         if self.mask is None:
             return read(ids.ne(self.padding_id or 0).sum())
