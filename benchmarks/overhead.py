@@ -22,10 +22,10 @@ def cpu_after(process, steps: int) -> float:
     return float(process.stdout.readline())
 
 
-def measure(url: str, turns: int, steps: int) -> dict[str, float]:
+def measure(url: str, turns: int, steps: int, device: str) -> dict[str, float]:
     """Microseconds a step for each variant, from one fresh set of processes."""
     script = str(Path(__file__).with_name("tiny_step.py"))
-    processes = {name: sink.launch(url, [script, name], **variables) for name, variables in VARIANTS.items()}
+    processes = {name: sink.launch(url, [script, name, device], **variables) for name, variables in VARIANTS.items()}
     for process in processes.values():
         cpu_after(process, WARM_UP_STEPS)
     before = {name: cpu_after(process, 0) for name, process in processes.items()}
@@ -47,9 +47,10 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=7, help="fresh sets of processes")
     parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--steps", type=int, default=500, help="steps in one turn")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with sink.endpoint() as url:
-        results = [measure(url, options.turns, options.steps) for _ in range(options.repeats)]
+        results = [measure(url, options.turns, options.steps, options.device) for _ in range(options.repeats)]
 
     added = {name: [result[name] - result["bare"] for result in results] for name in ("by hand", "otel-train")}
     ratios = [ours / theirs for ours, theirs in zip(added["otel-train"], added["by hand"], strict=True)]

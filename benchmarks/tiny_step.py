@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 BATCH = 8
 
 
-def main(variant: str) -> None:
+def main(variant: str, device: str = "cpu") -> None:
     torch.set_num_threads(1)
-    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1))
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     loader = DataLoader(list(zip(torch.randn(8000, 16), torch.randn(8000, 1), strict=True)), batch_size=BATCH)
 
@@ -25,6 +25,8 @@ def main(variant: str) -> None:
 
     def step():
         inputs, targets = next(stream)
+        if device != "cpu":
+            inputs, targets = inputs.to(device), targets.to(device)
         loss = nn.functional.mse_loss(model(inputs), targets)
         optimizer.zero_grad()
         loss.backward()
@@ -53,4 +55,4 @@ def main(variant: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

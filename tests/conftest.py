@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,3 +108,18 @@ def program():
         return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
     return find
+
+
+@pytest.fixture
+def live():
+    """The figures of the run that is going on in this process, as the next export would have them."""
+    from otel_train.session import session
+
+    def read():
+        with session._guarded():
+            session._take_facts()
+            now = time.perf_counter()
+            session._run.tick(now + 1)
+            return session.reporting._reader.read(now)
+
+    return read

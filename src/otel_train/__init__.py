@@ -6,10 +6,12 @@ The names below and `otel_train.instrumentation.torch.TorchInstrumentor` are the
 from otel_train.api.runs import finish, init
 from otel_train.api.scopes import checkpoint, epoch, evaluation
 from otel_train.api.steps import step, step_begin, step_end, step_iterator, traced_step
+from otel_train.api.transformer_flops import TransformerFlops
 from otel_train.api.values import log
 from otel_train.version import __version__
 
 __all__ = [
+    "TransformerFlops",
     "__version__",
     "checkpoint",
     "epoch",

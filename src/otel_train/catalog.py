@@ -38,7 +38,9 @@ def _attribute(name: str, description: str) -> str:
 PHASES = ("startup", "data", "forward", "backward", "optimizer", "evaluation", "checkpoint", "other")
 STATES = ("running", "completed", "failed", "interrupted")
 DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3600)
+HW_STATES = ("ok", "degraded", "failed")
 _PER_GPU = "once for each `hw.id`"
+_PER_HOST = "the same for the ranks of one machine"
 
 # fmt: off
 STEPS = _metric("training.steps", "counter", "{step}", "maximum", "Steps finished in this run.")
@@ -72,6 +74,8 @@ FLOP_THROUGHPUT = _metric("training.flop.throughput", "gauge", "{flop}/s", "sum"
     "Model FLOPs a second over the same steps.")
 MFU = _metric("training.mfu", "gauge", "1", "mean",
     "FLOP throughput over the dense peak of this rank's devices.")
+HFU = _metric("training.hfu", "gauge", "1", "mean",
+    "Hardware FLOPs utilisation: MFU with recomputation counted in. Only from a `TransformerFlops` that has some.")
 RUN_STATUS = _metric("training.run.status", "updowncounter", "{run}", "maximum",
     "0 or 1 for each training.run.state.")
 RUN_INFO = _metric("training.run.info", "updowncounter", "{run}", "one for each rank",
@@ -81,10 +85,34 @@ PLANNED_STEPS = _metric("training.run.planned_steps", "gauge", "{step}", "maximu
     "The step number at which the run will end. Withdrawn if the run goes past it.")
 ELAPSED_TIME = _metric("training.run.elapsed_time", "gauge", "s", "maximum", "Time since the run began.")
 REMAINING_TIME = _metric("training.run.remaining_time", "gauge", "s", "maximum",
-    "The ETA, with evaluations and checkpoints at their rate so far.")
+    "The ETA, with the evaluations and checkpoints still to come.")
+EPOCH_REMAINING_TIME = _metric("training.epoch.remaining_time", "gauge", "s", "maximum",
+    "Time left in the epoch under way.")
+TIME_TO_LIMIT = _metric("training.run.time_to_limit", "gauge", "s", "maximum", "Time until Slurm ends the job.")
+DEVICE_TIME = _metric("training.device_time", "counter", "s", "sum",
+    "Elapsed time for each of this rank's devices: over 3,600, its device-hours.")
+PROJECTED_DEVICE_TIME = _metric("training.run.projected_device_time", "gauge", "s", "sum",
+    "Device time at the planned end.")
+COST = _metric("training.cost", "counter", "{money}", "sum", "Device time so far, at the hourly price.")
+PROJECTED_COST = _metric("training.run.projected_cost", "gauge", "{money}", "sum", "Cost at the planned end.")
 CHECKPOINT_AGE = _metric("training.checkpoint.age", "gauge", "s", "minimum",
     "Time since the last good save ended.")
 CHECKPOINT_SIZE = _metric("training.checkpoint.size", "gauge", "By", "maximum", "Size of the last good save.")
+MEMORY_ALLOCATED = _metric("training.memory.allocated", "gauge", "By", "sum",
+    "Device memory that tensors hold at the end of a step.")
+MEMORY_RESERVED = _metric("training.memory.reserved", "gauge", "By", "sum",
+    "Device memory that the framework's allocator holds.")
+MEMORY_PEAK = _metric("training.memory.peak", "gauge", "By", "maximum",
+    "The most that tensors have held, since the start or since the script reset that figure.")
+PROCESS_MEMORY = _metric("training.process.memory.usage", "gauge", "By", "sum",
+    "This rank's resident memory, without its loader workers'.")
+PROCESS_CPU_TIME = _metric("training.process.cpu.time", "counter", "s", "sum",
+    "CPU time of this rank's process since it started, without its loader workers'.")
+HOST_MEMORY_AVAILABLE = _metric("training.host.memory.available", "gauge", "By", _PER_HOST,
+    "The machine's memory that can still be had without swapping.")
+HOST_MEMORY_LIMIT = _metric("training.host.memory.limit", "gauge", "By", _PER_HOST, "Size of the machine's memory.")
+HOST_CPU_UTILIZATION = _metric("training.host.cpu.utilization", "gauge", "1", _PER_HOST,
+    "Busy share of all the machine's cores since the export before.")
 GPU_UTILIZATION = _metric("hw.gpu.utilization", "gauge", "1", _PER_GPU, "Share of time with a kernel running.")
 GPU_MEMORY_USAGE = _metric("hw.gpu.memory.usage", "updowncounter", "By", _PER_GPU,
     "GPU memory in use, by all processes.")
@@ -92,6 +120,12 @@ GPU_MEMORY_LIMIT = _metric("hw.gpu.memory.limit", "updowncounter", "By", _PER_GP
 POWER = _metric("hw.power", "gauge", "W", _PER_GPU, "The GPU's power draw.")
 ENERGY = _metric("hw.energy", "counter", "J", _PER_GPU, "Energy used by the GPU since the first step.")
 TEMPERATURE = _metric("hw.temperature", "gauge", "Cel", _PER_GPU, "The GPU's temperature.")
+HW_ERRORS = _metric("hw.errors", "counter", "{error}", _PER_GPU,
+    "The GPU's memory errors since the first step, by error.type.")
+HW_STATUS = _metric("hw.status", "updowncounter", "1", _PER_GPU, "0 or 1 for each hw.state.")
+GPU_CLOCK = _metric("training.gpu.clock", "gauge", "Hz", _PER_GPU, "The GPU's clocks, by training.gpu.clock.domain.")
+GPU_THROTTLED = _metric("training.gpu.throttled", "gauge", "", _PER_GPU,
+    "1 while the clocks are held down, else 0, for each training.gpu.throttle.reason.")
 
 RUN_SPAN = _named(SPANS, "training.run",
     "The whole run, with its state, info, totals and hyperparameters. Status Error if it failed.")
@@ -133,13 +167,20 @@ WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
 LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
 DEVICE_NAME = _attribute("training.device.name", "Info: the device that holds the model.")
 PARAMETERS = _attribute("training.parameters", "Info: parameters of the models being trained.")
+TRAINABLE_PARAMETERS = _attribute("training.trainable_parameters", "Info: those of them that have needed a gradient.")
+CURRENCY = _attribute("training.currency", "Info: the currency of the cost, where there is a price.")
 JOB_ID = _attribute("training.job.id", "Info: the Slurm job.")
 SOURCE = _attribute("training.source.<figure>",
-    "Info: where loss, samples, tokens, flops and planned_steps came from.")
-ERROR_TYPE = _attribute("error.type", "On a failed span: the exception's class, or nonfinite_loss.")
+    "Info: where loss, samples, tokens, flops, planned_steps and start_step came from.")
+ERROR_TYPE = _attribute("error.type",
+    "On a failed span: the exception's class, or nonfinite_loss. On hw.errors: corrected or uncorrected.")
 HW_ID = _attribute("hw.id", "The GPU's UUID.")
 HW_NAME = _attribute("hw.name", "The GPU's name.")
 HW_TYPE = _attribute("hw.type", "Always gpu.")
+HW_STATE = _attribute("hw.state", "ok; degraded after an uncorrected memory error; failed while NVML has lost the GPU.")
+CLOCK_DOMAIN = _attribute("training.gpu.clock.domain", "sm or memory.")
+THROTTLE_REASON = _attribute("training.gpu.throttle.reason",
+    "power (at its cap, as is usual under load), thermal, power_brake, or hardware (any slowdown by half or more).")
 # fmt: on
 
 

@@ -94,6 +94,23 @@ def peak_flops(value: object) -> float:
     return number
 
 
+def price(value: object) -> float:
+    if isinstance(value, str):
+        typed = re.sub(r"^\$ ?| ?(/ ?|per )(h|hr|hour)$", "", _folded(value))
+        # A comma before one or two digits can only be a decimal one.
+        typed = re.sub(r"^([0-9]+),([0-9]{1,2})$", r"\1.\2", typed)
+        if not re.fullmatch(_NUMBER, typed):
+            raise ValueError
+        value = float(typed)
+    return _real(value)
+
+
+def currency(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z]{2,16}", name := text(value)):
+        raise ValueError
+    return name.upper()
+
+
 def duration(value: object) -> float:
     if not isinstance(value, str):
         return _real(value)

@@ -23,10 +23,13 @@ class Settings:
     flops_per_step: float | None = None
     flops_per_token: float | None = None
     peak_flops: float | None = None
+    price_per_hour: float | None = None
+    currency: str = "USD"
     step_spans: str = "auto"
     summary: bool = True
     exit_timeout: float = 3.0
     strict: bool = False
+    hardware_factor: float | None = None  # of a `TransformerFlops`: its hardware FLOPs for each model FLOP
 
 
 class Form(NamedTuple):
@@ -56,12 +59,17 @@ TABLE = {
         "The run's id: give all ranks the same, and each launch another. By default random. "
         "Later runs in one process get `-2`, `-3` and so on appended.",
     ),
-    "total_steps": Setting(COUNT, "The step number at which training will end. Gives the ETA."),
+    "total_steps": Setting(COUNT, "The step number at which training will end, in place of the inferred one."),
     "samples_per_step": Setting(COUNT, "Samples in one step on this rank, in place of the inferred count."),
     "tokens_per_step": Setting(COUNT, "Tokens in one step on this rank, in place of the inferred count."),
     "flops_per_step": Setting(FLOPS, "Model FLOPs of one step on this rank, in place of the counted figure."),
     "flops_per_token": Setting(FLOPS, "Model FLOPs for each token, forward and backward together."),
     "peak_flops": Setting(PEAK, "The dense peak of one device, in place of the built-in table. Gives MFU."),
+    "price_per_hour": Setting(
+        Form(parsing.price, "a number from 0, such as 2.49"),
+        "The price of one device for an hour. A rank with no accelerator counts as one device. Gives the cost.",
+    ),
+    "currency": Setting(Form(parsing.currency, "a code of 2 to 16 letters, such as EUR"), "That price's currency."),
     "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
     "summary": Setting(SWITCH, "Whether rank 0 prints a summary on stderr at the end of a run."),
     "exit_timeout": Setting(DURATION, "The longest that telemetry may delay `finish()` and exit together."),
@@ -94,13 +102,13 @@ def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
     return Settings(**values), complaints
 
 
-def checked_argument(name: str, value: object, form: Form) -> Any:
-    """The parsed value of an `init` argument; raises with a message that names it."""
+def checked_argument(name: str, value: object, form: Form, function: str = "init") -> Any:
+    """The parsed value of an argument; raises with a message that names it."""
     try:
         return None if value is None else form.parse(value)
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"otel_train.init({name}={value!r}): expected {form.accepted}") from None
+        raise kind(f"otel_train.{function}({name}={value!r}): expected {form.accepted}") from None
 
 
 def otlp_variable(environ: Mapping[str, str], signal: str, name: str) -> str:

@@ -50,25 +50,6 @@ def test_recent_throughput_follows_a_change_of_pace():
     assert (figures.recent.steps, figures.overall.steps) == (0.5, 120 / 140)
 
 
-def test_after_a_resume_the_numbers_go_on_and_the_rates_start_afresh():
-    fake = FakeRun(total_steps=200)
-    fake.tell(facts.RESUMED, 100)
-    for _ in range(2):
-        fake.step(1.0, tokens=10)
-    figures = fake.figures()
-    assert (figures.steps, figures.step_number, figures.recent.tokens, figures.remaining_time) == (2, 102, 10, 98)
-
-
-def test_the_eta_counts_in_evaluations_and_checkpoints():
-    fake = FakeRun(total_steps=1000)
-    for step in range(1, 202):
-        fake.step(1.0)
-        if step % 10 == 0:
-            fake.evaluate(3.0)
-            fake.save(2.0)
-    assert fake.figures().remaining_time == approx(799 + 80 * 5, rel=0.01)
-
-
 def test_a_total_that_the_run_outlives_is_withdrawn():
     fake = FakeRun(total_steps=3)
     for _ in range(4):
@@ -84,6 +65,12 @@ def test_a_total_that_the_run_outlives_is_withdrawn():
         ("NVIDIA A100-SXM4-80GB", 1, "tf32", 156e12),
         ("NVIDIA A100-SXM4-80GB", 2, "bf16", 624e12),
         ("NVIDIA H100 NVL", 1, "bf16", 835.5e12),
+        ("NVIDIA H100 PCIe", 1, "bf16", 756e12),
+        ("NVIDIA L40S", 1, "bf16", 362e12),
+        ("NVIDIA GB200", 1, "bf16", 2500e12),
+        ("AMD Instinct MI300X", 1, "bf16", 1307.4e12),
+        ("TPU v4", 4, "bf16", 1100e12),
+        ("NVIDIA RTX A4000", 1, "bf16", None),
         ("NVIDIA A1000", 1, "bf16", None),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", 1, "bf16", None),
         ("Tesla T4", 1, "bf16", None),

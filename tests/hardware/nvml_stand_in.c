@@ -1,8 +1,10 @@
-/* Four pretend GPUs behind NVML's C interface. GPU 1 supports no power query. */
+/* Four pretend GPUs behind NVML's C interface. GPU 1 supports no power query.
+   GPU 0 never answers one, and GPU 3 drops off the bus after its first round of queries. */
 #include <stdio.h>
+#include <unistd.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3 };
-typedef struct { int index; unsigned long long energy_reads; } Gpu;
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, GPU_IS_LOST = 15 };
+typedef struct { int index; unsigned long long energy_reads, error_reads; } Gpu;
 typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { unsigned version; unsigned long long total, reserved, free, used; } Memory;
 static Gpu gpus[4] = {{0}, {1}, {2}, {3}};
@@ -15,14 +17,35 @@ int nvmlDeviceGetName(Gpu *gpu, char *text, unsigned size) {
     snprintf(text, size, gpu->index == 1 ? "\xf8\x95" : "NVIDIA L4");
     return SUCCESS;
 }
-int nvmlDeviceGetUtilizationRates(Gpu *gpu, Utilization *percent) { percent->gpu = 90 + gpu->index; return SUCCESS; }
-int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory *bytes) { bytes->total = 24ULL << 30; bytes->used = 5ULL << 30; return SUCCESS; }
+static int answer(Gpu *gpu) { return gpu->index == 3 && gpu->error_reads ? GPU_IS_LOST : SUCCESS; }
+int nvmlDeviceGetUtilizationRates(Gpu *gpu, Utilization *percent) { percent->gpu = 90 + gpu->index; return answer(gpu); }
+int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, Memory *bytes) {
+    bytes->total = 24ULL << 30;
+    bytes->used = 5ULL << 30;
+    return answer(gpu);
+}
 int nvmlDeviceGetPowerUsage(Gpu *gpu, unsigned *milliwatts) {
+    while (gpu->index == 0) pause();
     *milliwatts = 71500;
-    return gpu->index == 1 ? NOT_SUPPORTED : SUCCESS;
+    return gpu->index == 1 ? NOT_SUPPORTED : answer(gpu);
 }
 int nvmlDeviceGetTotalEnergyConsumption(Gpu *gpu, unsigned long long *millijoules) {
-    *millijoules = 900000000 + 143000 * gpu->energy_reads++;
-    return SUCCESS;
+    *millijoules = 900000000 + (gpu->energy_reads++ ? 143000 : 0);
+    return answer(gpu);
 }
-int nvmlDeviceGetTemperature(Gpu *gpu, unsigned sensor, unsigned *celsius) { *celsius = 64; return SUCCESS; }
+int nvmlDeviceGetTemperature(Gpu *gpu, unsigned sensor, unsigned *celsius) { *celsius = 64; return answer(gpu); }
+int nvmlDeviceGetClockInfo(Gpu *gpu, unsigned clock, unsigned *megahertz) {
+    *megahertz = clock == 1 ? 1980 : clock == 2 ? 6251 : 0;
+    return gpu->index == 1 ? NO_PERMISSION : answer(gpu);
+}
+/* Under the name that drivers before 535 have. 0x1 is idle, 0x4 the power cap, 0x8 with 0x40 a thermal slowdown. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, unsigned long long *reasons) {
+    *reasons = gpu->index == 1 ? 0x1 | 0x4 : 0x8 | 0x40;
+    return answer(gpu);
+}
+int nvmlDeviceGetTotalEccErrors(Gpu *gpu, unsigned uncorrected, unsigned aggregate, unsigned long long *count) {
+    int status = answer(gpu);
+    *count = 7 + (!gpu->error_reads ? 0 : !uncorrected ? 3 : gpu->index == 2);
+    gpu->error_reads += uncorrected;
+    return aggregate ? NOT_SUPPORTED : status;
+}

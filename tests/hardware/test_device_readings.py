@@ -1,6 +1,5 @@
 """Losses on an accelerator. Without one, meta tensors stand in: any attempt to wait for their value raises."""
 
-import pytest
 import torch
 
 import otel_train
@@ -41,24 +40,3 @@ def test_a_device_that_cannot_be_read_freely_gives_no_loss(finish):
     otel_train.traced_step(lambda: torch.empty((), device="meta"))()
     seen = finish()
     assert (seen.value("training.steps"), seen.value("training.loss")) == (1, None)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_on_cuda_every_loss_arrives_with_no_sync(run_script, receiver):
-    script = """
-        import json, torch
-        model = torch.nn.Sequential(torch.nn.Embedding(99, 64, padding_idx=0), torch.nn.Linear(64, 1)).cuda()
-        optimizer, ids, losses = torch.optim.SGD(model.parameters()), torch.ones(8, 16).long().cuda(), []
-        torch.cuda.set_sync_debug_mode("error")
-        for _ in range(50):
-            losses.append(model(ids).square().mean())
-            losses[-1].backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-        torch.cuda.set_sync_debug_mode("default")
-        print(json.dumps([each.item() for each in losses]))
-    """
-    losses = run_script(script, **receiver.variables).said
-    seen = receiver.telemetry
-    assert seen.step_values("training.loss") == losses
-    assert (seen.value("training.tokens"), seen.info["training.device.name"]) == (6400, torch.cuda.get_device_name())

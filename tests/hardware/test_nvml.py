@@ -21,23 +21,51 @@ def driver(tmp_path_factory, program):
     return {"LD_LIBRARY_PATH": str(folder)}
 
 
+# Steps until the third GPU has been polled twice.
+POLLED = """
+    import time, otel_train
+    from otel_train.hardware import gpus
+    from otel_train.session import session
+    gpus.POLL_SECONDS, gpus.HUNG_SECONDS = 0.05, 0.2
+    for _ in otel_train.step_iterator(range(600)):
+        time.sleep(0.1)
+        points = session.reporting._sink._points()
+        if any(value and own.get("hw.state") == "degraded" for _, value, own in points):
+            time.sleep(0.2)
+            break
+"""
+
+
 def test_gpu_figures_arrive_in_the_conventions_units_and_a_failed_query_costs_only_its_own(
     run_script, receiver, driver
 ):
-    script = """
-        import time, otel_train
-        from otel_train.session import session
-        for _ in otel_train.step_iterator(range(600)):
-            time.sleep(0.1)
-            if any(value for metric, value, _ in session.reporting._sink._points() if metric.name == "hw.energy"):
-                break
-    """
-    run_script(script, CUDA_VISIBLE_DEVICES="2,1", **driver, **receiver.variables)
+    run_script(POLLED, CUDA_VISIBLE_DEVICES="2,1", **driver, **receiver.variables)
     seen = receiver.telemetry
     assert seen.by("hw.gpu.utilization", "hw.id") == {"GPU-10ab": 0.91, "GPU-20ab": 0.92}
     assert seen.by("hw.power", "hw.id", "hw.name", "hw.type") == {("GPU-20ab", "NVIDIA L4", "gpu"): 71.5}
     names = ["hw.gpu.memory.usage", "hw.gpu.memory.limit", "hw.temperature", "hw.energy"]
     assert [seen.by(name, "hw.id")["GPU-10ab"] for name in names] == [5 * 2**30, 24 * 2**30, 64, 143]
+    assert seen.by("training.gpu.clock", "training.gpu.clock.domain") == {"sm": 1.98e9, "memory": 6.251e9}
+    throttled = seen.by("training.gpu.throttled", "hw.id", "training.gpu.throttle.reason")
+    assert {key for key, value in throttled.items() if value} == {
+        ("GPU-10ab", "power"),
+        ("GPU-20ab", "thermal"),
+        ("GPU-20ab", "hardware"),
+    }
+    assert seen.where("hw.id", "GPU-20ab").by("hw.errors", "error.type") == {"corrected": 3, "uncorrected": 1}
+    assert states(seen) == {"GPU-10ab": "ok", "GPU-20ab": "degraded"}
+
+
+def test_a_hung_query_and_a_lost_gpu_cost_only_their_own_figures(run_script, receiver, driver):
+    run_script(POLLED, **driver, **receiver.variables)
+    seen = receiver.telemetry
+    assert set(seen.by("hw.power", "hw.id")) == {"GPU-20ab"}
+    assert set(seen.by("hw.temperature", "hw.id")) == {"GPU-00ab", "GPU-10ab", "GPU-20ab"}
+    assert states(seen) == {"GPU-00ab": "ok", "GPU-10ab": "ok", "GPU-20ab": "degraded", "GPU-30ab": "failed"}
+
+
+def states(seen):
+    return dict(key for key, value in seen.by("hw.status", "hw.id", "hw.state").items() if value)
 
 
 def test_a_model_on_the_cpu_reports_no_gpus(run_script, receiver, driver):

@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from otel_train.instrumentation.torch import TorchInstrumentor
+from otel_train.instrumentation.torch.flops import supervisor
 
 
 @pytest.fixture(autouse=True)
-def instrumented(finish):
+def instrumented(finish, monkeypatch):
+    monkeypatch.setattr(supervisor, "FIRST_SECONDS", 1000)  # so that no result depends on the machine's speed
     torch.manual_seed(0)
     torch.compiler.reset()
     instrumentor = TorchInstrumentor()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.training import learn, model_and_optimizer, regression
+from support.training import COMPILED_LAYERS_ARE_COUNTED, learn, model_and_optimizer, regression
 from torch import nn
 
 import otel_train
@@ -115,6 +115,46 @@ def test_compiled_training_is_seen_and_stays_compiled(finish, instrumented, styl
     assert calls >= 12
     assert seen.step_values("training.loss") == losses
     assert (seen.value("training.samples"), len(seen.spans("training.epoch"))) == (48, 1)
+    more = {in_place: 3 * 2 * 4, some_layers: 10 * 3 * 2 * 4 * 64}.get(style, 0)
+    right = 12 * (2 * 2 * 4 * 64 + 3 * 2 * 4 * 8 + more)
+    assert seen.value("training.flops") in ([right] if COMPILED_LAYERS_ARE_COUNTED else [right, None])
+    assert not seen.spans("training.evaluation")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="PyTorch 2.4 cannot compile inside a checkpoint")
+def test_a_model_compiled_by_inductor_gives_the_same_bits_and_its_flops(run_script, receiver, program):
+    program("g++")
+    script = """
+        import json, torch
+        from torch.utils.checkpoint import checkpoint
+        torch.manual_seed(0)
+        class Model(torch.nn.Sequential):
+            def forward(self, x):
+                return self[2](checkpoint(middle, self[0](x), use_reentrant=False))
+        model = Model(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3)))
+        middle = torch.compile(lambda x: x @ model[1].weight, fullgraph=True)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(12):
+            model(torch.randn(4, 8)).square().sum().backward()
+            optimizer.step()
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        print(json.dumps([graphs, model[1].weight.tolist(), torch.rand(()).item()]))
+    """
+    said = run_script(script, **receiver.variables).said
+    assert said == run_script(script, instrumented=False).said
+    assert (said[0], receiver.telemetry.value("training.flops")) == (1, 12 * (1024 + 2 * 1536))
+
+
+def test_an_optimizers_own_compiled_products_are_not_model_flops(finish):
+    model = nn.Linear(8, 8, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    orthogonalized = torch.compile(lambda gradient: gradient @ gradient.t() @ gradient, backend="eager")
+    for _ in range(5):
+        model(torch.randn(4, 8)).sum().backward()
+        model.weight.grad = orthogonalized(model.weight.grad).sign()
+        optimizer.step()
+    seen = finish()
+    assert (seen.value("training.flops"), seen.spans("training.evaluation")) == (5 * 1024, [])
 
 
 class Plain(torch.optim.Optimizer):

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+COMPILED_LAYERS_ARE_COUNTED = torch.__version__ >= "2.5"
+
 
 def regression(samples=10, batch_size=4, **options):
     """By default three batches, of 4, 4 and 2."""

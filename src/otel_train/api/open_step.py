@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from time import perf_counter
 
+from otel_train import readings
 from otel_train.core.facts import STEP_BEGIN, STEP_END
 from otel_train.core.later import Reading, add
 from otel_train.session import local, session
@@ -50,6 +51,9 @@ class OpenStep:
         samples = self._inner_samples if self.samples is None else self.samples
         tokens = self._inner_tokens if self.tokens is None else self.tokens
         if outer is None:
+            local.thread.steps += 1
+            if readings.latest_device and outcome is None:
+                readings.end_step_on_device(session.tell)
             session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome))
         elif outcome is None:
             outer._inner_loss = add(outer._inner_loss, loss)

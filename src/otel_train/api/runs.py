@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal
@@ -10,6 +11,8 @@ from typing import Any, Literal
 from otel_train import settings
 from otel_train.api.hyperparameters import flatten
 from otel_train.api.open_step import forget_open_steps
+from otel_train.api.transformer_flops import TransformerFlops
+from otel_train.core.facts import Parameter
 from otel_train.session import RunOptions, session
 
 
@@ -37,8 +40,10 @@ def init(
     samples_per_step: int | str | None = None,
     tokens_per_step: int | str | None = None,
     flops_per_step: float | str | None = None,
-    flops_per_token: float | str | None = None,
+    flops_per_token: float | str | TransformerFlops | None = None,
     peak_flops: float | str | None = None,
+    price_per_hour: float | str | None = None,
+    currency: str | None = None,
     model: object = None,
     rank: int | None = None,
     world_size: int | None = None,
@@ -61,7 +66,9 @@ def init(
         model: Anything with `parameters()` or `count_params()`, for the parameter count.
         hyperparameters: A mapping, a dataclass or an argparse namespace. Secrets are left out.
     """
-    given = locals()
+    given = dict(locals())
+    if isinstance(flops_per_token, TransformerFlops):
+        given["flops_per_token"] = flops_per_token.model
     checked = {name: settings.checked_argument(name, given[name], row.form) for name, row in settings.TABLE.items()}
     options = RunOptions(
         settings={name: value for name, value in checked.items() if value is not None},
@@ -82,6 +89,8 @@ def init(
         raise ValueError("otel_train.init: give flops_per_step or flops_per_token, not both")
     if flops_per_token is not None:
         options.settings["flops_per_step"] = None  # the environment's would outrank the argument
+    if isinstance(flops_per_token, TransformerFlops):
+        options.settings["hardware_factor"] = flops_per_token.hardware / flops_per_token.model
     forget_open_steps()
     session.begin(options)
     return _RunScope(options)
@@ -102,14 +111,23 @@ def _provider(kind: str, provider: Any) -> Any:
     return provider
 
 
-def _count_parameters(model: Any) -> int | None:
+def _count_parameters(model: Any) -> Parameter | None:
     if not hasattr(model, "parameters") and not hasattr(model, "count_params"):
         raise TypeError(
             f"otel_train.init(model=...): expected parameters() or count_params(), which {type(model).__name__} lacks"
         )
     try:
         if hasattr(model, "count_params"):
-            return int(model.count_params())
-        return sum(math.prod(parameter.shape) for parameter in model.parameters())
+            trainable = getattr(model, "trainable_weights", None)
+            return Parameter(int(model.count_params()), None if trainable is None else _size(trainable))
+        parameters = list(model.parameters())
+        if any(hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened") for each in parameters):
+            return None  # only this rank's share; the hooks find the whole
+        known = all(hasattr(each, "requires_grad") for each in parameters)
+        return Parameter(_size(parameters), _size(each for each in parameters if each.requires_grad) if known else None)
     except (RuntimeError, ValueError):  # its layers are not built yet
         return None
+
+
+def _size(parameters: Iterable[Any]) -> int:
+    return sum(math.prod(parameter.shape) for parameter in parameters)

@@ -5,23 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from otel_train.core.facts import Pass
-from otel_train.core.records import Epoch
+from otel_train.core.plans import EpochSpan
+from otel_train.core.records import Epoch, Interval
 
 
 class Epochs:
     """An inferred epoch stays open until the next begins, so that what is logged after its loop is its own."""
 
-    def __init__(self, finished: Callable[[Epoch], None]) -> None:
+    def __init__(self, finished: Callable[[Epoch], None], steps_done: Callable[[], int]) -> None:
         self.count = 0
         self.open: Epoch | None = None
         self.lead: Pass | None = None  # of several loaders in use together, the one that makes epochs
         self.declared = False
         self._finished = finished
+        self._steps_done = steps_done
         self._previous_end = 0.0
+        self._first_step = self._latest_step = self._used_batches = 0
+        self._latest_lead: Pass | None = None
+        self._last_length: tuple[int, int] | None = None  # the latest loader that ran out, and its batches
 
     def begin(self, epoch: Epoch) -> None:
         self.close(epoch.start)
-        self.declared = True
+        self.declared, self._latest_lead = True, None
         self._open(epoch)
 
     def trains_on(self, data: Pass, not_before: float) -> None:
@@ -34,7 +39,26 @@ class Epochs:
         start = max(data.start if data.since is None else data.since, not_before)
         self.close(start)
         self._open(Epoch(max(start, self._previous_end)))
-        self.lead = data
+        self.lead = self._latest_lead = data
+        self._first_step = self._latest_step = self._steps_done()
+
+    def updated(self, epoch: Interval | None, end: float) -> None:
+        if self.open is not None and epoch is self.open:
+            self.open.end = end
+            if (lead := self.lead) is not None:
+                self._latest_step, self._used_batches = self._steps_done(), lead.fetches - len(lead.batches)
+
+    def span(self) -> EpochSpan | None:
+        """Where the latest pass will end, going by its length and the batches that its steps have taken."""
+        lead, steps = self._latest_lead, self._latest_step - self._first_step
+        if lead is None or steps <= 0 or not self._used_batches or self._steps_done() > self._latest_step + 1:
+            return None
+        length = lead.length
+        if length is None and self._last_length is not None and self._last_length[0] == lead.loader:
+            length = self._last_length[1]
+        if length is None or length < lead.fetches:
+            return None
+        return EpochSpan(self._first_step, length * steps / self._used_batches, length)
 
     def at(self, time: float) -> Epoch | None:
         """The open epoch, if it was still going on then."""
@@ -52,6 +76,7 @@ class Epochs:
             epoch.end = now
         elif lead.end is not None:
             epoch.end = max(epoch.end, min(lead.end, now))
+            self._last_length = (lead.loader, lead.fetches) if lead.exhausted else None
         epoch.end = self._previous_end = max(epoch.end, epoch.start)
         self.open = self.lead = None
         self._finished(epoch)

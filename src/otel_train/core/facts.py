@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+from otel_train.core.later import Later, Reading
 
 Fact: TypeAlias = tuple[Any, ...]
 Attribute: TypeAlias = str | bool | int | float
@@ -18,7 +20,7 @@ Attribute: TypeAlias = str | bool | int | float
     FETCH,  # pass, start, end, samples in the batch or None
     PASS_END,  # pass, start and end of the last wait, whether the data ran out
     FORWARD,  # start, end, Call, tokens, whether it repeats an earlier call of the step
-    BACKWARD,  # start, end, loss, matrix operations in its graph (if checked), whether it is a repeat
+    BACKWARD,  # start, end, loss, counted stretches that its graph reached (if checked), whether it is a repeat
     UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
     GRADIENT_NORM,  # norm
     RESUMED,  # steps taken before this run
@@ -28,7 +30,12 @@ Attribute: TypeAlias = str | bool | int | float
     SCOPE_END,  # the same object or an asynchronous Checkpoint, time
     CHECKPOINT,  # a Checkpoint that a hook saw, once the thread is free again
     LOG,  # name, value, reduction
-) = range(13)
+    DEVICE_TIMES,  # DeviceTimes, just before the update or the step's end that they lead up to
+    MEMORY,  # Memory
+    PROGRESS_BEGIN,  # Progress, position
+    PROGRESS,  # Progress, position
+    PROGRESS_END,  # Progress
+) = range(18)
 
 # Outcomes of an explicit step, beside None for success and an exception's class name.
 ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
@@ -47,6 +54,44 @@ class Devices:
     uuids: tuple[str, ...] | None = ()  # None where the framework doesn't tell
 
 
+class Memory(NamedTuple):
+    """Bytes, by the framework's allocator."""
+
+    allocated: int
+    reserved: int
+    peak: int | None
+
+
+class Parameter(NamedTuple):
+    size: int
+    trainable: int | None
+
+
+class Share(NamedTuple):
+    """One of the ranks that work on the same batch."""
+
+    place: int
+    ranks: int
+
+
+class DeviceTimes(Later):
+    """Its value is the seconds since the one before, on the device's clock."""
+
+    lag = 0.0  # how far the device was behind the host
+    phases: dict[str, float] | None = None
+
+
+@dataclass(eq=False)
+class Progress:
+    """A counter of the script's own."""
+
+    source: str
+    total: float | None
+    began: float = 0.0
+    iterating: bool = False  # it is a loop
+    over_loader: bool = False
+
+
 @dataclass(eq=False)
 class Call:
     """One way of calling a model: the same object serves every call with these shapes and modes."""
@@ -56,11 +101,13 @@ class Call:
     train_mode: bool
     optimized: bool = True  # an optimizer holds some of its parameters
     rows: int | None = None
-    flops: float | None = None  # with the backward pass that it will cause
+    flops: Reading | None = None  # with the backward pass that it will cause
+    forward_flops: float = 0.0
     why_no_flops: str | None = None
-    graph_operations: int = 0  # matrix operations that it adds to the autograd graph
+    graph_operations: int = 0  # stretches of the autograd graph that a backward pass should reach
     compute_type: str | None = None
-    parameters: Mapping[int, int] | None = None  # each one's size, by a key that is the same in any model
+    parameters: Mapping[int, Parameter] | None = None  # by a key that is the same in any model
+    share: Share | None = None
     devices: Devices | None = None
 
 
@@ -75,8 +122,10 @@ class Optimizer:
 class Pass:
     """One iteration over a data loader. An adapter makes it; the core keeps its state in it."""
 
-    def __init__(self, loader: int, start: float) -> None:
+    def __init__(self, loader: int, start: float, length: int | None = None) -> None:
         self.loader = loader
+        self.length = length  # in batches
+        self.fetches = 0
         self.start = start
         self.end: float | None = None
         self.exhausted = False

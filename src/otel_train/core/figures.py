@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from otel_train.core.facts import Devices
+from otel_train.core.facts import Devices, Memory, Parameter
 from otel_train.core.later import Reading, is_ready, value_of
+from otel_train.core.outlook import outlook
 from otel_train.core.rates import Rates
 from otel_train.core.run import Run
 
@@ -38,22 +39,49 @@ class Figures:
     overall: Rates
     peak: float | None
     planned_steps: int | None
-    remaining_time: float | None
+    remaining_time: float | None  # of a run that ended early, what was left
+    epoch_remaining_time: float | None
+    time_to_limit: float | None
+    device_count: int
+    price_per_hour: float | None
+    currency: str
+    hardware_factor: float | None
+    memory: Memory | None
     checkpoint_age: float | None
     checkpoint_size: int | None
     sources: dict[str, str]
     framework: str | None
     devices: Devices | None
-    parameters: int | None
+    parameters: Parameter | None
 
     def mfu(self, rates: Rates) -> float | None:
         return rates.flops / self.peak if rates.flops and self.peak else None
+
+    def hfu(self, rates: Rates) -> float | None:
+        mfu, factor = self.mfu(rates), self.hardware_factor or 1.0
+        return mfu * factor if mfu is not None and factor > 1 else None
+
+    @property
+    def device_time(self) -> float:
+        return self.elapsed * self.device_count
+
+    @property
+    def projected_device_time(self) -> float | None:
+        if self.remaining_time is None:
+            return None
+        finished = self.state != "running" and self.planned_steps == self.step_number
+        return (self.elapsed + (0.0 if finished else self.remaining_time)) * self.device_count
+
+    def cost(self, device_time: float | None) -> float | None:
+        return None if self.price_per_hour is None or device_time is None else device_time / 3600 * self.price_per_hour
 
 
 class FigureReader:
     """Reads a run's figures, again and again."""
 
-    def __init__(self, run: Run, peak_table: PeakTable) -> None:
+    def __init__(self, run: Run, peak_table: PeakTable, time_limit: float | None = None) -> None:
+        self._time_limit = time_limit
+        self._device_count = 1
         self._run = run
         self._peak_table = peak_table
         self._on_device: dict[object, tuple[Reading | None, float | None]] = {}
@@ -61,20 +89,23 @@ class FigureReader:
     def read(self, now: float) -> Figures:
         run = self._run
         tally, subject, totals, save = run.tally, run.subject, run.tally.totals, run.pauses.last_save
-        recent, overall = totals.recent(), totals.overall()
+        recent, overall = totals.recent(run.first_step_counts), totals.overall(run.first_step_counts)
         sources = dict(tally.sources)
         why_no_flops = subject.why_no_flops
         if tally.flops_disproved:
             recent, overall = recent._replace(flops=None), overall._replace(flops=None)
-            why_no_flops = why_no_flops or "the backward pass does not match the model calls that were counted"
             sources.pop("flops", None)
+        if tally.mismatches:
+            why_no_flops = why_no_flops or "the backward pass does not match the model calls that were counted"
         all_flops_known = "flops" in sources and totals.steps_with_flops == totals.steps
 
-        planned = tally.settings.total_steps
-        if planned is not None and run.step_number > planned:
-            planned = None
-        if planned is not None:
-            sources["planned_steps"] = "total_steps"
+        plan, remaining_time, epoch_remaining_time = outlook(run, now)
+        if plan is not None:
+            sources["planned_steps"] = plan.source
+        if run.start_step and run.start_source:
+            sources["start_step"] = run.start_source
+        self._device_count = max(self._device_count, subject.devices.count if subject.devices else 1)
+        limit = self._time_limit
 
         scalars = dict(tally.scalars.latest)
         rates = {key: self._arrived(key, rate) for key, rate in subject.learning_rates().items()}
@@ -89,8 +120,8 @@ class FigureReader:
             epochs=run.epochs.count,
             evaluations=run.pauses.evaluations,
             saves=run.pauses.saves,
-            samples=round(totals.samples) if "samples" in sources else None,
-            tokens=round(totals.tokens) if "tokens" in sources else None,
+            samples=self._whole(totals.samples) if "samples" in sources else None,
+            tokens=self._whole(totals.tokens) if "tokens" in sources else None,
             flops=totals.flops if all_flops_known else None,
             why_no_flops=why_no_flops,
             nonfinite_steps=tally.nonfinite_steps,
@@ -102,8 +133,15 @@ class FigureReader:
             recent=recent,
             overall=overall,
             peak=self._peak(),
-            planned_steps=planned,
-            remaining_time=self._remaining_time(planned, recent),
+            planned_steps=plan.last_step if plan else None,
+            remaining_time=remaining_time,
+            epoch_remaining_time=epoch_remaining_time,
+            time_to_limit=limit - now if limit is not None and now < limit else None,
+            device_count=self._device_count,
+            price_per_hour=tally.settings.price_per_hour,
+            currency=tally.settings.currency,
+            hardware_factor=tally.settings.hardware_factor,
+            memory=subject.memory,
             checkpoint_age=max(0.0, now - save.end) if save else None,
             checkpoint_size=save.size if save else None,
             sources=sources,
@@ -129,12 +167,11 @@ class FigureReader:
             peak = self._peak_table(devices.name, subject.compute_type)
         return peak * devices.count if peak and devices else peak
 
-    def _remaining_time(self, planned: int | None, recent: Rates) -> float | None:
-        run = self._run
-        if planned is None or recent.steps is None or run.state != "running":
-            return None
-        paused_per_step = run.ledger.paused_between_steps / run.steps
-        return (planned - run.step_number) * (1 / recent.steps + paused_per_step)
+    def _whole(self, amount: float) -> int:
+        """Ranks that share their batches round differently, so that their counts add up."""
+        if (share := self._run.subject.share) is None:
+            return round(amount)
+        return (round(amount * share.ranks) + share.place) // share.ranks
 
 
 def _finite(value: float | None) -> float | None:

@@ -13,11 +13,14 @@ class Ledger:
     def __init__(self, start: float) -> None:
         self.start = start
         self.last_pause_end = start
-        self.paused_between_steps = 0.0
         self._last_step_end: float | None = None
         self._pauses: deque[tuple[float, float, float]] = deque()  # start, end, seconds; not in a step yet
         self._startup = self._data = self._forward = self._backward = self._optimizer = self._other = 0.0
         self._paused = {"evaluation": 0.0, "checkpoint": 0.0}
+
+    @property
+    def booked_until(self) -> float:
+        return max(self.last_pause_end, self._last_step_end or self.start)
 
     def pause(self, phase: str, start: float, end: float) -> None:
         """Book an evaluation or a checkpoint, less any pause inside it that is booked already."""
@@ -47,7 +50,7 @@ class Ledger:
         return start
 
     def step(self, step: Step, accelerated: bool) -> None:
-        """Book a step, and give it its duration."""
+        """Give a step its duration. Book it too, unless its device has yet to say how long it took."""
         previous_end = self._last_step_end
         if previous_end is None:
             self._startup = max(0.0, step.start - self.start - self._take_pauses(step.start))
@@ -56,15 +59,16 @@ class Ledger:
             duration = step.end - previous_end
             if self._pauses:
                 paused = self._take_pauses(step.end)
-                self.paused_between_steps += paused
+                step.after_pause = paused > 0
                 duration -= paused
         self._last_step_end = step.end
         step.duration = duration if duration > 0 else 0.0
-        self._book(step, step.duration, accelerated)
+        if not step.device_times:
+            self._book_host_times(step, step.duration, accelerated)
 
     def close(self, unfinished: Step, end: float, accelerated: bool) -> None:
         """Book everything after the last step."""
-        self._book(unfinished, max(0.0, end - self.start - sum(self.totals().values())), accelerated)
+        self._book_host_times(unfinished, max(0.0, end - self.start - sum(self.totals().values())), accelerated)
 
     def totals(self) -> dict[str, float]:
         """Seconds by phase. A phase that was never seen is left out."""
@@ -79,11 +83,14 @@ class Ledger:
         }
         return {phase: seconds for phase, seconds in totals.items() if seconds > 0}
 
-    def _book(self, step: Step, seconds: float, accelerated: bool) -> None:
+    def _book_host_times(self, step: Step, seconds: float, accelerated: bool) -> None:
         if step.waited > step.data:
             step.data = step.waited
         if accelerated:  # the host runs ahead of the work, so its times say little
             step.forward = step.backward = step.optimizer = 0.0
+        self.book(step, seconds)
+
+    def book(self, step: Step, seconds: float) -> None:
         named = step.data + step.forward + step.backward + step.optimizer
         if named > seconds:  # activity that straddles a step's boundary
             share = seconds / named

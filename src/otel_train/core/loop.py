@@ -59,6 +59,7 @@ class Loop:
             data.waited += end - start
             data.early_fetches += 1
             data.fetched_at = end
+        data.fetches += 1
         data.batches.append(samples)
         if data not in self.feeding:
             self.feeding.append(data)

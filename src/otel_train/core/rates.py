@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+from otel_train.core.eta import Pace
+
 WARM_UP_STEPS = 5
 WINDOW_SECONDS = 30.0
 WINDOW_STEPS = 10
@@ -38,6 +40,7 @@ class Totals:
         self._warm_up: list[_Mark] = []
         self._marks: deque[_Mark] = deque()
         self._next_mark = 0.0
+        self._pace = Pace()
 
     def add(self, seconds: float, samples: float | None, tokens: float | None, flops: float | None) -> None:
         self.steps += 1
@@ -52,21 +55,27 @@ class Totals:
             self._flop_seconds += seconds
         if self.steps <= WARM_UP_STEPS:
             self._warm_up.append(self._mark())
+            self._pace.start_from(self.steps, self.seconds)
         elif self.seconds >= self._next_mark:
             self._next_mark = self.seconds + _MARK_SECONDS
             self._marks.append(self._mark())
+            self._pace.reach(self.steps, self.seconds)
             while len(self._marks) > 1 and self._fills_window(self._marks[1]):
                 self._marks.popleft()
 
-    def overall(self) -> Rates:
+    def overall(self, first_step_counts: bool) -> Rates:
         if self.steps < 2:
-            return Rates()
+            return self._since(_Mark(0, 0.0, 0.0, 0.0, 0.0, 0.0)) if first_step_counts else Rates()
         return self._since(self._warm_up[min(WARM_UP_STEPS, self.steps // 2) - 1])
 
-    def recent(self) -> Rates:
+    def recent(self, first_step_counts: bool) -> Rates:
         if self._marks and self._fills_window(self._marks[0]):
             return self._since(self._marks[0])
-        return self.overall()
+        return self.overall(first_step_counts)
+
+    def seconds_per_step(self, first_step_counts: bool) -> float | None:
+        rate = self.overall(first_step_counts).steps
+        return self._pace.seconds_per_step() or (1 / rate if rate else None)
 
     def _fills_window(self, mark: _Mark) -> bool:
         return self.seconds - mark.seconds >= WINDOW_SECONDS and self.steps - mark.steps >= WINDOW_STEPS

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
-from otel_train.core.facts import UNCOUNTABLE
+from otel_train.core.facts import UNCOUNTABLE, DeviceTimes
 from otel_train.core.later import Reading, add
 
 
@@ -68,6 +68,8 @@ class Step(Interval):
     micro_steps: int = 0
     updated: bool = False
     fetched: bool = False
+    after_pause: bool = False
+    device_times: tuple[DeviceTimes, ...] = ()
 
     loss: Reading | None = None
     reported_loss: Reading | None = None
@@ -101,14 +103,19 @@ class Step(Interval):
         self.graph_operations += later.graph_operations
         if later.reported_loss is not None:
             self.reported_loss, self.loss_source = later.reported_loss, later.loss_source
-        if later.micro_steps:
-            self.found_operations = add_found(self.found_operations, later.found_operations)
+        self.device_times += later.device_times
+        self.found_operations = add_found(self.found_operations, later.found_operations)
+
+
+def did_its_work(abandoned: Step, previous: Step | None, long_enough: bool) -> bool:
+    """Whether the loop's `break` came after the work of its last step, or before."""
+    return abandoned.shows_work or (previous is not None and not previous.shows_work and long_enough)
 
 
 def add_found(so_far: int | None, found: int | None) -> int | None:
     if UNCOUNTABLE in (so_far, found):
         return UNCOUNTABLE
-    return None if so_far is None or found is None else so_far + found
+    return found if so_far is None else so_far + (found or 0)
 
 
 Record: TypeAlias = Step | Epoch | Evaluation | Checkpoint

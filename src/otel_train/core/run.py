@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from otel_train.core import facts
+from otel_train.core.device_time import DeviceTimeline
 from otel_train.core.epochs import Epochs
+from otel_train.core.eta import Interruptions
 from otel_train.core.facts import Call, Fact, Optimizer, Pass
 from otel_train.core.grouping import UpdateGroups
 from otel_train.core.later import Reading, add
 from otel_train.core.ledger import Ledger
 from otel_train.core.loop import Loop
 from otel_train.core.pauses import Pauses
-from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval, Step, add_found
+from otel_train.core.plans import Plans
+from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval, Step, add_found, did_its_work
 from otel_train.core.subject import Subject
 from otel_train.core.tally import Logged, Tally
 from otel_train.settings import Settings
@@ -26,12 +29,16 @@ class Run:
         self.state = "running"
         self.error: str | None = None
         self.start_step: int | None = None
+        self.start_source: str | None = None
         self.steps = 0
         self.gradient_norm: Reading | None = None
         self.subject = Subject()
         self.ledger = Ledger(start)
-        self.tally = Tally(settings)
-        self.epochs = Epochs(self._epoch_finished)
+        self._device = DeviceTimeline(self.ledger)
+        self.tally = Tally(settings, self.subject, self._device)
+        self.plans = Plans()
+        self.interruptions = Interruptions()
+        self.epochs = Epochs(self._epoch_finished, self._steps_done)
         self.pauses = Pauses(self.ledger, self._pause_finished)
         self._loop = Loop(self)
         self._groups = UpdateGroups(self._step_finished)
@@ -55,11 +62,21 @@ class Run:
             facts.SCOPE_END: self._scope_end,
             facts.CHECKPOINT: self._checkpoint,
             facts.LOG: self._log,
+            facts.DEVICE_TIMES: self._device_times,
+            facts.MEMORY: self.subject.set_memory,
+            facts.PROGRESS_BEGIN: lambda progress, at: self.plans.begin(progress, at, self._steps_done()),
+            facts.PROGRESS: self._progress,
+            facts.PROGRESS_END: lambda progress: self.plans.end(progress, self._steps_done()),
         }
 
     @property
     def step_number(self) -> int:
         return (self.start_step or 0) + self.steps
+
+    @property
+    def first_step_counts(self) -> bool:
+        """A resumed run has its rates at once, unless an accelerator may still be working on that step."""
+        return bool(self.start_step) and not self.subject.accelerated
 
     @property
     def work_began(self) -> float | None:
@@ -78,7 +95,10 @@ class Run:
 
     def tick(self, now: float) -> None:
         """Time has passed, and every fact up to now has been taken."""
-        self._groups.close_if_settled(now, self._loop.work.fetched)
+        work = self._loop.work
+        # The first step's number may depend on whether a restored schedule is about to move.
+        if self.steps or self.start_step is not None or work.micro_steps or not self.plans.may_move():
+            self._groups.close_if_settled(now, work.fetched)
         self.tally.advance()
 
     def finish(self, now: float, state: str, error: str | None = None) -> None:
@@ -95,9 +115,10 @@ class Run:
         if self.epochs.open is not None and self.epochs.at(now):
             self.epochs.open.error = error
         self.epochs.close(now)
-        self.ledger.close(work, now, self.subject.accelerated)
         self.tally.waiting.append(None)
         self.tally.advance(give_up=True)
+        self._device.close(now)
+        self.ledger.close(work, now, self.subject.accelerated)
         self.state, self.error = state, error
 
     def innermost(self, now: float) -> Interval | None:
@@ -137,9 +158,8 @@ class Run:
         work.backward += end - start
         if not repeat:
             work.loss = loss if work.loss is None else add(work.loss, loss)
-        if found is not None or work.found_operations is not None:
-            so_far = work.found_operations if work.micro_steps else 0
-            work.found_operations = add_found(so_far, found)
+        if found is not None:
+            work.found_operations = add_found(work.found_operations, found)
         work.micro_steps += 1
         loop.busy_until = self._trained_until = end
 
@@ -162,6 +182,7 @@ class Run:
         if not self._explicit:
             self._close_work(end)
             self._groups.add(work, optimizer, existing, first_update)
+            self.epochs.updated(work.parent, end)
 
     def _settle(self) -> None:
         """A step ends with no backward pass that we saw."""
@@ -175,14 +196,14 @@ class Run:
         work.end = end
         if work.parent is None and epochs.open is not None:
             work.parent = epochs.at(end)
-        if epochs.open is not None and work.parent is epochs.open:
-            epochs.open.end = end
 
     def _step_finished(self, step: Step) -> None:
         if not step.start:
             step.start = self.ledger.start_of(step.end if step.began is None else step.began)
         self.ledger.step(step, self.subject.accelerated)
         self.steps += 1
+        if self.steps == 1 and self.start_step is None and (before := self.plans.steps_before(self.epochs.span())):
+            self.start_step, self.start_source = before, "lr_schedule"
         step.number = self.step_number
         self._last_step = step
         self.tally.waiting.append(step)
@@ -223,12 +244,12 @@ class Run:
         if not self._open_steps:  # it began in the run before this one
             return
         self._open_steps -= 1
-        work = self._loop.work
-        body = now - self._step_began
+        work, body = self._loop.work, now - self._step_began
         if loss is not None and work.reported_loss is None:
             work.reported_loss, work.loss_source = loss, "returned"
         if outcome == facts.ABANDONED:
-            outcome = None if self._did_its_work(work, body) else facts.DROPPED
+            long_enough = body >= self._shortest_body / 2
+            outcome = None if did_its_work(work, self._last_step, long_enough) else facts.DROPPED
         if outcome is not None:
             if outcome != facts.DROPPED:
                 self._loop.training_begins()
@@ -236,23 +257,14 @@ class Run:
             work.end = now
             self._loop.work = Step()
             return
-        if body < self._shortest_body:
-            self._shortest_body = body
+        self._shortest_body = min(self._shortest_body, body)
         if not work.micro_steps:
             self._settle()
         work.samples, work.declared_tokens = samples, tokens
         self._trained_until = now
         self._close_work(now)
         self._groups.hold(work)
-
-    def _did_its_work(self, work: Step, body: float) -> bool:
-        """Whether the loop's `break` came after the work of its last step, or before."""
-        previous = self._last_step
-        if work.shows_work:
-            return True
-        if previous is None or previous.shows_work:
-            return False
-        return body >= self._shortest_body / 2
+        self.epochs.updated(work.parent, now)
 
     def _scope_begin(self, scope: Epoch | Evaluation | Checkpoint) -> None:
         if isinstance(scope, Epoch):
@@ -279,13 +291,16 @@ class Run:
         declared = self.pauses.declared
         inside = declared and declared[-1].start <= pause.start
         pause.parent = declared[-1] if inside else self.epochs.at(pause.start)
-        # A step whose update is done counts, even where it has not been closed yet.
-        updated = bool(self._groups.parts) or (self._open_steps > 0 and self._loop.work.updated)
-        pause.step_number = self.step_number + updated
+        pause.step_number = (self.start_step or 0) + self._steps_done()
+
+    def _steps_done(self) -> int:
+        """A step whose update is done counts, even where it has not been closed yet."""
+        return self.steps + (bool(self._groups.parts) or (self._open_steps > 0 and self._loop.work.updated))
 
     def _pause_finished(self, pause: Evaluation | Checkpoint, placed: bool) -> None:
         if not placed:
             self._place(pause)
+        self.interruptions.add(pause, pause.step_number - (self.start_step or 0))
         self.tally.waiting.append(pause)
 
     def _epoch_finished(self, epoch: Epoch) -> None:
@@ -299,7 +314,15 @@ class Run:
 
     def _resumed(self, steps: int) -> None:
         if self.start_step is None and not self.steps and not self._groups.parts:
-            self.start_step = steps
+            self.start_step, self.start_source = steps, "optimizer"
+
+    def _device_times(self, times: facts.DeviceTimes) -> None:
+        self._loop.work.device_times += (times,)
+
+    def _progress(self, progress: facts.Progress, position: float) -> None:
+        done = self._steps_done()
+        in_first_step = not self.steps and bool(done) != bool(self._loop.work.micro_steps and not self._open_steps)
+        self.plans.move(progress, position, done, in_first_step)
 
     def _log(self, name: str, value: Reading, reduction: str | None) -> None:
         if name == "loss":

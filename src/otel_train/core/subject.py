@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Mapping
 
-from otel_train.core.facts import Attribute, Call, Devices, Optimizer
+from otel_train.core.facts import Attribute, Call, Devices, Memory, Optimizer, Parameter, Share
 from otel_train.core.later import Reading
 
 MAX_OPTIMIZERS = 4
@@ -20,28 +19,38 @@ class Subject:
         self.accelerated = False
         self.compute_type: str | None = None
         self.why_no_flops: str | None = None
-        self.declared_parameters: int | None = None
+        self.declared_parameters: Parameter | None = None
+        self.share: Share | None = None
+        self.memory: Memory | None = None
+        self.optimizer_created = 0.0  # the first to make an update
         self.hyperparameters: dict[str, Attribute] = {}
         self._rates: dict[Optimizer, list[Reading | None]] = {}
-        self._parameters: dict[int, Mapping[int, int]] = {}  # by model; one may be a part of another
-        self._parameter_count: int | None = None
+        self._parameters: dict[int, Parameter] = {}
+        self._latest: dict[int, Mapping[int, Parameter]] = {}  # by model; one may be a part of another
+        self._total: Parameter | None = None
         self._most_flops = -1.0
 
     @property
-    def parameters(self) -> int | None:
-        if self._parameter_count is None:
-            self._parameter_count = sum(ChainMap(*map(dict, self._parameters.values())).values())
-        return self.declared_parameters or self._parameter_count or None
+    def parameters(self) -> Parameter | None:
+        if self._total is None and self._parameters:
+            self._total = Parameter(*map(sum, zip(*self._parameters.values(), strict=True)))
+        return self.declared_parameters or self._total
 
     def add_call(self, call: Call) -> None:
         self.why_no_flops = call.why_no_flops or self.why_no_flops
-        new = call.parameters is not self._parameters.get(call.model) and len(self._parameters) < _MAX_REMEMBERED
+        new = call.parameters is not self._latest.get(call.model) and len(self._latest) < _MAX_REMEMBERED
         if new and call.grad and call.optimized and call.parameters:
-            self._parameters[call.model], self._parameter_count = call.parameters, None
-        if call.devices is not None and (call.flops or 0.0) > self._most_flops:
-            self._most_flops = call.flops or 0.0
+            self._latest[call.model], self._total = call.parameters, None
+            self.share = call.share or self.share
+            for key, parameter in call.parameters.items():  # a GAN may freeze each half in turn
+                self._parameters[key] = max(parameter, self._parameters.get(key, parameter))
+        if call.devices is not None and call.forward_flops > self._most_flops:
+            self._most_flops = call.forward_flops
             self.devices, self.compute_type = call.devices, call.compute_type
             self.accelerated = self.accelerated or call.devices.accelerated
+
+    def set_memory(self, memory: Memory) -> None:
+        self.memory = memory
 
     def add_update(self, optimizer: Optimizer, rates: list[Reading | None]) -> bool:
         """Note the rates that an update used, and say whether it was that optimizer's first."""
@@ -51,6 +60,7 @@ class Subject:
             if index >= _MAX_REMEMBERED:
                 return False
             self.framework = optimizer.framework
+            self.optimizer_created = self.optimizer_created or optimizer.created
             if self.devices is None and optimizer.devices is not None:  # no model call was seen
                 self.devices, self.accelerated = optimizer.devices, optimizer.devices.accelerated
             if index < MAX_OPTIMIZERS:

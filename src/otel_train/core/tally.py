@@ -6,11 +6,13 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from otel_train.core.device_time import DeviceTimeline
 from otel_train.core.facts import UNCOUNTABLE
 from otel_train.core.later import Later, Reading, is_ready, value_of
 from otel_train.core.rates import WARM_UP_STEPS, Totals
 from otel_train.core.records import Epoch, Record, Step
 from otel_train.core.scalars import Scalars
+from otel_train.core.subject import Subject
 from otel_train.settings import Settings
 
 _MAX_WAITING = 8192
@@ -25,7 +27,7 @@ class Logged(NamedTuple):
 
 
 class Tally:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, subject: Subject, device: DeviceTimeline) -> None:
         self.settings = settings
         self.waiting: deque[Record | Logged | None] = deque()  # None closes the open reductions
         self.records: list[Record] = []
@@ -34,9 +36,18 @@ class Tally:
         self.loss: float | None = None
         self.nonfinite_steps = 0
         self.sources: dict[str, str] = {}
-        self.flops_disproved = False
+        self.mismatches = 0  # checked steps whose backward pass was not that of the counted calls
+        self._matches = 0
+        self._uncountable = False
+        self._subject = subject
+        self._device = device
         self._typical_duration = 0.0
         self._last_nonfinite = 0
+
+    @property
+    def flops_disproved(self) -> bool:
+        """One odd step among good ones, with a stray call in it say, costs only its own figure."""
+        return self._uncountable or self.mismatches > bool(self._matches)
 
     def advance(self, give_up: bool = False) -> None:
         """Take in whatever is ready. With `give_up`, a number that has not arrived is unknown."""
@@ -87,13 +98,20 @@ class Tally:
             tokens = settings.tokens_per_step
         if tokens is None:
             tokens, tokens_source = step.tokens, "embedding_input"
+        if wait and (step.device_times or isinstance(step.flops, Later)) and not _has_arrived(step):
+            return False
         if isinstance(loss, Later) or isinstance(samples, Later) or isinstance(tokens, Later):
             if wait and not (is_ready(loss) and is_ready(samples) and is_ready(tokens)):
                 return False
             loss, samples, tokens = value_of(loss), _amount(samples), _amount(tokens)
+        if (share := self._subject.share) is not None:
+            samples = samples and samples / (1 if samples_source == "declared" else share.ranks)
+            tokens = tokens and tokens / (1 if tokens_source == "declared" else share.ranks)
         step.loss, step.samples, step.tokens = loss, samples, tokens
         if step.error is not None:
             return True
+        if step.device_times:
+            self._device.settle(step)
 
         sources = self.sources
         if samples is not None:
@@ -130,17 +148,25 @@ class Tally:
             self.sources["flops"] = "flops_per_step"
             return settings.flops_per_step
         if settings.flops_per_token is not None:
-            self.sources["flops"] = "flops_per_token"
+            self.sources["flops"] = "transformer_formula" if settings.hardware_factor else "flops_per_token"
             return None if tokens is None else tokens * settings.flops_per_token
         flops, found = step.flops, step.found_operations
-        if isinstance(flops, Later):
+        if isinstance(flops, Later) and (flops := value_of(flops)) is None:
             return None
-        if found == UNCOUNTABLE or (found is not None and found != step.graph_operations):
-            self.flops_disproved = True
-        if not flops or self.flops_disproved:
+        if found is not None:
+            if found != step.graph_operations:
+                self.mismatches += 1
+                self._uncountable = self._uncountable or found == UNCOUNTABLE
+                return None
+            self._matches += found > 0
+        if not flops or (self.mismatches and self.flops_disproved):
             return None
         self.sources["flops"] = "counted"
         return flops
+
+
+def _has_arrived(step: Step) -> bool:
+    return is_ready(step.flops) and all(times.ready for times in step.device_times)
 
 
 def _amount(reading: Reading | None) -> float | None:

@@ -16,10 +16,19 @@ from otel_train.core.records import Checkpoint, Epoch, Interval, Record, Step
 from otel_train.core.run import Run
 from otel_train.export import context
 from otel_train.export.metrics import instruments_for
-from otel_train.export.points import Attributes, Point, common_attributes, info_attributes, known, points
+from otel_train.export.points import (
+    Attributes,
+    Point,
+    common_attributes,
+    hardware_points,
+    info_attributes,
+    known,
+    points,
+)
 from otel_train.export.providers import Providers, logs
 from otel_train.export.spans import RunTrace, WallClock
-from otel_train.hardware.nvml import GpuMonitor
+from otel_train.hardware.gpus import GpuMonitor
+from otel_train.hardware.host import HostMonitor
 from otel_train.process.identity import Identity
 from otel_train.version import __version__
 
@@ -37,6 +46,8 @@ class OtelSink:
         self._chance = random.Random().random
         self._steps = 0
         self._gpus: GpuMonitor | None = None
+        self._host: HostMonitor | None = HostMonitor() if providers.meter else None
+        self._last_host_figures: dict[catalog.Metric, float] = {}
         self._instruments = instruments_for(providers.meter) if providers.meter else None
         if self._instruments:
             self._instruments.add(self._points, self._common)
@@ -79,6 +90,7 @@ class OtelSink:
                 if self._gpus:
                     self._gpus.stop()
                 self._gpus = GpuMonitor(uuids)
+            self._gpus.check()
 
     def enclosing_span(self, interval: Interval | None) -> Span | None:
         return self._trace.enclosing(interval) if self._trace else None
@@ -87,6 +99,8 @@ class OtelSink:
         self._figures = figures
         if self._gpus:
             self._gpus.stop()
+        if self._host:
+            self._last_host_figures, self._host = self._host.read(), None
         if self._instruments:
             self._instruments.retire(self._points)
         ending = known(
@@ -104,6 +118,7 @@ class OtelSink:
                 catalog.SAMPLES.name: figures.samples,
                 catalog.TOKENS.name: figures.tokens,
                 catalog.FLOPS.name: figures.flops,
+                catalog.COST.name: figures.cost(figures.device_time),
                 catalog.NONFINITE_STEPS.name: figures.nonfinite_steps,
             }
             attributes = {
@@ -115,7 +130,9 @@ class OtelSink:
             self._trace.close(end, attributes, run.error if run.state == "failed" else None)
 
     def _points(self) -> Iterable[Point]:
-        return points(self._identity, self._figures, self._gpus.readings() if self._gpus else [])
+        yield from points(self._identity, self._figures)
+        host = self._host.read() if self._host else self._last_host_figures
+        yield from hardware_points(host, self._gpus.readings() if self._gpus else [])
 
     def _event(self, name: str, moment: float, attributes: Attributes, failed: bool = False) -> None:
         if self._logger:

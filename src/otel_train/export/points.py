@@ -12,7 +12,7 @@ from otel_train.core.figures import Figures
 from otel_train.process.identity import Identity
 
 if TYPE_CHECKING:
-    from otel_train.hardware.nvml import GpuReading
+    from otel_train.hardware.gpus import GpuReading
 
 Attributes: TypeAlias = dict[str, Attribute]
 Point: TypeAlias = tuple[Metric, float | None, Attributes]
@@ -34,16 +34,18 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
             catalog.WORLD_SIZE: identity.world_size,
             catalog.LOCAL_RANK: identity.local_rank,
             catalog.DEVICE_NAME: figures.devices.name if figures.devices else None,
-            catalog.PARAMETERS: figures.parameters,
+            catalog.PARAMETERS: figures.parameters.size if figures.parameters else None,
+            catalog.TRAINABLE_PARAMETERS: figures.parameters.trainable if figures.parameters else None,
+            catalog.CURRENCY: None if figures.price_per_hour is None else figures.currency,
             catalog.JOB_ID: identity.job_id,
             **{catalog.filled(catalog.SOURCE, figure): source for figure, source in figures.sources.items()},
         }
     )
 
 
-def points(identity: Identity, figures: Figures, gpus: list[GpuReading]) -> Iterator[Point]:
+def points(identity: Identity, figures: Figures) -> Iterator[Point]:
     """Each with only its own attributes. A value of None is not to be exported."""
-    recent = figures.recent
+    recent, running = figures.recent, figures.state == "running"
     for metric, value in (
         (catalog.STEPS, figures.steps),
         (catalog.SAMPLES, figures.samples),
@@ -57,10 +59,20 @@ def points(identity: Identity, figures: Figures, gpus: list[GpuReading]) -> Iter
         (catalog.TOKEN_THROUGHPUT, recent.tokens),
         (catalog.FLOP_THROUGHPUT, recent.flops),
         (catalog.MFU, figures.mfu(recent)),
+        (catalog.HFU, figures.hfu(recent)),
         (catalog.RUN_STEP, figures.step_number if figures.steps else None),
         (catalog.PLANNED_STEPS, figures.planned_steps),
         (catalog.ELAPSED_TIME, figures.elapsed),
-        (catalog.REMAINING_TIME, figures.remaining_time),
+        (catalog.REMAINING_TIME, figures.remaining_time if running else None),
+        (catalog.EPOCH_REMAINING_TIME, figures.epoch_remaining_time if running else None),
+        (catalog.TIME_TO_LIMIT, figures.time_to_limit if running else None),
+        (catalog.DEVICE_TIME, figures.device_time),
+        (catalog.PROJECTED_DEVICE_TIME, figures.projected_device_time),
+        (catalog.COST, figures.cost(figures.device_time)),
+        (catalog.PROJECTED_COST, figures.cost(figures.projected_device_time)),
+        *zip(
+            (catalog.MEMORY_ALLOCATED, catalog.MEMORY_RESERVED, catalog.MEMORY_PEAK), figures.memory or (), strict=False
+        ),
         (catalog.CHECKPOINT_AGE, figures.checkpoint_age),
         (catalog.CHECKPOINT_SIZE, figures.checkpoint_size),
     ):
@@ -74,7 +86,12 @@ def points(identity: Identity, figures: Figures, gpus: list[GpuReading]) -> Iter
         yield catalog.LEARNING_RATE, rate, {catalog.OPTIMIZER_INDEX: index, catalog.OPTIMIZER_GROUP: group}
     for name, scalar in figures.scalars.items():
         yield catalog.SCALAR, scalar, {catalog.SCALAR_NAME: name}
+
+
+def hardware_points(host: dict[Metric, float], gpus: list[GpuReading]) -> Iterator[Point]:
+    for metric, value in host.items():
+        yield metric, value, {}
     for gpu in gpus:
         attributes = known({catalog.HW_ID: gpu.uuid, catalog.HW_NAME: gpu.name, catalog.HW_TYPE: "gpu"})
-        for metric, value in gpu.values.items():
-            yield metric, value, attributes
+        for (metric, own), value in gpu.values.items():
+            yield metric, value, {**attributes, own[0]: own[1]} if own else attributes

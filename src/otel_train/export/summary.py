@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from decimal import Decimal
 
 from otel_train.core.figures import Figures
 from otel_train.settings import variable
@@ -11,9 +12,18 @@ _INFERENCES = {
     ("samples", "loader"): "samples from the loader's batch size",
     ("samples", "model_input"): "samples from the shape of the model's input",
     ("tokens", "embedding_input"): "tokens from the embedding's input",
+    ("planned_steps", "lr_schedule"): "planned steps from the learning-rate schedule",
+    ("planned_steps", "progress_bar"): "planned steps from the progress bar",
+    ("start_step", "lr_schedule"): "first step number from the learning-rate schedule",
+    ("start_step", "optimizer"): "first step number from the optimizer's state",
 }
 _LOSS_SOURCES = {"backward": "as passed to backward()", "returned": "as the step gave it", "log": "as logged"}
-_FLOP_SOURCES = {"counted": "counted", "flops_per_step": "declared", "flops_per_token": "declared"}
+_FLOP_SOURCES = {
+    "counted": "counted",
+    "flops_per_step": "declared per step",
+    "flops_per_token": "declared per token",
+    "transformer_formula": "by the transformer formula",
+}
 
 
 def summary(name: str, figures: Figures) -> str:
@@ -27,7 +37,7 @@ def summary(name: str, figures: Figures) -> str:
     ):
         if number:
             counts.append(_counted(number, noun))
-    lines = [f"{name} {figures.state} after {_duration(figures.elapsed)}: {', '.join(counts)}"]
+    lines = [f"{name} {figures.state} after {duration(figures.elapsed)}: {', '.join(counts)}"]
     previous = None
     for label, text in _rows(figures):
         lines.append(f"  {'' if label == previous else label:<12}{text}")
@@ -45,6 +55,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if (mfu := figures.mfu(rates)) is not None and figures.peak:
         doubt = "; over 100%, so the peak or the FLOPs are wrong" if mfu > 1 else ""
         yield "MFU", f"{_number(mfu * 100)}% of {_flop_rate(figures.peak)}{doubt}"
+    if (hfu := figures.hfu(rates)) is not None:
+        yield "MFU", f"hardware utilisation, with rematerialisation: {_number(hfu * 100)}%"
 
     loss = [] if figures.loss is None else [f"{figures.loss:.4g} {_LOSS_SOURCES[sources['loss']]}"]
     if figures.nonfinite_steps:
@@ -54,12 +66,20 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
 
     total = sum(figures.phases.values())
     on_device = figures.devices is not None and figures.devices.accelerated
-    labels = {"other": "device work and other"} if on_device else {}
+    labels = {"other": "device work and other"} if on_device and "backward" not in figures.phases else {}
     by_size = sorted(figures.phases.items(), key=lambda item: -item[1])
     yield (
         "time",
         ", ".join(f"{labels.get(phase, phase)} {_share(seconds / total)}" for phase, seconds in by_size),
     )
+    if figures.memory is not None and figures.memory.peak:
+        yield "memory", f"{_number(figures.memory.peak / 2**30)} GiB at the peak"
+    if on_device or figures.price_per_hour is not None:
+        yield "cost", f"{_spent(figures, figures.device_time)} on this rank"
+    planned, projected = figures.planned_steps, figures.projected_device_time
+    if planned is not None and projected is not None and planned > figures.step_number:
+        whole = duration(projected / figures.device_count)
+        yield "projected", f"{whole} and {_spent(figures, projected)} to step {planned:,}"
 
     if inferred := [text for (figure, source), text in _INFERENCES.items() if sources.get(figure) == source]:
         yield "inferred", "; ".join(inferred)
@@ -78,13 +98,26 @@ def _missing(figures: Figures) -> Iterator[str]:
     if figures.flops is None:
         what = "total FLOPs" if figures.overall.flops else "FLOPs and MFU"
         why = f" ({figures.why_no_flops})" if figures.why_no_flops else ""
-        setting = "tokens_per_step" if sources.get("flops") == "flops_per_token" else "flops_per_step"
+        setting = (
+            "tokens_per_step"
+            if sources.get("flops") in ("flops_per_token", "transformer_formula")
+            else "flops_per_step"
+        )
         yield f"{what}: set {variable(setting)}{why}"
     if figures.peak is None:
         device = figures.devices.name if figures.devices and figures.devices.name else "this device"
         yield f"MFU: set {variable('peak_flops')} (no peak is known for {device})"
     if figures.planned_steps is None:
         yield f"ETA: set {variable('total_steps')}"
+    if figures.price_per_hour is None and figures.devices is not None and figures.devices.accelerated:
+        yield f"cost in money: set {variable('price_per_hour')}"
+
+
+def _spent(figures: Figures, device_time: float) -> str:
+    hours = f"{_number(device_time / 3600)} device-hours"
+    if (cost := figures.cost(device_time)) is None:
+        return hours
+    return f"{f'{cost:,.2f}' if cost >= 0.1 else _number(cost)} {figures.currency} ({hours})"
 
 
 def _counted(number: int, noun: str) -> str:
@@ -92,7 +125,7 @@ def _counted(number: int, noun: str) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{Decimal(f'{value:.3g}'):f}"
 
 
 def _share(share: float) -> str:
@@ -106,7 +139,7 @@ def _flop_rate(rate: float) -> str:
     return f"{_number(rate)} FLOP/s"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 99.95:
         return f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)

@@ -1,84 +1,92 @@
-"""GPU statistics through NVML, polled on a thread of their own: a query can take long, or hang."""
+"""NVML's queries, in the units of OpenTelemetry's `hw.*` convention."""
 
 from __future__ import annotations
 
 import os
-import threading
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.diagnostics import fault, printable
-
-_POLL_SECONDS = 2.0
-_STALE_SECONDS = 15.0
-
-_QUERIES: dict[Metric, Callable[[Any], float]] = {
-    catalog.GPU_UTILIZATION: lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-    catalog.GPU_MEMORY_USAGE: lambda gpu: _memory(gpu).used,
-    catalog.GPU_MEMORY_LIMIT: lambda gpu: _memory(gpu).total,
-    catalog.POWER: lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    catalog.ENERGY: lambda gpu: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
-    catalog.TEMPERATURE: lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
-}
+from otel_train.diagnostics import printable
 
 
-@dataclass(frozen=True)
-class GpuReading:
-    uuid: str
-    name: str | None
-    values: dict[Metric, float]
+class Figure(NamedTuple):
+    metric: Metric
+    attribute: tuple[str, str] | None = None
 
 
-class GpuMonitor:
-    """Polls the GPUs with these UUIDs or, given None, those visible to the process."""
+Query = Callable[[Any], dict[Figure, float]]
 
-    def __init__(self, uuids: tuple[str, ...] | None) -> None:
-        self.uuids = uuids
-        self._latest: tuple[float, list[GpuReading]] = (0.0, [])
-        self._first_energy: dict[str, float] = {}
-        self._stopped = threading.Event()
-        if uuids != ():
-            threading.Thread(target=self._poll, name="otel-train-nvml", daemon=True).start()
+THROTTLE_BITS = {"power": 0x4, "thermal": 0x20 | 0x40, "power_brake": 0x80, "hardware": 0x8}
+UNCORRECTED_ERRORS = Figure(catalog.HW_ERRORS, (catalog.ERROR_TYPE, "uncorrected"))
+_CORRECTED_ERRORS = Figure(catalog.HW_ERRORS, (catalog.ERROR_TYPE, "corrected"))
 
-    def readings(self) -> list[GpuReading]:
-        taken, readings = self._latest
-        return readings if time.monotonic() - taken < _STALE_SECONDS else []
 
-    def stop(self) -> None:
-        self._stopped.set()
+def _one(metric: Metric, ask: Callable[[Any], float]) -> Query:
+    return lambda gpu: {Figure(metric): ask(gpu)}
 
-    def _poll(self) -> None:
-        try:
-            # Never shut down: the framework may be sharing the library.
-            pynvml.nvmlInit()
-            gpus = self._find()
-            while gpus:
-                readings = [self._read(uuid, gpu) for uuid, gpu in gpus.items()]
-                self._latest = (time.monotonic(), readings)
-                if self._stopped.wait(_POLL_SECONDS):
-                    return
-        except pynvml.NVMLError:
-            return  # no driver, as on most laptops
-        except Exception as error:
-            fault("GPU monitoring", error)
 
-    def _find(self) -> dict[str, Any]:
-        handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(pynvml.nvmlDeviceGetCount())]
-        uuids = [_text(_ask(pynvml.nvmlDeviceGetUUID, handle)) if handle else None for handle in handles]
-        wanted = self.uuids if self.uuids is not None else visible(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
-        return {uuid: handle for uuid, handle in zip(uuids, handles, strict=True) if uuid and uuid in wanted}
+def _memory(gpu: Any) -> dict[Figure, float]:
+    # Only the second version leaves the driver's own reserve out of `used`, as nvidia-smi does.
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu)
+    return {Figure(catalog.GPU_MEMORY_USAGE): memory.used, Figure(catalog.GPU_MEMORY_LIMIT): memory.total}
 
-    def _read(self, uuid: str, gpu: Any) -> GpuReading:
-        values = {metric: value for metric, query in _QUERIES.items() if (value := _ask(query, gpu)) is not None}
-        if catalog.ENERGY in values:  # NVML counts from when the driver was loaded
-            values[catalog.ENERGY] -= self._first_energy.setdefault(uuid, values[catalog.ENERGY])
-        return GpuReading(uuid, _text(_ask(pynvml.nvmlDeviceGetName, gpu)), values)
+
+def _clock(domain: str, code: int) -> Query:
+    figure = Figure(catalog.GPU_CLOCK, (catalog.CLOCK_DOMAIN, domain))
+    return lambda gpu: {figure: pynvml.nvmlDeviceGetClockInfo(gpu, code) * 1_000_000}
+
+
+def _throttling(gpu: Any) -> dict[Figure, float]:
+    try:
+        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
+    except pynvml.NVMLError:  # its name before driver 535
+        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+    return {
+        Figure(catalog.GPU_THROTTLED, (catalog.THROTTLE_REASON, reason)): int(bool(reasons & bits))
+        for reason, bits in THROTTLE_BITS.items()
+    }
+
+
+def _errors(figure: Figure, kind: int) -> Query:
+    return lambda gpu: {figure: pynvml.nvmlDeviceGetTotalEccErrors(gpu, kind, pynvml.NVML_VOLATILE_ECC)}
+
+
+QUERIES: list[Query] = [
+    _one(catalog.GPU_UTILIZATION, lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100),
+    _memory,
+    _one(catalog.POWER, lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000),
+    _one(catalog.ENERGY, lambda gpu: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000),
+    _one(catalog.TEMPERATURE, lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU)),
+    _clock("sm", pynvml.NVML_CLOCK_SM),
+    _clock("memory", pynvml.NVML_CLOCK_MEM),
+    _throttling,
+    _errors(_CORRECTED_ERRORS, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+    _errors(UNCORRECTED_ERRORS, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+]
+
+
+def find(wanted: tuple[str, ...] | None) -> list[tuple[str, str | None, Any]]:
+    """The UUID, name and handle of these GPUs or, given None, of those visible to the process."""
+    pynvml.nvmlInit()  # never shut down: the framework may be sharing the library
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(pynvml.nvmlDeviceGetCount())]
+    uuids = [_text(_ask(pynvml.nvmlDeviceGetUUID, handle)) if handle else None for handle in handles]
+    chosen = visible(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids) if wanted is None else wanted
+    return [
+        (uuid, _text(_ask(pynvml.nvmlDeviceGetName, handle)), handle)
+        for uuid, handle in zip(uuids, handles, strict=True)
+        if uuid and uuid in chosen
+    ]
+
+
+def is_lost(error: Any) -> bool:
+    return bool(error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
 
 
 def visible(setting: str | None, uuids: list[str | None]) -> tuple[str | None, ...]:
@@ -95,14 +103,6 @@ def visible(setting: str | None, uuids: list[str | None]) -> tuple[str | None, .
             break
         chosen.append(matches[0])
     return tuple(chosen)
-
-
-def _memory(gpu: Any) -> Any:
-    # Only the second version leaves the driver's own reserve out of `used`, as nvidia-smi does.
-    try:
-        return pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2)
-    except pynvml.NVMLError:
-        return pynvml.nvmlDeviceGetMemoryInfo(gpu)
 
 
 def _ask(query: Callable[[Any], Any], argument: Any) -> Any:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import importlib
 import numbers
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from otel_train.core.facts import Fact
 from otel_train.core.later import Later, Reading
 
 _TORCH_READER = f"{__name__}.tensors"
+
+latest_device: list[Any] = []  # the accelerator of the last tensor that was read from one
 
 
 class _Converted(Later):
@@ -52,6 +56,13 @@ def catch_up(timeout: float = 0.0) -> None:
     """Collect the readings that devices have delivered. For the training thread only."""
     if (tensors := sys.modules.get(_TORCH_READER)) is not None:
         tensors.collect(timeout)
+
+
+def end_step_on_device(tell: Callable[[Fact], None]) -> None:
+    from otel_train.readings.device_steps import device_steps
+
+    catch_up()
+    device_steps.ended(latest_device, tell)
 
 
 def _read_on_host(value: Any) -> float | None:

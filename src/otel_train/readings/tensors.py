@@ -9,17 +9,42 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import deque
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from otel_train.core.later import UNKNOWN, Later, Reading
+from otel_train.readings import latest_device
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # on a lazy device such as XLA, any read runs the graph
 _MAX_IN_FLIGHT = 8192
 
-in_flight: deque[tuple[Any, torch.Tensor, Later]] = deque()
+
+class Awaited(Protocol):
+    event: Any
+
+    def arrive(self) -> None: ...
+
+
+class _Copied(Later):
+    def __init__(self, event: Any, copy: torch.Tensor) -> None:
+        self.event, self._copy = event, copy
+
+    def arrive(self) -> None:
+        self.value, self.ready = float(self._copy.item()), True
+        del self.event, self._copy
+
+
+in_flight: deque[Awaited] = deque()
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_backed_up() -> bool:
+    return len(in_flight) >= _MAX_IN_FLIGHT
 
 
 def read(tensor: torch.Tensor) -> Reading | None:
@@ -36,11 +61,10 @@ def read(tensor: torch.Tensor) -> Reading | None:
     if capturing():
         return UNKNOWN
     collect()
-    copy = start_copy(tensor.detach()) if len(in_flight) < _MAX_IN_FLIGHT else None
+    copy = None if is_backed_up() else start_copy(tensor.detach())
     if copy is None:
         return UNKNOWN
-    reading = Later()
-    in_flight.append((*copy, reading))
+    in_flight.append(reading := _Copied(*copy))
     return reading
 
 
@@ -49,6 +73,7 @@ def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
     kind = tensor.device.type
     if kind not in READABLE_DEVICES:
         return None
+    latest_device[:] = [tensor.device]
     backend = getattr(torch, kind)
     copy = tensor.to("cpu", non_blocking=True)
     event = backend.Event()
@@ -67,10 +92,8 @@ def collect(timeout: float = 0.0) -> None:
     # A device that has failed raises here, and the script will hear of it from its own next call.
     with contextlib.suppress(RuntimeError, IndexError):
         while in_flight:
-            if in_flight[0][0].query():
-                _, copy, reading = in_flight.popleft()
-                reading.value = float(copy.item())
-                reading.ready = True
+            if in_flight[0].event.query():
+                in_flight.popleft().arrive()
             elif time.monotonic() < deadline:
                 time.sleep(0.001)
             else:

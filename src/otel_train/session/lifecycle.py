@@ -154,14 +154,15 @@ class Session:
             if reporting is None or not free:
                 self.options = None
                 return False
-            now = perf_counter()
+            began = perf_counter()
             readings.catch_up(min(_DEVICE_WAIT_SECONDS, reporting.wait_left / 2))
+            now = perf_counter()
             self._take_facts()
             run = self._run
             self._next_run(now)
             run.finish(now, *endings.outcome(error))
             reporting.close(now)
-            self._wait_left = reporting.wait_left - (perf_counter() - now)
+            self._wait_left = reporting.wait_left - (perf_counter() - began)
             return True
         return False
 

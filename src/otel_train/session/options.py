@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from otel_train.core.facts import Attribute
+from otel_train.core.facts import Attribute, Parameter
 
 Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
@@ -16,6 +16,6 @@ class RunOptions:
     start_step: int | None = None
     rank: int | None = None
     world_size: int | None = None
-    parameters: int | None = None
+    parameters: Parameter | None = None
     hyperparameters: dict[str, Attribute] = field(default_factory=dict)
     providers: Providers = (None, None, None)

@@ -10,15 +10,17 @@ from typing import TypeVar
 from opentelemetry.trace import Span
 
 from otel_train import diagnostics, settings
-from otel_train.core.figures import FigureReader
+from otel_train.core.figures import FigureReader, Figures
+from otel_train.core.rates import WARM_UP_STEPS, WINDOW_STEPS
 from otel_train.core.run import Run
 from otel_train.export import metrics, providers, sdk_guards
 from otel_train.export.context import MovingSpan
 from otel_train.export.delivery import Delivery
 from otel_train.export.otel import OtelSink
-from otel_train.export.summary import summary
+from otel_train.export.summary import duration, summary
 from otel_train.hardware.peaks import peak_flops
 from otel_train.process.identity import identify
+from otel_train.process.time_limit import seconds_to_limit
 from otel_train.session.options import RunOptions
 
 _T = TypeVar("_T")
@@ -36,7 +38,7 @@ class Reporting:
         for complaint in complaints:
             diagnostics.warn_once(complaint)
         if options.start_step is not None:
-            run.start_step = options.start_step
+            run.start_step, run.start_source = options.start_step, None
         run.subject.declared_parameters = options.parameters
         run.subject.hyperparameters.update(options.hyperparameters)
 
@@ -44,7 +46,8 @@ class Reporting:
         # A little is kept back for the summary, and for the interpreter to leave the flushing threads behind.
         self.wait_left = self._settings.exit_timeout * 0.9
         self._run = run
-        self._reader = FigureReader(run, peak_flops)
+        left = seconds_to_limit(os.environ)
+        self._reader = FigureReader(run, peak_flops, None if left is None else now + left)
         self._first_step_sent = False
         self._sink: OtelSink | None = None
         self._moving_span: MovingSpan | None = None
@@ -79,7 +82,10 @@ class Reporting:
             self._export(lambda sink: sink.add(records))
 
     def send_figures(self, now: float) -> None:
-        self._export(lambda sink: sink.show(self._reader.read(now)))
+        figures = self._reader.read(now)
+        self._export(lambda sink: sink.show(figures))
+        if self.rank == 0:
+            _warn_of_time_limit(figures)
         if not self._first_step_sent and self._run.steps:
             self._first_step_sent = True
             _delivery.flush()
@@ -103,6 +109,16 @@ class Reporting:
             self._sink = None
             diagnostics.fault("export", error)
             return None
+
+
+def _warn_of_time_limit(figures: Figures) -> None:
+    needed, left = figures.remaining_time, figures.time_to_limit
+    if needed is not None and left is not None and needed > left and figures.steps >= WARM_UP_STEPS + WINDOW_STEPS:
+        diagnostics.warn_once(
+            f"step {figures.planned_steps:,} is about {duration(needed)} away, "
+            f"but the Slurm job ends in {duration(left)}",
+            key="time limit",
+        )
 
 
 def flush(seconds: float) -> None:

@@ -16,13 +16,14 @@ _BACKLOG = 1024
 
 
 class ThreadState:
-    __slots__ = ("append", "attention", "backlog", "inside")
+    __slots__ = ("append", "attention", "backlog", "inside", "steps")
 
     def __init__(self) -> None:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
         self.append: Callable[[Fact], None] = self.backlog.append
         self.attention = True  # the next hook must call `Session.attend`
         self.inside: object = False  # the model call, fetch or backward pass that is being timed
+        self.steps = 0  # grows with each update or marked step
 
     def send_to(self, queue: deque[Fact]) -> None:
         self.append = queue.append

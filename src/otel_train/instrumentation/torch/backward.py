@@ -12,7 +12,6 @@ from otel_train.core import facts
 from otel_train.core.later import UNKNOWN, Reading, add, divide
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
-from otel_train.instrumentation.torch.flops import matrix_operations_in_graph
 from otel_train.instrumentation.torch.models import leave_model_call
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
@@ -34,6 +33,7 @@ class BackwardProbe(Probe):
     def install(self) -> None:
         # `Tensor.backward` goes through this.
         original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
+        timer = training.timer
 
         @dynamo.transparent
         @functools.wraps(original)
@@ -45,6 +45,8 @@ class BackwardProbe(Probe):
             seen = self._before(thread, tensors)
             if seen is None:
                 return original(tensors, *args, **kwargs)
+            if timer.on:
+                timer.mark("backward")
             start = perf_counter()
             try:
                 thread.inside = training.in_backward = True
@@ -52,6 +54,8 @@ class BackwardProbe(Probe):
             finally:
                 thread.inside = training.in_backward = False
             thread.append((facts.BACKWARD, start, perf_counter(), seen[0], seen[1], training.repeating))
+            if timer.on:
+                timer.mark("other")
             if thread.attention or training.updated_in_backward:
                 self._after(thread)
             return result
@@ -73,8 +77,8 @@ class BackwardProbe(Probe):
                 loss, roots = None, [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
                 for tensor in roots:
                     loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
-            audit = (training.audits_left or training.audited_run != session.active_run) and training.optimizers
-            return UNKNOWN if training.scaled_unseen else loss, matrix_operations_in_graph(roots) if audit else None
+            found = training.supervisor.check(thread, roots) if training.supervisor.audits else None
+            return UNKNOWN if training.scaled_unseen else loss, found
         except Exception as error:
             self.fail(error)
             return None

@@ -13,9 +13,13 @@ from otel_train.diagnostics import printable
 _COMPUTE_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
+def accelerators_among(places: Iterable[torch.device]) -> list[torch.device]:
+    return sorted({place for place in places if place.type not in ("cpu", "meta")}, key=str)
+
+
 def describe(places: Iterable[torch.device]) -> Devices | None:
     distinct = {place for place in places if place.type != "meta"}
-    accelerators = sorted((place for place in distinct if place.type != "cpu"), key=str)
+    accelerators = accelerators_among(distinct)
     if not accelerators:
         return Devices("cpu") if distinct else None
     kind = accelerators[0].type

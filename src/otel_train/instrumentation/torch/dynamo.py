@@ -67,7 +67,9 @@ def may_break_graph() -> bool:
 may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def in_use() -> bool:
-    """Whether the script has called `torch.compile` at all."""
-    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
-    return any(callable(backend) for backend in list(backends.values()))
+@transparent
+def is_on() -> bool:
+    """Whether the caller is inside a compiled function. Not from a `hidden` one, where it never is."""
+    callback = _frames.set_eval_frame(None)
+    _frames.set_eval_frame(callback)
+    return callback is not None

@@ -6,30 +6,40 @@ from collections.abc import Callable
 from types import ModuleType
 
 from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.progress_bars import ProgressBarProbe
+from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.backward import BackwardProbe
 from otel_train.instrumentation.torch.checkpoints import CheckpointProbe
 from otel_train.instrumentation.torch.clipping import ClippingProbe
+from otel_train.instrumentation.torch.compiled import CompiledProbe
 from otel_train.instrumentation.torch.loaders import LoaderProbe
 from otel_train.instrumentation.torch.models import ModelProbe
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.scalers import ScalerProbe
+from otel_train.instrumentation.torch.schedules import ScheduleProbe
 from otel_train.instrumentation.torch.training import Training
 
 
 class Hooks:
     def __init__(self) -> None:
         training = Training()
-        optimizers = OptimizerProbe(training)
+        schedules = ScheduleProbe()
+        optimizers = OptimizerProbe(training, schedules)
+        self._compiled = CompiledProbe(training)
+        self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(training, optimizers)
         self._checkpoints = CheckpointProbe()
         self._probes: list[Probe] = [
-            LoaderProbe(),
+            LoaderProbe(training.timer),
             ModelProbe(training),
             BackwardProbe(training, optimizers),
             optimizers,
             self._scalers,
             ClippingProbe(),
             self._checkpoints,
+            schedules,
+            self._compiled,
+            self._bars,
         ]
 
     def install(self, after_import: Callable[[str, Callable[[ModuleType], None]], None]) -> None:
@@ -38,6 +48,8 @@ class Hooks:
                 probe.install()
             except Exception as error:
                 probe.fail(error)
+        after_import("torch._dynamo.output_graph", self._compiled.watch_dynamo)
+        after_import("tqdm.std", self._bars.watch_tqdm)
         after_import("safetensors.torch", self._checkpoints.watch_safetensors)
         after_import("torch.distributed.checkpoint", self._checkpoints.watch_distributed)
         after_import("torch.distributed.fsdp.sharded_grad_scaler", self._scalers.watch_sharded)

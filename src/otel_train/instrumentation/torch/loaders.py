@@ -11,6 +11,7 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
+from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -18,9 +19,18 @@ from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.inputs import named_tensors
+from otel_train.instrumentation.torch.phase_timer import PhaseTimer
 from otel_train.session import ThreadState, local, session
 
 _MAX_AHEAD = 16_384
+# Asking any other for its length may be slow, or draw random numbers.
+_STOCK_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+)
 
 
 class _Feed:
@@ -55,8 +65,9 @@ class _Opening(threading.local):
 class LoaderProbe(Probe):
     name = "watching data loaders"
 
-    def __init__(self) -> None:
+    def __init__(self, timer: PhaseTimer) -> None:
         super().__init__()
+        self._timer = timer
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
         self._numbers = itertools.count()
@@ -68,7 +79,7 @@ class LoaderProbe(Probe):
             _BaseDataLoaderIter.__next__,
             _BaseDataLoaderIter._next_index,
         )
-        feeds, opening, is_tracing = self._feeds, self._opening, dynamo.is_tracing
+        feeds, opening, timer, is_tracing = self._feeds, self._opening, self._timer, dynamo.is_tracing
 
         @dynamo.transparent
         @functools.wraps(iterate)
@@ -90,6 +101,8 @@ class LoaderProbe(Probe):
         def __next__(iterator: Any) -> Any:
             if is_tracing() or not self.on or (thread := local.thread).inside:
                 return advance(iterator)
+            if timer.on:
+                timer.mark("data")
             start = perf_counter()
             try:
                 thread.inside = True
@@ -99,6 +112,8 @@ class LoaderProbe(Probe):
                 raise
             finally:
                 thread.inside = False
+                if timer.on:
+                    timer.mark("other")
             feed = feeds.get(id(iterator))
             if feed is not None and feed.sizes and not thread.attention:
                 thread.append((facts.FETCH, feed.data, start, perf_counter(), feed.sizes.popleft()))
@@ -123,9 +138,8 @@ class LoaderProbe(Probe):
     @dynamo.hidden
     def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
         try:
-            return _Feed(
-                facts.Pass(self._loaders.setdefault(loader, next(self._numbers)), perf_counter()), thread, loader
-            )
+            number = self._loaders.setdefault(loader, next(self._numbers))
+            return _Feed(facts.Pass(number, perf_counter(), _batches_in(loader)), thread, loader)
         except Exception as error:
             self.fail(error)
             return None
@@ -163,6 +177,12 @@ class LoaderProbe(Probe):
         if (feed := self._feeds.pop(key, None)) is not None:
             end = perf_counter() if exhausted else start
             feed.thread.append((facts.PASS_END, feed.data, start, end, exhausted))
+
+
+def _batches_in(loader: Any) -> int | None:
+    indices = loader._index_sampler
+    sampler = indices.sampler if type(indices) is torch_data.BatchSampler else indices
+    return _length(indices) if type(sampler) in _STOCK_SAMPLERS else None
 
 
 @dynamo.hidden

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from otel_train.core.facts import Call
 from otel_train.instrumentation.torch import devices, inputs
-from otel_train.instrumentation.torch.flops import OperatorWatch
+from otel_train.instrumentation.torch.flops.book import Book, Entry
+from otel_train.instrumentation.torch.flops.watch import OperatorWatch
 from otel_train.instrumentation.torch.inputs import TokenInput
+from otel_train.instrumentation.torch.parameters import batch_share, sizes
 
-_numbers = itertools.count(1)
+MAX_SHAPES = 1024
+model_numbers = itertools.count(1)
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
@@ -24,15 +29,28 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-class Shape:
+def described_call(number: int, grad: bool, train_mode: bool, parameters: Sequence[Any], optimized: set[int]) -> Call:
+    call = Call(number, grad, train_mode)
+    call.optimized = not optimized.isdisjoint(map(id, parameters))
+    call.devices = devices.describe(each.device for each in parameters)
+    call.parameters = sizes(parameters)
+    if parameters:
+        place, dtype = parameters[0].device, parameters[0].dtype
+        if place.type in ("cpu", "cuda", "xpu") and torch.is_autocast_enabled(place.type):
+            dtype = torch.get_autocast_dtype(place.type)
+        call.compute_type = devices.compute_type(dtype, place)
+    return call
+
+
+class Shape(Entry):
     """One combination of input shapes and modes."""
 
-    def __init__(self, call: Call, names: list[str]) -> None:
-        self.call = call
+    def __init__(self, call: Call, key: list[Any], names: list[str]) -> None:
+        mode = tuple(len(part) if type(part) is torch.Size else part for part in key)
+        super().__init__(call, mode, tuple(size for part in key if type(part) is torch.Size for size in part))
+        self.key = key
         self.names = names
         self.token_inputs: list[TokenInput] = []
-        self.key: list[Any] = []
-        self.counts = 0
 
 
 class ModelInfo:
@@ -40,8 +58,10 @@ class ModelInfo:
 
     reference: weakref.ref[torch.nn.Module]
 
-    def __init__(self, model: torch.nn.Module, number: int | None, generation: int) -> None:
-        self.number = number or next(_numbers)
+    def __init__(self, model: torch.nn.Module, number: int | None, generation: int, book: Book) -> None:
+        self.number = number or next(model_numbers)
+        self.book = book
+        self._described: dict[Any, Call] = {}  # by mode, since going through a large model's parameters is slow
         self.generation = generation
         self.shapes: dict[Any, Shape] = {}
         self.latest: Shape | None = None
@@ -65,23 +85,16 @@ class ModelInfo:
     def new_shape(
         self,
         model: torch.nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        key: list[Any],
+        names: list[str],
         tensors: list[torch.Tensor],
-        optimized_ids: set[int],
+        optimized_ids: Callable[[], set[int]],
     ) -> Shape:
-        parameters = self.parameters()
-        call = Call(self.number, torch.is_grad_enabled(), model.training)
-        call.optimized = not optimized_ids.isdisjoint(map(id, parameters))
-        call.rows = inputs.rows(tensors, args, self.batch_first)
-        call.devices = devices.describe(each.device for each in parameters)
-        call.parameters = _sizes(parameters)
-        if parameters:
-            place, dtype = parameters[0].device, parameters[0].dtype
-            if place.type in ("cpu", "cuda", "xpu") and torch.is_autocast_enabled(place.type):
-                dtype = torch.get_autocast_dtype(place.type)
-            call.compute_type = devices.compute_type(dtype, place)
-        shape = Shape(call, inputs.input_names(unwrapped(model), args, kwargs))
+        if len(self.shapes) >= MAX_SHAPES:
+            del self.shapes[next(iter(self.shapes))]
+        shape = self.shapes[tuple(key)] = Shape(Call(self.number, False, False), key, names)
+        like = self._described.get(shape.mode) or self._describe(model, shape.mode, optimized_ids())
+        shape.call = dataclasses.replace(like)
         embedded = self.embedded.get(tuple(shape.names))
         if embedded is None:
             embedded = self._first_input_as_tokens(shape.names, tensors)
@@ -89,20 +102,32 @@ class ModelInfo:
         shape.token_inputs = inputs.token_inputs(shape.names, tensors, fitting)
         return shape
 
-    def learn(self, shape: Shape, watch: OperatorWatch, tensors: list[torch.Tensor]) -> None:
-        """Take in what a watched call showed."""
-        call, flops = shape.call, float(sum(watch.flops.values()))
-        shape.counts += 1
-        if watch.unknown is None and shape.counts > 1 and flops != call.flops:
-            watch.unknown = "the model's work differs between inputs of one shape"
-        call.flops, call.why_no_flops = (flops, None) if watch.unknown is None else (None, watch.unknown)
-        call.graph_operations = watch.graph_operations
-        if watch.flops:
-            call.compute_type = watch.flops.most_common(1)[0][0]
+    def learn(self, model: torch.nn.Module, shape: Shape, watch: OperatorWatch, tensors: list[torch.Tensor]) -> Call:
+        """Take in what a watched call showed, and describe that very call."""
+        call, count = shape.call, watch.count
+        count.closed = True
         if call.parameters is None:
-            call.parameters = _sizes(self.parameters())
-        self.embedded[tuple(shape.names)] = watch.embedded
-        shape.token_inputs = inputs.token_inputs(shape.names, tensors, watch.embedded)
+            call.parameters = sizes(self.parameters(), model.modules())
+        for each in call, self._described.get(shape.mode, call):
+            each.compute_type = count.compute_type or each.compute_type
+            each.forward_flops = count.forward.total()
+        self.book.add(shape, count)
+        embedded = watch.tokens.embedded if watch.tokens else {}
+        if not embedded and watch.met_compiled_code:
+            embedded = self._first_input_as_tokens(shape.names, tensors)
+        self.embedded[tuple(shape.names)] = embedded
+        shape.token_inputs = inputs.token_inputs(shape.names, tensors, embedded)
+        flops = count.value if count.poll() else count
+        return dataclasses.replace(call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected)
+
+    def _describe(self, model: torch.nn.Module, mode: Any, optimized_ids: set[int]) -> Call:
+        parameters = self.parameters()
+        call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids)
+        call.parameters = sizes(parameters, model.modules())
+        call.share = batch_share(parameters, model.modules())
+        if call.parameters is not None and len(self._described) < MAX_SHAPES:
+            self._described[mode] = call
+        return call
 
     def _first_input_as_tokens(self, names: list[str], tensors: list[torch.Tensor]) -> dict[int, int | None]:
         """For a model whose operators we can't watch."""
@@ -110,14 +135,6 @@ class ModelInfo:
         if self._has_embedding and tensors and inputs.could_be_tokens(names[at], tensors[at]):
             return {at: self._padding_id}
         return {}
-
-
-def _sizes(parameters: list[torch.nn.Parameter]) -> dict[int, int] | None:
-    """None while a lazy layer is not built, or where FSDP has left this rank only a flattened share."""
-    for each in parameters:
-        if torch.nn.parameter.is_lazy(each) or hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened"):
-            return None
-    return {id(each): each.numel() for each in parameters}
 
 
 def _batch_first(layers: list[torch.nn.Module]) -> bool | None:

@@ -17,18 +17,15 @@ from otel_train.core import facts
 from otel_train.core.later import Reading
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, inputs
-from otel_train.instrumentation.torch.flops import COMPILED, OperatorWatch, can_watch
+from otel_train.instrumentation.torch.flops.book import Book
+from otel_train.instrumentation.torch.flops.interceptions import watches
+from otel_train.instrumentation.torch.flops.operators import next_node
+from otel_train.instrumentation.torch.flops.watch import OperatorWatch, call_layer, can_watch
 from otel_train.instrumentation.torch.model_info import ModelInfo, Shape, unwrapped
+from otel_train.instrumentation.torch.token_paths import TokenPaths
 from otel_train.instrumentation.torch.training import Training
 from otel_train.readings import tensors as tensor_readings
 from otel_train.session import ThreadState, local, session
-
-_MAX_SHAPES = 1024
-_COUNTS_PER_SHAPE = 2  # the second shows whether the work depends on the data or on chance
-# Watching an operator costs some tens of microseconds, so these hold counting to about 1 s and then 1%.
-_FIRST_OPERATORS = 20_000
-_OPERATORS_PER_SECOND = 200
-_NO_GRAD_SHARE = 0.25  # evaluation and generation must not use up what training needs
 
 _Tensor = torch.Tensor
 _in_flight = tensor_readings.in_flight
@@ -36,13 +33,12 @@ _grad_enabled = torch.is_grad_enabled
 _jit_tracing = torch._C._get_tracing_state
 
 
-class _Watched:
-    """A call whose operators are being watched."""
+class _Examined:
+    """A call whose operators are being watched or, with no watch, whose autograd nodes an audit must pass over."""
 
-    def __init__(self, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor]) -> None:
-        self.info, self.shape, self.tensors = info, shape, tensors
-        named = enumerate(zip(shape.names, tensors, strict=True))
-        self.watch = OperatorWatch({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
+    def __init__(self, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor], watch: OperatorWatch | None) -> None:
+        self.info, self.shape, self.tensors, self.watch = info, shape, tensors, watch
+        self.first_node = next_node()
 
 
 class ModelProbe(Probe):
@@ -52,8 +48,6 @@ class ModelProbe(Probe):
         super().__init__()
         self._training = training
         self._models: dict[int, ModelInfo] = {}
-        self._operators = {True: 0, False: 0}  # watched so far, with gradients and without
-        self._since = perf_counter()
 
     def install(self) -> None:
         original, training, is_tracing = torch.nn.Module.__call__, self._training, dynamo.is_tracing
@@ -71,15 +65,18 @@ class ModelProbe(Probe):
                 or (thread := local.thread).inside
                 or (seen := self._before(thread, module, args, kwargs)) is None
             ):
+                if watches:
+                    return call_layer(original, module, args, kwargs)
                 if stock and module._compiled_call_impl is None:
                     return module._call_impl(*args, **kwargs)
                 return original(module, *args, **kwargs)
-            call, tokens, watched = seen
+            call, tokens, examined = seen
+            watch = examined and examined.watch
             start = perf_counter()
             try:
-                thread.inside = marker = watched or call
-                if watched:
-                    watched.watch.start()
+                thread.inside = marker = watch or call
+                if watch:
+                    watch.start()
                 if stock and module._compiled_call_impl is None:
                     result = module._call_impl(*args, **kwargs)
                 else:
@@ -87,11 +84,11 @@ class ModelProbe(Probe):
                 end = perf_counter() if thread.inside is marker else None
             finally:
                 thread.inside = False
-                if watched:
-                    watched.watch.stop()
+                if watch:
+                    watch.stop()
             if end is not None:
-                if watched:
-                    tokens = self._learn(watched)
+                if examined:
+                    call, tokens = self._learn(thread, module, examined)
                 thread.append((facts.FORWARD, start, end, call, tokens, training.repeating))
             return result
 
@@ -100,7 +97,7 @@ class ModelProbe(Probe):
     @dynamo.hidden
     def _before(
         self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[facts.Call, Reading | None, _Watched | None] | None:
+    ) -> tuple[facts.Call, Reading | None, _Examined | None] | None:
         """None for what is no model call: a loss or a transform, tracing, or recomputation in a backward pass."""
         if not self.on:
             return None
@@ -125,19 +122,22 @@ class ModelProbe(Probe):
             shape = info.latest
             if shape is None or key != shape.key:
                 shape = info.latest = info.shapes.get(tuple(key))
-            if shape is None or shape.counts < _COUNTS_PER_SHAPE:
-                if _transformed():
-                    return None
-                if shape is None:
-                    shape = info.shapes[tuple(key)] = self._new_shape(info, model, args, kwargs, tensors)
-                    shape.key = key
-                if self._may_watch(shape):
-                    return shape.call, None, _Watched(info, shape, tensors)
-                shape.counts = _COUNTS_PER_SHAPE
-            if thread.attention:
-                session.attend(thread)
             if _in_flight and thread is session.owner:
                 tensor_readings.collect()
+            if thread.attention:
+                self._attend(thread)
+            supervisor = training.supervisor
+            if shape is None or not shape.settled or supervisor.checking or supervisor.audits:
+                if _transformed():
+                    return None
+                shape = shape or self._new_shape(info, model, key, args, kwargs, tensors)
+                examined = self._examine(thread, info, shape, tensors)
+            else:
+                examined = None
+            if training.timer.on:
+                training.timer.mark("forward")
+            if examined:
+                return shape.call, None, examined
             counted = shape.token_inputs and shape.call.grad
             return shape.call, inputs.count_tokens(shape.token_inputs, tensors) if counted else None, None
         except Exception as error:
@@ -148,68 +148,87 @@ class ModelProbe(Probe):
         # A module whose constructor has not run, or one with nothing to learn.
         if not hasattr(model, "_modules") or not (model._modules or model._parameters):
             return None
+        if "compile_subgraph_reason" in vars(model):  # a graph of Dynamo's, as some backends run it
+            return None
         inner, key = unwrapped(model), id(model)
         if key in self._models:
             same: ModelInfo | None = self._models[key]
         else:
             same = None if inner is model else self._meet(inner)
-        info = ModelInfo(model, same.number if same else None, self._training.generation)
+        info = ModelInfo(
+            model, same.number if same else None, self._training.generation, Book(self._training.supervisor)
+        )
         info.reference = weakref.ref(model, lambda _: self._models.pop(key, None))
         self._models[key] = info
         return info
+
+    def _attend(self, thread: ThreadState) -> None:
+        if session.active_run is None:
+            self._training.supervisor.await_run()
+        session.attend(thread)
 
     def _new_shape(
         self,
         info: ModelInfo,
         model: torch.nn.Module,
+        key: list[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         tensors: list[torch.Tensor],
     ) -> Shape:
-        if len(info.shapes) >= _MAX_SHAPES:
-            del info.shapes[next(iter(info.shapes))]
-        shape = info.new_shape(model, args, kwargs, tensors, self._training.optimized_ids())
+        inner = unwrapped(model)
+        shape = info.new_shape(
+            model, key, inputs.input_names(inner, args, kwargs), tensors, self._training.optimized_ids
+        )
+        shape.call.rows = inputs.rows(tensors, args, info.batch_first)
         if shape.call.grad and shape.call.optimized:
-            self._training.trained_models[info.number] = unwrapped(model)
+            self._training.trained_models[info.number] = inner
         return shape
 
-    def _may_watch(self, shape: Shape) -> bool:
-        call = shape.call
-        allowed = _FIRST_OPERATORS + (perf_counter() - self._since) * _OPERATORS_PER_SECOND
-        if dynamo.in_use():
-            reason = COMPILED
-        elif not self._training.optimizers:
-            reason = "no optimizer was seen"
-        elif call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
-            reason = "operators can't be watched on this device"
-        elif not can_watch():
-            reason = "operators can't be watched in this release of PyTorch"
-        elif self._operators[call.grad] > allowed * (1 if call.grad else _NO_GRAD_SHARE):
-            reason = "too many different input shapes to count them all"
-        else:
-            return call.why_no_flops is None
-        if not shape.counts:
-            call.why_no_flops = reason
-        return False
+    def _examine(
+        self, thread: ThreadState, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor]
+    ) -> _Examined | None:
+        call, supervisor = shape.call, self._training.supervisor
+        if (reason := self._why_unwatchable(call)) is not None:
+            if call.flops is None:
+                call.why_no_flops, shape.settled = reason, not tensor_readings.capturing()
+        elif info.book.wants_count(shape):
+            named = enumerate(zip(shape.names, tensors, strict=True))
+            tokens = TokenPaths({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
+            audit = supervisor.audit_for(thread) if call.grad else None
+            return _Examined(info, shape, tensors, OperatorWatch(supervisor, audit, tokens))
+        return _Examined(info, shape, tensors, None) if thread in supervisor.audits else None
+
+    def _why_unwatchable(self, call: facts.Call) -> str | None:
+        if not self._training.optimizers:
+            return "no optimizer was seen"
+        if call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
+            return "operators can't be watched on this device"
+        return None if can_watch() else "operators can't be watched in this release of PyTorch"
 
     @dynamo.hidden
-    def _learn(self, watched: _Watched) -> Reading | None:
+    def _learn(
+        self, thread: ThreadState, model: torch.nn.Module, examined: _Examined
+    ) -> tuple[facts.Call, Reading | None]:
+        shape, supervisor = examined.shape, self._training.supervisor
         try:
-            shape, watch = watched.shape, watched.watch
-            if dynamo.in_use():
-                watch.unknown = COMPILED
-            self._operators[shape.call.grad] += watch.operators
-            watched.info.learn(shape, watch, watched.tensors)
-            return inputs.count_tokens(shape.token_inputs, watched.tensors) if shape.call.grad else None
+            call = shape.call
+            if examined.watch is not None:
+                began = perf_counter()
+                call = examined.info.learn(model, shape, examined.watch, examined.tensors)
+                supervisor.charge(perf_counter() - began, call.grad)
+            elif (audit := supervisor.audits.get(thread)) is not None:
+                audit.cover(examined.first_node, expected=False)
+            return call, inputs.count_tokens(shape.token_inputs, examined.tensors) if call.grad else None
         except Exception as error:
             self.fail(error)
-            return None
+            return shape.call, None
 
 
 def leave_model_call(thread: ThreadState) -> bool:
     """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
-    if isinstance(thread.inside, _Watched):
-        thread.inside.watch.stop()
+    if isinstance(thread.inside, OperatorWatch):
+        thread.inside.stop()
         return True
     return isinstance(thread.inside, facts.Call)
 

@@ -13,11 +13,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from otel_train.core import facts
+from otel_train.core.later import Reading, value_of
 from otel_train.core.subject import MAX_GROUPS
 from otel_train.diagnostics import warn_once
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import devices, dynamo
-from otel_train.instrumentation.torch.training import AUDITED_UPDATES, Known, Training, parameters_of
+from otel_train.instrumentation.torch.schedules import ScheduleProbe
+from otel_train.instrumentation.torch.training import Known, Training, parameters_of
 from otel_train.readings import read, tensors
 from otel_train.session import ThreadState, local, session
 
@@ -30,20 +32,24 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class OptimizerProbe(Probe):
     name = "watching optimizers"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, schedules: ScheduleProbe) -> None:
         super().__init__()
+        self._schedules = schedules
         self._training = training
         self._split_at = 0  # the number of the last run that a new optimizer ended
         self._may_split = True
 
     def install(self) -> None:
         is_tracing, may_break_graph, optimizers = dynamo.is_tracing, dynamo.may_break_graph, self._training.optimizers
+        timer = self._training.timer
 
         # In a compiled region the hooks run outside the graph, which PyTorch's optimizers break anyway.
         @dynamo.transparent
         def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_tracing():
                 return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
+            if timer.on and not self._training.in_backward:
+                timer.mark("optimizer")
             known = optimizers.get(id(optimizer))
             if known is None or known.run != session.active_run or known.repeats_closure:
                 return self._before(optimizer, args, kwargs)
@@ -70,6 +76,17 @@ class OptimizerProbe(Probe):
                 self._created(optimizer)
 
         self.replace(torch.optim.Optimizer, "__init__", construct)
+        load = torch.optim.Optimizer.load_state_dict
+
+        @dynamo.transparent
+        @functools.wraps(load)
+        def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            result = load(optimizer, *args, **kwargs)
+            if not dynamo.is_tracing():
+                self._restored(optimizer)
+            return result
+
+        self.replace(torch.optim.Optimizer, "load_state_dict", load_state_dict)
         if "torch._dynamo" in sys.modules:  # making any optimizer imports it
             for found in gc.get_objects():
                 if issubclass(type(found), torch.optim.Optimizer):
@@ -86,7 +103,7 @@ class OptimizerProbe(Probe):
             if training.in_backward and torch._C._current_graph_task_id() != -1:
                 training.updated_in_backward = known  # one optimizer for each parameter, stepped by hooks
                 return
-            if known.on_device and tensors.capturing():
+            if (known.places or known.described is None) and tensors.capturing():
                 return
             thread = local.thread
             if thread.attention or known.run != session.active_run:
@@ -97,11 +114,16 @@ class OptimizerProbe(Probe):
                 rates.append(rate if type(rate) is float else read(rate))
                 if len(rates) == MAX_GROUPS:
                     break
+            if known.places:
+                training.timer.updated(thread, known.places, training.updates_in_step)
             began = start or known.update_began or end
             thread.append((facts.UPDATE, began, end, known.described, len(training.optimizers), rates))
             training.scaled_losses = 0
-            if training.audits_left:
-                training.audits_left -= 1
+            thread.steps += 1
+            supervisor = training.supervisor
+            supervisor.updates += 1
+            if supervisor.updates >= supervisor.next_review:
+                supervisor.review(training.updates_in_step)
         except Exception as error:
             self.fail(error)
 
@@ -123,19 +145,30 @@ class OptimizerProbe(Probe):
         if known.run and known.run <= self._split_at:
             self._may_split = False  # the earlier training is going on after all
         if session.enabled and not self._training.in_backward:
-            if steps := _steps_taken(optimizer):
-                session.tell((facts.RESUMED, steps))
+            tensors.collect()
+            counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
+            most = max((count for count in map(value_of, counts) if count is not None), default=math.nan)
+            if 1 <= most < 2**53:
+                session.tell((facts.RESUMED, int(most)))
             self._attend(local.thread, known, optimizer)
+            self._schedules.announce(optimizer)
+
+    @dynamo.hidden
+    def _restored(self, optimizer: torch.optim.Optimizer) -> None:
+        """A fused optimizer counts on the device. Asked for now, the count is here by the first update."""
+        try:
+            if self.on and (known := self._training.optimizers.get(id(optimizer))) is not None:
+                known.restored_steps = _step_counts(optimizer, on_device=1)
+        except Exception as error:
+            self.fail(error)
 
     def _attend(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
         if known.described is None:
             where = devices.describe(each.device for each in parameters_of(optimizer))
             known.described = facts.Optimizer("torch", known.created, where, _hyperparameters(optimizer))
-            known.on_device = where is not None and where.accelerated
+            known.places = devices.accelerators_among(each.device for each in parameters_of(optimizer))
         session.attend(thread, training=True)
         known.run = session.runs
-        if self._training.audited_run != session.runs:
-            self._training.audited_run, self._training.audits_left = session.runs, AUDITED_UPDATES
 
     def _with_counted_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
@@ -188,12 +221,11 @@ class OptimizerProbe(Probe):
         return new.isdisjoint(current)
 
 
-def _steps_taken(optimizer: Any) -> int | None:
-    """From restored state. L-BFGS and SGD keep no such count, and one on a device would need a sync."""
-    steps = [state.get("step") for state in optimizer.state.values() if isinstance(state, dict)]
-    on_host = [step for step in steps if isinstance(step, int | float) or getattr(step, "is_cpu", False)]
-    most = max((value for value in map(read, on_host) if isinstance(value, float)), default=math.nan)
-    return int(most) if 0 <= most < 2**53 else None
+def _step_counts(optimizer: Any, on_device: int = 0) -> list[Reading | None]:
+    """From its state: those on the host, and so many of the others. L-BFGS and SGD keep none."""
+    steps = [state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state]
+    on_host = [step for step in steps if getattr(step, "is_cpu", True)]
+    return [read(step) for step in on_host or steps[:on_device]]
 
 
 def _hyperparameters(optimizer: Any) -> dict[str, facts.Attribute]:

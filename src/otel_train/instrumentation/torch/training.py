@@ -10,8 +10,10 @@ import torch
 
 from otel_train.core import facts
 from otel_train.core.later import Reading
+from otel_train.instrumentation.torch.flops.supervisor import Supervisor
+from otel_train.instrumentation.torch.phase_timer import PhaseTimer
 
-AUDITED_UPDATES = 3
+_MAX_UPDATES_IN_STEP = 4
 
 
 class Known:
@@ -22,7 +24,8 @@ class Known:
         self.described: facts.Optimizer | None = None
         self.update_began = 0.0
         self.created = 0.0  # where we saw it being made
-        self.on_device = True
+        self.places: list[torch.device] = []  # its accelerators
+        self.restored_steps: list[Reading | None] = []
         self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
         self.run = 0  # the last run in which it made an update
 
@@ -31,8 +34,8 @@ class Training:
     def __init__(self) -> None:
         self.optimizers: dict[int, Known] = {}
         self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.audited_run = 0
-        self.audits_left = 0  # that run's updates whose graphs are still to be checked against the FLOP count
+        self.supervisor = Supervisor()
+        self.timer = PhaseTimer()
         self.generation = 0  # a new optimizer often follows changes to the model, so what we know of it is dated
         self.repeating = False  # an optimizer is evaluating its closure again
         self.in_backward = False
@@ -40,6 +43,11 @@ class Training:
         self.loss_scale: Reading | None = None
         self.scaled_losses = 0  # that have not reached `backward` yet
         self.scaled_unseen = False  # the loss may be scaled, and we can't tell by how much
+
+    @property
+    def updates_in_step(self) -> int:
+        """At most, for all that we can tell."""
+        return min(len(self.optimizers), _MAX_UPDATES_IN_STEP) or 1
 
     def register(self, optimizer: torch.optim.Optimizer) -> Known:
         key = id(optimizer)

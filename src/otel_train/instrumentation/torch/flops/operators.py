@@ -10,35 +10,45 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from time import perf_counter
+from typing import Any, Protocol
 
 import torch
 
 from otel_train.instrumentation.torch import dynamo
-
-Observer: TypeAlias = Callable[[str, tuple[Any, ...], Any], None]  # operator's name, arguments, result
+from otel_train.instrumentation.torch.flops.formulas import ATTENTION
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
+_DETOUR_SECONDS = 15e-6  # into a Python kernel and out again, which no clock of ours can see
 _dispatcher: Any = torch._C
+_keys: list[Any] = []
 _libraries: list[Any] = []  # kernels last as long as these
+next_node = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes in order
+
+
+class Observer(Protocol):
+    seconds: float  # that watching has cost
+
+    def observe(self, name: str, args: tuple[Any, ...], result: Any, first_node: int) -> None: ...
 
 
 class _Watching(threading.local):
     observer: Observer | None = None
 
 
-_watching = _Watching()
+watching = _Watching()
 
 
 @functools.cache
 def prepare(chosen: Callable[[str], bool]) -> bool:
     """Register the kernels, once. False where the key is gone, or someone else is using it."""
     try:
-        key = _key()
+        key = _dispatcher._dispatch_key_parse(_KEY_NAME)
     except (AttributeError, RuntimeError):
         return False
     if _dispatcher._dispatch_has_backend_fallback(key):
         return False
+    _keys.append(key)
     everything = _dispatcher._dispatch_library("IMPL", "_", _KEY_NAME)
     everything.fallback_fallthrough()
     aten = torch.library.Library("aten", "IMPL", _KEY_NAME)
@@ -50,27 +60,17 @@ def prepare(chosen: Callable[[str], bool]) -> bool:
     for full_name in _dispatcher._dispatch_get_all_op_names():
         library, _, overloaded = full_name.partition("::")
         name, _, overload = overloaded.partition(".")
-        # A composite operator is seen through its parts.
-        if library == "aten" and chosen(name) and not _is_composite(full_name):
+        # A composite operator is seen through its parts. Attention's parts would not show its mask.
+        if library == "aten" and chosen(name) and (name == ATTENTION or not _is_composite(full_name)):
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
             aten.impl(overloaded, functools.partial(_kernel, name, operator))
-    stop()  # so that any failure of the switch shows here, and not in the middle of a call
+    switch(False)  # so that any failure of the switch shows here, and not in the middle of a call
     return True
 
 
-def start(observer: Observer) -> None:
-    _watching.observer = observer
-    _dispatcher._dispatch_tls_set_dispatch_key_included(_key(), True)
-
-
-def stop() -> None:
-    _dispatcher._dispatch_tls_set_dispatch_key_included(_key(), False)
-    _watching.observer = None
-
-
-@functools.cache
-def _key() -> Any:
-    return _dispatcher._dispatch_key_parse(_KEY_NAME)
+@dynamo.transparent
+def switch(on: bool) -> None:
+    _dispatcher._dispatch_tls_set_dispatch_key_included(_keys[0], on)
 
 
 def _is_composite(full_name: str) -> bool:
@@ -79,8 +79,11 @@ def _is_composite(full_name: str) -> bool:
 
 @dynamo.hidden
 def _kernel(name: str, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _dispatcher._ExcludeDispatchKeyGuard(_dispatcher.DispatchKeySet(_key())):
+    with _dispatcher._ExcludeDispatchKeyGuard(_dispatcher.DispatchKeySet(_keys[0])):
+        first_node = next_node()
         result = operator(*args, **kwargs)
-        if (observer := _watching.observer) is not None:
-            observer(name, args, result)
+        if (observer := watching.observer) is not None:
+            began = perf_counter()
+            observer.observe(name, args, result, first_node)
+            observer.seconds += perf_counter() - began + _DETOUR_SECONDS
     return result

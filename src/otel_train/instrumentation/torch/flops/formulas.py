@@ -30,6 +30,13 @@ def _convolution(args: tuple[Any, ...], result: Any) -> Cost:
     return Cost(forward, forward * (image.requires_grad + weight.requires_grad))
 
 
+def _grouped_product(args: tuple[Any, ...], _: Any) -> Cost:
+    left, right = args[:2]
+    groups = left.shape[0] if left.dim() == right.dim() == 3 else 1  # otherwise they divide one dimension
+    forward = 2 * groups * math.prod(left.shape[-2:]) * right.shape[-1]
+    return Cost(forward, forward * (left.requires_grad + right.requires_grad))
+
+
 def _attention(args: tuple[Any, ...], _: Any) -> Cost:
     query, key, value = args[:3]
     pairs = math.prod(query.shape[:-1]) * key.shape[-2]
@@ -57,12 +64,18 @@ def _cudnn_recurrent(args: tuple[Any, ...], _: Any) -> Cost:
     return _recurrent(args[0], matrices, 1 + bidirectional, 2 + projected)
 
 
+ATTENTION = "scaled_dot_product_attention"
+
 FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot"], lambda args, _: _product(args[0], args[1])),
     **dict.fromkeys(["addmm", "baddbmm", "addbmm", "addmv"], lambda args, _: _product(args[1], args[2])),
+    "linear": lambda args, _: _product(args[0], args[1].t()),
+    **dict.fromkeys(["_grouped_mm", "grouped_mm", "grouped_mm_fallback"], _grouped_product),
     **dict.fromkeys(["convolution", "_convolution"], _convolution),
     **dict.fromkeys(
         [
+            ATTENTION,
+            "flex_attention",
             "_scaled_dot_product_flash_attention",
             "_scaled_dot_product_flash_attention_for_cpu",
             "_scaled_dot_product_efficient_attention",
@@ -74,17 +87,23 @@ FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
     "_cudnn_rnn": _cudnn_recurrent,
 }
 
+# For where the operators can't be watched: by a layer's `forward`, given its input, weight and output.
+LAYER_FORMULAS: dict[Any, Callable[[Any, Any, Any], Cost]] = {
+    torch.nn.Linear.forward: lambda x, weight, _: _product(x, weight.t()),
+    **dict.fromkeys(
+        [torch.nn.Conv1d.forward, torch.nn.Conv2d.forward, torch.nn.Conv3d.forward],
+        lambda x, weight, output: _convolution((x, weight, *[None] * 5), output),
+    ),
+}
+
 # Operators with these names do matrix work, so one with no formula above makes the total unknown.
 MATRIX_OPERATOR = re.compile(
     r"^(?!.*(upsample|reorder|flatten|pack$|mask))"
     r".*(mm_?$|mm_|matmul|linear|conv(?!ert)|attention|transformer_enc|rnn|lstm_mps|cdist|euclidean)"
 )
-# The autograd nodes that the operators with formulas leave behind.
-MATRIX_NODE = re.compile(
-    r"(Mm|Bmm|Mv|Dot|Addmm|Baddbmm|Addbmm|Addmv|Convolution|ScaledDot\w+|MkldnnRnnLayer|CudnnRnn)Backward\d"
-)
-# Any other node with such a name stands for matrix work that we could not see: an extension's, say.
-OPAQUE_NODE = re.compile(
-    r"compiled|checkpoint|att(entio)?n|flash|(?<!bi)(?<!tri)(?<!upsample)linear|matmul|gemm|conv(?!ert)|scan|mlp|moe",
+# The same for autograd nodes and for other libraries' operators.
+MATRIX_NAME = re.compile(
+    r"mm(backward|_|$)|^(add)?mv|^dot|scaleddot|rnn|compiled|checkpoint|att(entio)?n|flash"
+    r"|(?<!bi)(?<!tri)(?<!upsample)linear|matmul|gemm|conv(?!ert)|scan|mlp|moe",
     re.IGNORECASE,
 )

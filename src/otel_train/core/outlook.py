@@ -1,0 +1,35 @@
+"""How far a run has to go."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from otel_train.core.plans import Plan
+from otel_train.core.run import Run
+
+
+class Outlook(NamedTuple):
+    plan: Plan | None = None  # with a step number, which goes on from before a resume
+    remaining_time: float | None = None
+    epoch_remaining_time: float | None = None
+
+
+def outlook(run: Run, now: float) -> Outlook:
+    steps, before = run.steps, run.start_step or 0
+    plan, epoch = run.plans.read(steps, run.epochs.span(), run.subject.optimizer_created)
+    if (declared := run.tally.settings.total_steps) is not None:
+        plan = Plan(declared - before, "total_steps") if declared >= run.step_number else None
+    numbered = plan and plan._replace(last_step=plan.last_step + before)
+    if (pace := run.tally.totals.seconds_per_step(run.first_step_counts)) is None:
+        return Outlook(numbered)
+
+    since_booked = max(0.0, now - run.ledger.booked_until)
+    remaining = in_epoch = None
+    if plan is not None:
+        ahead = (plan.last_step - steps) * pace + run.interruptions.seconds_until(plan.last_step, steps)
+        under_way = pace + run.interruptions.seconds_until(steps, steps)
+        remaining = max(0.0, ahead - min(since_booked, under_way))
+    if epoch is not None:
+        ahead = (epoch.last_step - steps) * pace + run.interruptions.seconds_until(epoch.last_step - 1, steps)
+        in_epoch = max(0.0, ahead - min(since_booked, pace))
+    return Outlook(numbered, remaining, in_epoch)

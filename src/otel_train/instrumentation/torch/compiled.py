@@ -1,0 +1,152 @@
+"""Graphs of `torch.compile`: each with matrix work is wrapped, outside what was compiled, to report when it runs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from otel_train.core import facts
+from otel_train.instrumentation.patches import Probe
+from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch.flops import operators
+from otel_train.instrumentation.torch.flops.book import Book, Entry
+from otel_train.instrumentation.torch.flops.count import Count
+from otel_train.instrumentation.torch.flops.graphs import Graph
+from otel_train.instrumentation.torch.flops.watch import OperatorWatch, can_watch
+from otel_train.instrumentation.torch.model_info import MAX_SHAPES, described_call, model_numbers
+from otel_train.instrumentation.torch.training import Training
+from otel_train.session import ThreadState, local, session
+
+
+class _Compiled:
+    def __init__(self, module: torch.fx.GraphModule, training: Training) -> None:
+        self.graph = Graph(module)
+        self.number = next(model_numbers)
+        self.generation = training.generation
+        self.book = Book(training.supervisor)
+        self.entries: dict[tuple[int, ...], Entry] = {}
+        self.counts: dict[tuple[int, ...], Count] = {}
+
+
+class _Compiling(threading.local):
+    latest: tuple[int, _Compiled] | None = None  # with the id of the output graph that it came from
+
+
+class CompiledProbe(Probe):
+    name = "watching compiled graphs"
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self._training = training
+        self._compiling = _Compiling()
+
+    def install(self) -> None:
+        """There is nothing to wrap until the script imports Dynamo."""
+
+    def watch_dynamo(self, module: ModuleType) -> None:
+        output_graph, compiling = module.OutputGraph, self._compiling
+        compile_graph, install = output_graph.call_user_compiler, output_graph.install_global_unsafe
+
+        @functools.wraps(compile_graph)
+        def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+            compiled = self._read(graph) if self.on and not output.export else None
+            result = compile_graph(output, graph, *args, **kwargs)
+            compiling.latest = None if compiled is None else (id(output), compiled)
+            return result
+
+        @functools.wraps(install)
+        def install_global_unsafe(output: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+            if (latest := compiling.latest) and latest[0] == id(output) and name.startswith("__compiled_fn"):
+                value, compiling.latest = self._reporting(value, latest[1]), None
+            return install(output, name, value, *args, **kwargs)
+
+        self.replace(output_graph, "call_user_compiler", call_user_compiler)
+        self.replace(output_graph, "install_global_unsafe", install_global_unsafe)
+
+    def _read(self, graph: torch.fx.GraphModule) -> _Compiled | None:
+        try:
+            began = perf_counter()
+            compiled = _Compiled(graph, self._training)
+            self._training.supervisor.charge(perf_counter() - began)
+            return compiled if compiled.graph.has_matrix_work else None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def _reporting(self, function: Callable[..., Any], compiled: _Compiled) -> Callable[..., Any]:
+        watching, training = operators.watching, self._training
+        graph = compiled.graph
+
+        @dynamo.transparent
+        def run_graph(*args: Any, **kwargs: Any) -> Any:
+            watch, thread = watching.observer, local.thread
+            # With neither gradients nor weights it is no model: an optimizer's own products, say.
+            is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
+            if not self.on or (watch is None and (thread.inside or training.in_backward or not is_model)):
+                return function(*args, **kwargs)
+            if watch is None and training.timer.on:
+                training.timer.mark("forward")
+            first_node, start = operators.next_node(), perf_counter()
+            result = function(*args, **kwargs)
+            self._ran(compiled, args, thread, first_node, start, perf_counter())
+            return result
+
+        return run_graph
+
+    @dynamo.hidden
+    def _ran(
+        self, compiled: _Compiled, args: tuple[Any, ...], thread: ThreadState, first_node: int, start: float, end: float
+    ) -> None:
+        try:
+            sizes = compiled.graph.sizes(args)
+            if isinstance(watch := operators.watching.observer, OperatorWatch):
+                watch.add_compiled(self._count(compiled, sizes), first_node)
+                return
+            training, supervisor = self._training, self._training.supervisor
+            call = self._entry(compiled, sizes, args).call
+            if session.active_run is None:
+                supervisor.await_run()
+            if call.grad and (supervisor.checking or thread in supervisor.audits):
+                supervisor.audit_for(thread).cover(first_node, expected=False)
+            thread.append((facts.FORWARD, start, end, call, None, training.repeating))
+            if thread.attention:
+                session.attend(thread)
+        except Exception as error:
+            self.fail(error)
+
+    def _entry(self, compiled: _Compiled, sizes: tuple[int, ...], args: tuple[Any, ...]) -> Entry:
+        """For a graph that runs outside any model call, and so stands for one."""
+        training, graph = self._training, compiled.graph
+        grad = graph.grad or bool(graph.unknown and torch.is_grad_enabled())
+        if compiled.generation != training.generation or len(compiled.entries) >= MAX_SHAPES:
+            compiled.generation, compiled.entries = training.generation, {}
+        if (entry := compiled.entries.get(sizes)) is None:
+            parameters = [each for each in args if isinstance(each, torch.nn.Parameter)]
+            call = described_call(compiled.number, grad, grad, parameters, training.optimized_ids())
+            entry = compiled.entries[sizes] = Entry(call, None, sizes)
+        if not entry.settled and compiled.book.wants_count(entry):
+            count = self._count(compiled, sizes)
+            compiled.book.add(entry, count)
+            call, entry.settled = entry.call, True
+            call.flops, call.why_no_flops = count.value, count.unknown
+            call.compute_type, call.forward_flops = count.compute_type, count.forward.total()
+        return entry
+
+    def _count(self, compiled: _Compiled, sizes: tuple[int, ...]) -> Count:
+        if (count := compiled.counts.get(sizes)) is None:
+            began = perf_counter()
+            if can_watch():
+                count = compiled.graph.count(sizes)
+            else:
+                count = Count()
+                count.unknown, count.closed = "operators can't be watched in this release of PyTorch", True
+            if len(compiled.counts) < MAX_SHAPES:
+                compiled.counts[sizes] = count
+            self._training.supervisor.charge(perf_counter() - began, compiled.graph.grad)
+        return count

@@ -1,0 +1,1 @@
+"""Counts model FLOPs from the real forward pass, eager or compiled. Nothing is run twice."""

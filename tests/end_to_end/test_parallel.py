@@ -1,0 +1,54 @@
+"""Two real ranks on the CPU, which train one model after another in each way of sharing the work."""
+
+import pytest
+import torch
+
+SCRIPT = """
+    import sys, torch, otel_train
+    from torch import distributed, nn
+    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    distributed.init_process_group("gloo")
+    mesh, cpu = init_device_mesh("cpu", (2,)), torch.device("cpu")
+    ways = {
+        "ddp": nn.parallel.DistributedDataParallel,
+        "fsdp": lambda model: FullyShardedDataParallel(model, device_id=cpu),
+        "fsdp_original": lambda model: FullyShardedDataParallel(model, device_id=cpu, use_orig_params=True),
+        "fsdp2": lambda model: fully_shard(model, mesh=mesh),
+    }
+    def train(name, model, x):
+        with otel_train.init(run_name=name, run_id=name, peak_flops="1T"):
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(5):
+                model(x).sum().backward()
+                optimizer.step()
+    for name in sys.argv[1:]:
+        train(name, ways[name](nn.Sequential(nn.Linear(8, 8, bias=False))), torch.randn(4, 8, requires_grad=True))
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
+    parallelize_module(model, mesh, {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    train("tensor", model, torch.arange(5)[None])
+    distributed.destroy_process_group()
+"""
+
+
+def test_ranks_add_up_to_the_job(run_script, receiver):
+    # The second FSDP of PyTorch 2.4 needs a GPU.
+    ways = ["ddp", "fsdp", "fsdp_original", *(["fsdp2"] if torch.__version__ >= "2.6" else [])]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    run_script(SCRIPT, *ways, launcher=launcher, GLOO_SOCKET_IFNAME="lo", **receiver.variables)
+
+    def ranks(name):
+        return [receiver.telemetry.where("training.run.name", name).where("training.rank", rank) for rank in (0, 1)]
+
+    for way in ways:
+        for seen in ranks(way):
+            assert (seen.info["training.parameters"], seen.info["training.trainable_parameters"]) == (64, 64), way
+            assert (seen.value("training.flops"), seen.value("training.samples")) == (5 * 1536, 5 * 4), way
+            assert seen.value("training.mfu") == pytest.approx(seen.value("training.step.throughput") * 1536 / 1e12)
+    shared = ranks("tensor")
+    assert [sum(seen.value(f"training.{name}") for seen in shared) for name in ("tokens", "samples")] == [25, 5]
+    assert [(seen.info["training.parameters"], seen.value("training.flops")) for seen in shared] == [(200, None)] * 2
