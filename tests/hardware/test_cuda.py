@@ -195,7 +195,9 @@ def test_mfu_of_a_large_matmul_loop_is_within_3_percent_of_a_hand_measurement(tr
     peak = peak_flops(torch.cuda.get_device_name(), "bf16")
     declared = {} if peak else {"OTEL_TRAIN_PEAK_FLOPS": "100T"}
     seconds, seen = train(MATMUL, "timed(5); print(timed(500))", **declared)
-    assert seen.value("training.mfu") == approx(500 * 4 * 8192**3 / seconds / (peak or 100e12), rel=0.03)
+    by_hand = 500 * 4 * 8192**3 / seconds / (peak or 100e12)
+    print(f"MFU {seen.value('training.mfu'):.2%}, and {by_hand:.2%} by hand")
+    assert seen.value("training.mfu") == approx(by_hand, rel=0.03)
     assert sum(seen.phases.values()) == approx(seen.value("training.run.elapsed_time"))
 
 
@@ -250,13 +252,12 @@ def test_gpu_and_allocator_figures_are_this_devices(train):
         print(json.dumps([f"GPU-{card.uuid}", card.total_memory, *figures]))
     """
     (uuid, total, reserved, peak), seen = train(MATMUL, script)
-    print([(point.name, point.value, *list(point.attributes.values())[6:]) for point in seen.all_points[-70:]])
     assert (seen.value("training.memory.reserved"), seen.value("training.memory.peak")) == (reserved, peak)
     assert seen.by("hw.gpu.memory.limit", "hw.id") == {uuid: approx(total, rel=0.03)}
     assert reserved < seen.value("hw.gpu.memory.usage") < total
     assert 0.5 < seen.value("hw.gpu.utilization") <= 1
     assert 30 < seen.value("hw.power") < 2000
-    assert 2 < seen.value("hw.energy") / seen.value("hw.power") < 7
+    assert 3 < seen.value("hw.energy") / seen.value("hw.power") < 7
     assert 10 < seen.value("hw.temperature") < 100
     assert 2e8 < seen.by("training.gpu.clock", "training.gpu.clock.domain")["sm"] < 4e9
     assert seen.by("hw.status", "hw.state") == {"ok": 1, "degraded": 0, "failed": 0}
@@ -277,6 +278,25 @@ def test_a_fused_optimizer_that_counts_on_the_device_gives_the_step_of_a_resume(
     on_device, seen = train(LANGUAGE_MODEL, script)
     assert on_device
     assert seen.step_values("training.step.number") == [101, 102, 103]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs varlen_attn")
+def test_packed_documents_that_are_given_by_offsets_are_counted_each_by_itself(train):
+    script = """
+        from torch.nn.attention.varlen import varlen_attn
+        class Packed(nn.Linear):
+            def forward(self, x, offsets):
+                x = super().forward(x).view(8, 2, 32)
+                return varlen_attn(x, x, x, offsets, offsets, 8, 8)
+        packed, x = Packed(64, 64).cuda().bfloat16(), torch.randn(8, 64).cuda().bfloat16()
+        optimizer = torch.optim.SGD(packed.parameters())
+        for offsets in torch.tensor([[0, 3, 8], [0, 5, 8], [0, 1, 8]] * 4, dtype=torch.int32).cuda():
+            packed(x, offsets).sum().backward()
+            optimizer.step()
+        print(0)
+    """
+    _, seen = train(LANGUAGE_MODEL, script)
+    assert seen.value("training.flops") == 12 * 4 * 8 * 64 * 64 + 4 * 12 * 64 * (34 + 34 + 50)
 
 
 def test_cudnn_convolutions_and_recurrent_layers_are_counted_against_the_tf32_peak(train):

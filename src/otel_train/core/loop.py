@@ -124,13 +124,18 @@ class Loop:
 
     def micro_step(self, repeat: bool = False) -> None:
         """A backward pass has used what is waiting."""
-        self.training_begins()
+        calls, feeding = self.calls, self.feeding
+        if len(calls) == 1 == len(feeding) and feeding[0].training and calls[0][2].grad and calls[0][2].train_mode:
+            self._take(calls.pop())  # as in most steps: there is nothing to set apart
+        else:
+            self.training_begins()
         work, first = self.work, self._first
-        if self.feeding and not repeat:
+        if feeding and not repeat:
             self._use_batches(work)
         # A GAN's later backward passes start from another model, and bring no new samples.
         if first is not None and first.model == work.lead_model and not repeat:
-            work.input_rows = add(work.input_rows, UNKNOWN if first.rows is None else first.rows)
+            rows = UNKNOWN if first.rows is None else first.rows
+            work.input_rows = rows if work.input_rows is None else add(work.input_rows, rows)
         self._first = None
         self._micro_step += 1
         self.fetched = False
@@ -197,7 +202,8 @@ class Loop:
                         samples = batches.popleft()
             if not batches:
                 self.feeding.remove(data)
-            work.batch_samples = add(work.batch_samples, UNKNOWN if samples is None else samples)
+            size = UNKNOWN if samples is None else samples
+            work.batch_samples = size if work.batch_samples is None else add(work.batch_samples, size)
             work.fetched = work.fetched or self.fetched
             self._verdicts.trains_on(data)
 

@@ -17,6 +17,7 @@ from otel_train.hardware.nvml import Figure, Query
 POLL_SECONDS = 2.0
 HUNG_SECONDS = 5.0
 _STALE_SECONDS = 15.0
+_LAST_ROUND_SECONDS = 0.05
 _MAX_THREADS = 8
 
 
@@ -68,7 +69,10 @@ class GpuMonitor:
             self._start()
 
     def stop(self) -> None:
+        """After one more round, if that is quick, so that the energy is the whole run's."""
         self._stopped.set()
+        if self._gpus and self._poller is not None and self._poller.is_alive():
+            self._poller.join(_LAST_ROUND_SECONDS)
 
     def _start(self) -> None:
         self._threads += 1
@@ -76,21 +80,23 @@ class GpuMonitor:
         try:
             self._poller.start()
         except RuntimeError:  # no more threads, or the interpreter is exiting
-            self.stop()
+            self._stopped.set()
 
     def _poll(self) -> None:
         try:
             if self._gpus is None:
                 self._gpus = [_Gpu(*found) for found in nvml.find(self.uuids)]
             while self._gpus:
+                last_round = self._stopped.is_set()
                 for gpu, query in ((gpu, query) for gpu in self._gpus for query in nvml.QUERIES):
                     if self._poller is not threading.current_thread():
                         self._threads -= 1
                         return
                     if (gpu, query) not in self._asking:
                         self._ask(gpu, query)
-                if self._stopped.wait(POLL_SECONDS):
+                if last_round:
                     return
+                self._stopped.wait(POLL_SECONDS)
         except pynvml.NVMLError:
             return  # no driver, as on most laptops
         except Exception as error:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 TICK_SECONDS = 0.5
 _MAX_QUEUED = 20_000  # past this the training thread does the folding itself, so memory stays bounded
+_FACTS_AT_ONCE = 256  # so that their steps are sent while still in the cache
 _MAX_EARLY_RECORDS = 256
 _CONTEXT_TRIES = 64
 _SPAN_WAIT_SECONDS = 0.5
@@ -200,11 +201,12 @@ class Session:
 
     def _take_facts(self) -> None:
         queue = self._queue
-        self._run.take([queue.popleft() for _ in range(len(queue))])
-        if self.reporting is None:
-            del self._run.tally.records[:-_MAX_EARLY_RECORDS]
-        else:
-            self.reporting.send_records()
+        for left in range(len(queue), -1, -_FACTS_AT_ONCE):
+            self._run.take([queue.popleft() for _ in range(min(left, _FACTS_AT_ONCE))])
+            if self.reporting is None:
+                del self._run.tally.records[:-_MAX_EARLY_RECORDS]
+            else:
+                self.reporting.send_records()
 
     def _fold(self) -> None:
         with self._guarded() as free:

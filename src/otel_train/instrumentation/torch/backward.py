@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -18,6 +18,7 @@ from otel_train.instrumentation.torch.training import Training
 from otel_train.readings.tensors import read
 from otel_train.session import ThreadState, local, session
 
+_Seen: TypeAlias = tuple[Reading | None, int | None]
 _Tensor = torch.Tensor
 _running_graph_task = torch._C._current_graph_task_id
 
@@ -33,7 +34,7 @@ class BackwardProbe(Probe):
     def install(self) -> None:
         # `Tensor.backward` goes through this.
         original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
-        timer = training.timer
+        timer, audits = training.timer, training.supervisor.audits
 
         @dynamo.transparent
         @functools.wraps(original)
@@ -42,8 +43,14 @@ class BackwardProbe(Probe):
             if is_tracing() or not self.on or (training.in_backward and _running_graph_task() != -1):
                 return original(tensors, *args, **kwargs)
             thread = local.thread
-            seen = self._before(thread, tensors)
-            if seen is None:
+            seen: _Seen | None = None
+            # The usual case on a CPU, inline: each further call costs microseconds on cold caches.
+            if type(tensors) is _Tensor and tensors.is_cpu and not (thread.inside or training.scaling or audits):
+                try:  # noqa: SIM105
+                    seen = float(tensors.item()), None
+                except (RuntimeError, TypeError):
+                    pass
+            if seen is None and (seen := self._before(thread, tensors)) is None:
                 return original(tensors, *args, **kwargs)
             if timer.on:
                 timer.mark("backward")
@@ -63,7 +70,7 @@ class BackwardProbe(Probe):
         self.replace(torch.autograd, "backward", backward)
 
     @dynamo.hidden
-    def _before(self, thread: ThreadState, tensors: Any) -> tuple[Reading | None, int | None] | None:
+    def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:
         """The loss, and what a check of its graph found. None for a pass that is no part of training."""
         try:
             if thread.inside and not leave_model_call(thread):

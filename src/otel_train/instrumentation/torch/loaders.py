@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -43,12 +44,20 @@ class _Feed:
         self.thread = thread
         batched = loader is not None and loader.batch_sampler is not None
         streamed = batched and isinstance(loader.dataset, IterableDataset)
-        # The sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
-        self.sizes: deque[int | None] | None = deque(maxlen=_MAX_AHEAD) if batched and not streamed else None
+        self.foreseen = _sizes_of(loader.batch_sampler) if batched and data.length else None
+        # Another sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
+        self.drawn: deque[int | None] | None = None
+        if batched and not streamed and self.foreseen is None:
+            self.drawn = deque(maxlen=_MAX_AHEAD)
         self.streamed_size: int | None = loader.batch_size if streamed else None
         self.stacked = streamed and loader.collate_fn is default_collate
 
-    def size_of_streamed(self, batch: Any) -> int | None:
+    def size_of(self, batch: Any) -> int | None:
+        if self.foreseen is not None:
+            return next(self.foreseen, None)
+        return self.drawn.popleft() if self.drawn else self._size_of_streamed(batch)
+
+    def _size_of_streamed(self, batch: Any) -> int | None:
         """A stream's last batch may be short, and only the batch itself can tell."""
         if self.streamed_size is None:
             return None
@@ -68,17 +77,14 @@ class LoaderProbe(Probe):
     def __init__(self, timer: PhaseTimer) -> None:
         super().__init__()
         self._timer = timer
+        self._watching_draws = False
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
         self._numbers = itertools.count()
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        iterate, advance, draw = (
-            DataLoader.__iter__,
-            _BaseDataLoaderIter.__next__,
-            _BaseDataLoaderIter._next_index,
-        )
+        iterate, advance = DataLoader.__iter__, _BaseDataLoaderIter.__next__
         feeds, opening, timer, is_tracing = self._feeds, self._opening, self._timer, dynamo.is_tracing
 
         @dynamo.transparent
@@ -115,31 +121,40 @@ class LoaderProbe(Probe):
                 if timer.on:
                     timer.mark("other")
             feed = feeds.get(id(iterator))
-            if feed is not None and feed.sizes and not thread.attention:
-                thread.append((facts.FETCH, feed.data, start, perf_counter(), feed.sizes.popleft()))
+            if feed is not None and feed.foreseen and not thread.attention:
+                thread.append((facts.FETCH, feed.data, start, perf_counter(), next(feed.foreseen, None)))
             else:
                 self._fetched(thread, iterator, batch, start, perf_counter())
             return batch
+
+        self.replace(DataLoader, "__iter__", __iter__)
+        self.replace(_BaseDataLoaderIter, "__next__", __next__)
+
+    def _watch_draws(self) -> None:
+        """Only once some loader needs it, since it costs every batch of every loader."""
+        draw, feeds, opening = _BaseDataLoaderIter._next_index, self._feeds, self._opening
 
         @dynamo.transparent
         @functools.wraps(draw)
         def _next_index(iterator: Any) -> Any:
             indices = draw(iterator)
-            if not is_tracing():
+            if not dynamo.is_tracing():
                 feed = opening.feed or feeds.get(id(iterator))
-                if feed is not None and feed.sizes is not None and self.on:
-                    feed.sizes.append(len(indices) if type(indices) is list else _length(indices))
+                if feed is not None and feed.drawn is not None and self.on:
+                    feed.drawn.append(len(indices) if type(indices) is list else _length(indices))
             return indices
 
-        self.replace(DataLoader, "__iter__", __iter__)
-        self.replace(_BaseDataLoaderIter, "__next__", __next__)
+        self._watching_draws = True
         self.replace(_BaseDataLoaderIter, "_next_index", _next_index)
 
     @dynamo.hidden
     def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
         try:
             number = self._loaders.setdefault(loader, next(self._numbers))
-            return _Feed(facts.Pass(number, perf_counter(), _batches_in(loader)), thread, loader)
+            feed = _Feed(facts.Pass(number, perf_counter(), _batches_in(loader)), thread, loader)
+            if feed.drawn is not None and not self._watching_draws:
+                self._watch_draws()
+            return feed
         except Exception as error:
             self.fail(error)
             return None
@@ -165,8 +180,7 @@ class LoaderProbe(Probe):
                 feed = _Feed(facts.Pass(next(self._numbers), start), thread)
                 self._follow(iterator, feed)
                 feed.data.waited = 0.0
-            size = feed.sizes.popleft() if feed.sizes else feed.size_of_streamed(batch)
-            thread.append((facts.FETCH, feed.data, start, end, size))
+            thread.append((facts.FETCH, feed.data, start, end, feed.size_of(batch)))
             if thread.attention:
                 session.attend(thread)
         except Exception as error:
@@ -177,6 +191,13 @@ class LoaderProbe(Probe):
         if (feed := self._feeds.pop(key, None)) is not None:
             end = perf_counter() if exhausted else start
             feed.thread.append((facts.PASS_END, feed.data, start, end, exhausted))
+
+
+def _sizes_of(batches: Any) -> Iterator[int] | None:
+    if type(batches) is not torch_data.BatchSampler:
+        return None
+    full, rest = divmod(_length(batches.sampler) or 0, batches.batch_size)
+    return itertools.chain(itertools.repeat(batches.batch_size, full), [rest] if rest else ())
 
 
 def _batches_in(loader: Any) -> int | None:

@@ -108,16 +108,14 @@ class OptimizerProbe(Probe):
             thread = local.thread
             if thread.attention or known.run != session.active_run:
                 self._attend(thread, known, optimizer)
-            rates = []
-            for group in optimizer.param_groups:
-                rate = group.get("lr")
-                rates.append(rate if type(rate) is float else read(rate))
-                if len(rates) == MAX_GROUPS:
-                    break
+            groups = optimizer.param_groups
+            # One rate that has not changed is the usual case, and needs no new list.
+            if len(groups) != 1 or groups[0].get("lr") is not known.rates[0] or len(known.rates) != 1:
+                known.rates = [read(group.get("lr")) for group in groups[:MAX_GROUPS]] or [None]
             if known.places:
                 training.timer.updated(thread, known.places, training.updates_in_step)
             began = start or known.update_began or end
-            thread.append((facts.UPDATE, began, end, known.described, len(training.optimizers), rates))
+            thread.append((facts.UPDATE, began, end, known.described, len(training.optimizers), known.rates))
             training.scaled_losses = 0
             thread.steps += 1
             supervisor = training.supervisor

@@ -35,7 +35,7 @@ class ScalerProbe(Probe):
             self._watch(module.ShardedGradScaler, "scale", self._scaled)
 
     def fail(self, error: Exception) -> None:
-        self._training.scaled_unseen = True
+        self._training.scaling = self._training.scaled_unseen = True
         super().fail(error)
 
     def _watch(self, kind: Any, name: str, after: Callable[[Any, Any, float], None]) -> None:
@@ -59,6 +59,7 @@ class ScalerProbe(Probe):
     def _scaled(self, scaler: Any, outputs: Any, start: float) -> None:
         try:
             training = self._training
+            training.scaling = True
             # In half precision the product can overflow where the loss itself is fine.
             may_overflow = getattr(outputs, "dtype", None) == torch.float16 and outputs.dim() > 0
             training.loss_scale = UNKNOWN if may_overflow else read(scaler._scale) or UNKNOWN

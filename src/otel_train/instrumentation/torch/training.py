@@ -25,6 +25,7 @@ class Known:
         self.update_began = 0.0
         self.created = 0.0  # where we saw it being made
         self.places: list[torch.device] = []  # its accelerators
+        self.rates: list[Reading | None] = [None]
         self.restored_steps: list[Reading | None] = []
         self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
         self.run = 0  # the last run in which it made an update
@@ -40,6 +41,7 @@ class Training:
         self.repeating = False  # an optimizer is evaluating its closure again
         self.in_backward = False
         self.updated_in_backward: Known | None = None
+        self.scaling = False  # a gradient scaler is in use
         self.loss_scale: Reading | None = None
         self.scaled_losses = 0  # that have not reached `backward` yet
         self.scaled_unseen = False  # the loss may be scaled, and we can't tell by how much

@@ -7,7 +7,7 @@ import torch
 _HIDDEN_BELOW = -1e3  # in an additive mask
 
 
-def could_separate(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> bool:
+def could_separate(query: torch.Tensor, key: torch.Tensor, _: torch.Tensor, mask: torch.Tensor) -> bool:
     length = query.shape[-2]
     return length > 1 and key.shape[-2] == length and tuple(mask.shape[-2:]) == (length, length) and mask.numel() > 0
 
@@ -32,3 +32,8 @@ def pairs_kept_apart(mask: torch.Tensor) -> torch.Tensor:
     packed = (first_seen == starts).all(-1) & visible(0).all(-1)
     # Each position is apart from all before its document, and they from it.
     return (2 * starts.sum(-1) * packed).sum()
+
+
+def pairs_between(query_offsets: torch.Tensor, key_offsets: torch.Tensor, all_pairs: int) -> torch.Tensor:
+    """The same for documents that are given by where each begins."""
+    return all_pairs - (query_offsets.diff().long() * key_offsets.diff()).sum()

@@ -37,9 +37,9 @@ def _grouped_product(args: tuple[Any, ...], _: Any) -> Cost:
     return Cost(forward, forward * (left.requires_grad + right.requires_grad))
 
 
-def _attention(args: tuple[Any, ...], _: Any) -> Cost:
+def _attention(args: tuple[Any, ...], _: Any, positions: int = -2) -> Cost:
     query, key, value = args[:3]
-    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+    pairs = math.prod(query.shape[:-1]) * key.shape[positions]
     scores, mixing = 2 * pairs * query.shape[-1], 2 * pairs * value.shape[-1]
     score_gradients = query.requires_grad + key.requires_grad
     backward = scores * score_gradients + mixing * (bool(score_gradients) + value.requires_grad)
@@ -65,6 +65,7 @@ def _cudnn_recurrent(args: tuple[Any, ...], _: Any) -> Cost:
 
 
 ATTENTION = "scaled_dot_product_attention"
+PACKED_ATTENTION = "_varlen_attn"  # of shape (positions, heads, size), with the documents' offsets
 
 FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot"], lambda args, _: _product(args[0], args[1])),
@@ -83,6 +84,7 @@ FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
         ],
         _attention,
     ),
+    PACKED_ATTENTION: lambda args, _: _attention(args, None, positions=0),
     "mkldnn_rnn_layer": lambda args, _: _recurrent(args[0], list(args[1:3]), 1, 2),
     "_cudnn_rnn": _cudnn_recurrent,
 }

@@ -51,8 +51,8 @@ def prepare(chosen: Callable[[str], bool]) -> bool:
     _keys.append(key)
     everything = _dispatcher._dispatch_library("IMPL", "_", _KEY_NAME)
     everything.fallback_fallthrough()
-    aten = torch.library.Library("aten", "IMPL", _KEY_NAME)
-    _libraries.extend([everything, aten])
+    libraries = {name: torch.library.Library(name, "IMPL", _KEY_NAME) for name in ("aten", "torch_attn")}
+    _libraries.extend([everything, *libraries.values()])
     # Higher-order operators are dispatched in Python, from tables of their own.
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for higher_order in torch._ops._higher_order_ops.values():
@@ -61,9 +61,9 @@ def prepare(chosen: Callable[[str], bool]) -> bool:
         library, _, overloaded = full_name.partition("::")
         name, _, overload = overloaded.partition(".")
         # A composite operator is seen through its parts. Attention's parts would not show its mask.
-        if library == "aten" and chosen(name) and (name == ATTENTION or not _is_composite(full_name)):
-            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
-            aten.impl(overloaded, functools.partial(_kernel, name, operator))
+        if library in libraries and chosen(name) and (name == ATTENTION or not _is_composite(full_name)):
+            operator = getattr(getattr(getattr(torch.ops, library), name), overload or "default")
+            libraries[library].impl(overloaded, functools.partial(_kernel, name, operator))
     switch(False)  # so that any failure of the switch shows here, and not in the middle of a call
     return True
 

@@ -16,7 +16,7 @@ FIRST_SECONDS = 0.45
 SHARE_OF_RUN = 0.0045
 _NO_GRAD_SHARE = 0.25  # evaluation and generation must not use up what training needs
 _FIRST_CHECKED_UPDATES = 3
-_MAX_UPDATES_BETWEEN_CHECKS = 500
+_MAX_UPDATES_BETWEEN_CHECKS = 2000
 
 
 class Supervisor:

@@ -16,7 +16,13 @@ from otel_train.instrumentation.torch.devices import compute_type
 from otel_train.instrumentation.torch.flops import documents, interceptions, operators
 from otel_train.instrumentation.torch.flops.audit import Audit
 from otel_train.instrumentation.torch.flops.count import Count
-from otel_train.instrumentation.torch.flops.formulas import ATTENTION, FORMULAS, LAYER_FORMULAS, MATRIX_OPERATOR
+from otel_train.instrumentation.torch.flops.formulas import (
+    ATTENTION,
+    FORMULAS,
+    LAYER_FORMULAS,
+    MATRIX_OPERATOR,
+    PACKED_ATTENTION,
+)
 from otel_train.instrumentation.torch.flops.supervisor import Supervisor
 from otel_train.instrumentation.torch.inputs import named_tensors
 from otel_train.instrumentation.torch.token_paths import TOKEN_OPERATORS, TokenPaths
@@ -132,10 +138,13 @@ class OperatorWatch:
         count.forward[compute_type(output.dtype, output.device, by_cudnn="conv" in name or "rnn" in name)] += forward
         count.backward += backward
         self._cover(first_node, backward > 0)
-        mask = args[3] if name == ATTENTION and len(args) > 3 else None
-        if mask is not None and documents.could_separate(mask, *args[:2]):
-            flops = backward + forward * self._counts_forward
-            count.masked_out.append((flops / math.prod(mask.shape), self._kept_apart(mask)))
+        flops = backward + forward * self._counts_forward
+        if name == PACKED_ATTENTION:
+            pairs = len(args[0]) * len(args[1])
+            apart = read(documents.pairs_between(args[3], args[4], pairs)) if args[4] is not None else None
+            count.masked_out.append((flops / (pairs or 1), UNKNOWN if apart is None else apart))
+        elif name == ATTENTION and len(args) > 3 and args[3] is not None and documents.could_separate(*args[:4]):
+            count.masked_out.append((flops / math.prod(args[3].shape), self._kept_apart(args[3])))
 
     def _kept_apart(self, mask: torch.Tensor) -> Reading:
         key = mask.data_ptr(), mask.shape, mask.stride()
