@@ -141,6 +141,26 @@ def test_weights_and_random_state_are_the_same_to_the_bit(run_script, receiver):
     assert receiver.telemetry.value("training.flops") == 20 * (LAYERS + ATTENTION * 16 * 16)
 
 
+def test_loader_workers_can_be_forked_while_readings_are_on_their_way(run_script, receiver):
+    script = LANGUAGE_MODEL + textwrap.dedent("""
+        import gc
+        transform = nn.Linear(1, 1)
+        def collate(rows):
+            transform(torch.ones(1, 1))
+            gc.collect()
+            return torch.stack(rows)
+        loader = torch.utils.data.DataLoader(ids.cpu(), 2, num_workers=2, collate_fn=collate)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(6):
+            for batch in loader:
+                model(batch.cuda()).square().mean().backward()
+                torch.cuda._sleep(10**8)
+                optimizer.step()
+    """)
+    assert "CUDA" not in run_script(script, **receiver.variables).stderr
+    assert receiver.telemetry.value("training.steps") == 12
+
+
 def test_a_graph_capture_is_undisturbed_and_its_replays_can_be_marked(train):
     script = """
         import copy, otel_train

@@ -1,5 +1,6 @@
 """Expected values are counted by hand: two FLOPs for each multiply-add."""
 
+import gc
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from support.training import COMPILED_LAYERS_ARE_COUNTED, learn
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from otel_train.hardware import peaks
@@ -223,6 +225,32 @@ def test_a_mixture_of_experts_counts_only_those_in_use(finish, experts):
     assert finish().value("training.flops") / 12 == pytest.approx(506_880, abs=64)  # the rotary angles are a product
 
 
+@pytest.mark.parametrize("prepare", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_the_scripts_own_dispatch_mode_meets_no_operator_of_ours(finish, instrumented, prepare):
+    class Record(TorchDispatchMode):
+        ignore_compile_internals = classmethod(lambda _: True)
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            met.append(operator)
+            return operator(*args, **(kwargs or {}))
+
+    attend = prepare(lambda x, mask: functional.scaled_dot_product_attention(x, x, x, mask) @ x.mT)
+
+    def recorded(x):
+        with Record():
+            return attend(x, mask)
+
+    mask, batches = mask_of(3, 5), [torch.randn(1, 2, 8, 4, requires_grad=True)] * 3
+    met = []
+    train(Around(recorded), batches)
+    assert finish().value("training.flops")
+    instrumented.uninstrument()
+    torch.compiler.reset()
+    with_us, met = met, []
+    train(Around(recorded), batches)
+    assert with_us == met
+
+
 def test_a_stray_call_costs_only_its_own_step(finish):
     model = linear()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -232,6 +260,14 @@ def test_a_stray_call_costs_only_its_own_step(finish):
     seen = finish()
     assert seen.value("training.flops") is None
     assert seen.value("training.flop.throughput") == pytest.approx(seen.value("training.step.throughput") * 1024)
+
+
+def test_a_call_before_there_is_an_optimizer_adds_nothing(finish):
+    gc.collect()  # other tests' optimizers
+    model = linear()
+    model(torch.randn(1, 8))
+    train(model, [torch.randn(4, 8)] * 5)
+    assert finish().value("training.flops") == 5 * 1024
 
 
 def test_parameters_are_counted_once_and_the_trainable_ones_too(finish):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -20,8 +20,11 @@ def record(device: torch.device) -> Any:
     return event
 
 
-class _StepEnd(DeviceTimes):
+class _StepEnd:
+    """The core gets only its `times`: other threads and forked children must never free an event."""
+
     def __init__(self, device: torch.device, previous: _StepEnd | None, marks: Marks | None) -> None:
+        self.times = DeviceTimes()
         self.device = device
         self.event = record(device)
         self._queued = self._reached = perf_counter()
@@ -33,12 +36,12 @@ class _StepEnd(DeviceTimes):
             if previous is not None and (interval := _seconds(previous.event, self.event)) >= 0:
                 # The device got here after the host had, and before now.
                 self._reached = min(max(previous._reached + interval, self._queued), perf_counter())
-                self.value, self.lag = interval, self._reached - self._queued
+                self.times.value, self.times.lag = interval, self._reached - self._queued
                 if marks is not None:
-                    self.phases = _phases([("other", previous.event), *marks], self.event)
+                    self.times.phases = _phases([("other", previous.event), *marks], self.event)
         except RuntimeError:  # an event on another stream is still waiting
             pass
-        self.ready = True
+        self.times.ready = True
 
 
 class DeviceClock:
@@ -52,7 +55,7 @@ class DeviceClock:
         same_device = previous is not None and previous.device == device
         latest = self._latest = _StepEnd(device, previous if same_device else None, marks)
         tensors.in_flight.append(latest)
-        return latest
+        return latest.times
 
 
 def _seconds(start: Any, end: Any) -> float:
@@ -60,9 +63,9 @@ def _seconds(start: Any, end: Any) -> float:
 
 
 def _phases(marks: Marks, end: Any) -> dict[str, float] | None:
-    phases: Counter[str] = Counter()
+    phases: defaultdict[str, float] = defaultdict(float)
     for (phase, event), following in zip(marks, [*(event for _, event in marks[1:]), end], strict=True):
         if (seconds := _seconds(event, following)) < 0:  # they were on different streams
             return None
-        phases[phase] += seconds  # type: ignore[assignment]
+        phases[phase] += seconds
     return dict(phases)

@@ -7,6 +7,7 @@ Only the training thread asks about those events: a query from another thread wo
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections import deque
 from typing import Any, Protocol
@@ -37,6 +38,18 @@ class _Copied(Later):
 
 
 in_flight: deque[Awaited] = deque()
+_inherited: list[Awaited] = []
+
+
+def _after_fork() -> None:
+    """CUDA can't be used in a forked child, not even to free the parent's events."""
+    _inherited.extend(in_flight)
+    in_flight.clear()
+    latest_device.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def is_plain(tensor: Any) -> bool:

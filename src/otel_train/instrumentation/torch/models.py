@@ -192,6 +192,8 @@ class ModelProbe(Probe):
         if (reason := self._why_unwatchable(call)) is not None:
             if call.flops is None:
                 call.why_no_flops, shape.settled = reason, not tensor_readings.capturing()
+                if not self._training.optimizers:  # a look at the model before training adds nothing to step 1
+                    call.flops = 0.0
         elif info.book.wants_count(shape):
             named = enumerate(zip(shape.names, tensors, strict=True))
             tokens = TokenPaths({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})

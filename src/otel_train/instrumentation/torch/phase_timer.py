@@ -33,7 +33,7 @@ class PhaseTimer:
         if local.thread is not session.owner:
             return
         try:
-            if len(self._marks) < _MAX_MARKS and not tensors.capturing():
+            if len(self._marks) < _MAX_MARKS and torch.cuda.is_initialized() and not tensors.capturing():
                 self._marks.append((phase, device_clock.record(self._device)))
                 return
         except RuntimeError:  # the device has failed, and the script will hear of it from its own next call

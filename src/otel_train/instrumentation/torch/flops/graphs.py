@@ -6,6 +6,7 @@ for eager operators serve here too. The script's own code is never run again.
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -100,7 +101,7 @@ class Graph:
         name = (target if isinstance(target, str) else getattr(target, "__name__", "")).partition(".")[0]
         attributes = [_attribute(module, each.target) for each in node.all_input_nodes if each.op == "get_attr"]
         subgraphs = [each for each in attributes if isinstance(each, torch.fx.GraphModule)]
-        foreign = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and "aten." not in str(target)
+        foreign = _is_foreign(target)
         if name == "flex_attention" and tree_leaves(node.args[8:]):
             self.unknown = "the compiled model has a flex_attention mask that depends on the data"
         elif _BY_FORMULA.search(name) and name in FORMULAS and (not foreign or "grouped_mm" in name):
@@ -113,8 +114,8 @@ class Graph:
                 custom = name == "autograd_function_apply"
                 self.unknown = CUSTOM_FUNCTION if custom else f"the compiled model does matrix work inside {name}"
         elif foreign:
-            if MATRIX_NAME.search(str(target)):
-                self.unknown = f"the cost of {target} is unknown"
+            if MATRIX_NAME.search(name) or _MAY_BE_MATRIX_WORK.search(name):
+                self.unknown = f"the cost of {name} is unknown"
         elif _MAY_BE_MATRIX_WORK.search(name):
             self._add(node, name, getattr(torch.Tensor, target) if isinstance(target, str) else target)
 
@@ -160,13 +161,7 @@ class _Trial:
 
     def run(self) -> Count:
         node = self._node
-        # The script's own hooks, those of an activation checkpoint say, must not meet these tensors.
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(node.grad),
-            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-            torch._C.DisableTorchFunction(),
-        ):
+        with torch.inference_mode(False), torch.set_grad_enabled(node.grad), operators.unseen_by_the_script():
             args, kwargs = self._made(node.args), {key: self._made(each) for key, each in node.kwargs}
             if node.target is None:
                 self.observe(node.name, args, None, 0)
@@ -197,6 +192,13 @@ class _Trial:
         if isinstance(value, _Size):
             return int(value.expression.subs(self._sizes))
         return tuple(map(self._made, value)) if isinstance(value, tuple) else value
+
+
+def _is_foreign(target: Any) -> bool:
+    """Another library's operator, or a function of the script's that Dynamo was told to leave whole."""
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return not str(target).startswith("aten.")
+    return inspect.isfunction(target) and not target.__module__.startswith("torch.")
 
 
 def _attribute(module: torch.nn.Module, path: Any) -> Any:

@@ -7,13 +7,15 @@ PyTorch leaves spare. Every other operator falls through that key, and it is off
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, Protocol
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.flops.formulas import ATTENTION
@@ -71,6 +73,17 @@ def prepare(chosen: Callable[[str], bool]) -> bool:
 @dynamo.transparent
 def switch(on: bool) -> None:
     _dispatcher._dispatch_tls_set_dispatch_key_included(_keys[0], on)
+
+
+@contextlib.contextmanager
+def unseen_by_the_script() -> Iterator[None]:
+    """For operators of our own. An activation checkpoint that met them would expect them again in its second run."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+    ):
+        yield
 
 
 def _is_composite(full_name: str) -> bool:

@@ -141,16 +141,15 @@ class OperatorWatch:
         flops = backward + forward * self._counts_forward
         if name == PACKED_ATTENTION:
             pairs = len(args[0]) * len(args[1])
-            apart = read(documents.pairs_between(args[3], args[4], pairs)) if args[4] is not None else None
-            count.masked_out.append((flops / (pairs or 1), UNKNOWN if apart is None else apart))
+            apart = UNKNOWN if args[4] is None else _read(documents.pairs_between, args[3], args[4], pairs)
+            count.masked_out.append((flops / (pairs or 1), apart))
         elif name == ATTENTION and len(args) > 3 and args[3] is not None and documents.could_separate(*args[:4]):
             count.masked_out.append((flops / math.prod(args[3].shape), self._kept_apart(args[3])))
 
     def _kept_apart(self, mask: torch.Tensor) -> Reading:
         key = mask.data_ptr(), mask.shape, mask.stride()
         if key not in self._masks:  # layers mostly share one. Only the latest is kept alive
-            pairs = read(documents.pairs_kept_apart(mask))
-            self._masks = {key: (mask, UNKNOWN if pairs is None else pairs)}
+            self._masks = {key: (mask, _read(documents.pairs_kept_apart, mask))}
         return self._masks[key][1]
 
     def _cover(self, first_node: int, expected: bool) -> None:
@@ -160,6 +159,12 @@ class OperatorWatch:
     def _inside_custom_function(self) -> bool:
         # Only there, or under inference mode, is forward-mode differentiation off too.
         return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or self.checkpoints)
+
+
+def _read(compute: Callable[..., torch.Tensor], *args: Any) -> Reading:
+    with operators.unseen_by_the_script():
+        reading = read(compute(*args))
+    return UNKNOWN if reading is None else reading
 
 
 @dynamo.transparent
