@@ -45,8 +45,9 @@ def spread(values: list[float], digits: int) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7, help="fresh sets of processes")
-    parser.add_argument("--turns", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=50, help="steps in one turn")
+    # Longer turns let the machine's speed drift. Shorter ones cost a span each: the wait makes a slow step.
+    parser.add_argument("--turns", type=int, default=50)
+    parser.add_argument("--steps", type=int, default=200, help="steps in one turn")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with sink.endpoint() as url:

@@ -52,7 +52,7 @@ NONFINITE_STEPS = _metric("training.nonfinite_steps", "counter", "{step}", "maxi
     "Steps whose loss was NaN or infinite.")
 STEP_DURATION = _metric("training.step.duration", "histogram", "s", "sum",
     "From one step's end to the next one's, less evaluation and checkpoints. "
-    "After 1,000 steps, a uniform sample of about 20 steps a second at most.")
+    "After 1,000 steps, a uniform sample of about 5 steps a second at most.")
 EPOCH_DURATION = _metric("training.epoch.duration", "histogram", "s", "sum", "Length of an epoch.")
 CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", "sum",
     "Length of a checkpoint that succeeded, by training.checkpoint.operation.")

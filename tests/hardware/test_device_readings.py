@@ -1,9 +1,15 @@
-"""Losses on an accelerator. Without one, meta tensors stand in: any attempt to wait for their value raises."""
+"""Readings from an accelerator, with stand-ins for its events and tensors. Waiting for a meta tensor raises."""
 
+from types import SimpleNamespace
+
+import pytest
 import torch
+from support.training import model_and_optimizer, step
 
 import otel_train
-from otel_train.readings import tensors
+from otel_train.core import facts
+from otel_train.instrumentation.torch import TorchInstrumentor, devices
+from otel_train.readings import device_clock, device_steps, tensors
 
 
 class Event:
@@ -40,3 +46,44 @@ def test_a_device_that_cannot_be_read_freely_gives_no_loss(finish):
     otel_train.traced_step(lambda: torch.empty((), device="meta"))()
     seen = finish()
     assert (seen.value("training.steps"), seen.value("training.loss")) == (1, None)
+
+
+def test_steps_and_phases_are_timed_by_the_devices_events(finish, monkeypatch, request):
+    clock = SimpleNamespace(milliseconds=0)
+
+    class TimedEvent(Event):
+        done = True
+
+        def __init__(self, _):
+            self.at = clock.milliseconds
+
+        def elapsed_time(self, later):
+            return later.at - self.at
+
+    def work(milliseconds):
+        clock.milliseconds += milliseconds
+
+    monkeypatch.setattr(device_clock, "record", TimedEvent)
+    monkeypatch.setattr(device_steps, "allocator_memory", lambda _: facts.Memory(1, 3, 2))
+    monkeypatch.setattr(devices, "accelerators_among", lambda _: [torch.device("cuda", 0)])
+    monkeypatch.setattr(devices, "describe", lambda _: facts.Devices("NVIDIA L4", accelerated=True))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    TorchInstrumentor().instrument()
+    request.addfinalizer(TorchInstrumentor().uninstrument)
+    model, optimizer = model_and_optimizer()
+    model.register_forward_hook(lambda *_: work(30))
+    model[0].weight.register_hook(lambda _: work(60))
+    optimizer.register_step_pre_hook(lambda *_: work(10))
+    for _ in range(12):
+        step(model, optimizer)
+    seen = finish()
+    assert seen.value("training.step.throughput") == pytest.approx(10)
+    timed = seen.spans("training.step")[1]
+    assert [timed[f"training.step.time.{phase}"] for phase in ("forward", "backward", "optimizer")] == [
+        0.03,
+        0.06,
+        0.01,
+    ]
+    assert [seen.value(f"training.memory.{name}") for name in ("allocated", "reserved", "peak")] == [1, 3, 2]
+    assert sum(seen.phases.values()) == pytest.approx(seen.value("training.run.elapsed_time"))

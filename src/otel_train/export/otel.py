@@ -33,7 +33,7 @@ from otel_train.process.identity import Identity
 from otel_train.version import __version__
 
 ALL_DURATIONS_UP_TO_STEP = 1000
-DURATIONS_PER_SECOND = 20.0
+DURATIONS_PER_SECOND = 5.0
 _MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
 
 
