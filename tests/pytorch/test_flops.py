@@ -1,6 +1,5 @@
 """Expected values are counted by hand: two FLOPs for each multiply-add."""
 
-import gc
 import random
 
 import pytest
@@ -262,12 +261,25 @@ def test_a_stray_call_costs_only_its_own_step(finish):
     assert seen.value("training.flop.throughput") == pytest.approx(seen.value("training.step.throughput") * 1024)
 
 
-def test_a_call_before_there_is_an_optimizer_adds_nothing(finish):
-    gc.collect()  # other tests' optimizers
-    model = linear()
-    model(torch.randn(1, 8))
-    train(model, [torch.randn(4, 8)] * 5)
-    assert finish().value("training.flops") == 5 * 1024
+def test_a_call_before_there_is_an_optimizer_adds_nothing(run_script, receiver):
+    script = """
+        import torch
+        model = torch.nn.Linear(8, 8)
+        model(torch.randn(1, 8))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(5):
+            model(torch.randn(4, 8)).sum().backward()
+            optimizer.step()
+    """
+    run_script(script, **receiver.variables)
+    assert receiver.telemetry.value("training.flops") == 5 * 1024
+
+
+def test_compiled_parts_with_no_matrix_work_change_nothing(finish):
+    activation = compiled(lambda y: y.tanh())
+    model = Around(lambda x, layer: activation(layer(x)), linear())
+    train(model, [torch.randn(4, 8)] * 8, loss=compiled(lambda y: y.square().sum()))
+    assert finish().value("training.flops") == 8 * 1024
 
 
 def test_parameters_are_counted_once_and_the_trainable_ones_too(finish):

@@ -170,7 +170,8 @@ def test_a_bar_around_one_epoch_is_no_total_and_the_time_left_in_the_epoch_is_gi
             if train.steps == stop:
                 figures = live()
     assert figures.planned_steps is None
-    assert 4 <= figures.epoch_remaining_time * figures.overall.steps <= 5.001
+    left = 10 - figures.steps % 10
+    assert left - 1.001 <= figures.epoch_remaining_time * figures.overall.steps <= left + 0.001
     assert planned(finish()) == (None, None)
 
 

@@ -1,4 +1,4 @@
-"""Graphs of `torch.compile`: each with matrix work is wrapped, outside what was compiled, to report when it runs."""
+"""Graphs of `torch.compile`: each is wrapped, outside what was compiled, to report when it runs."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class CompiledProbe(Probe):
             began = perf_counter()
             compiled = _Compiled(graph, self._training)
             self._training.supervisor.charge(perf_counter() - began)
-            return compiled if compiled.graph.has_matrix_work else None
+            return compiled
         except Exception as error:
             self.fail(error)
             return None
@@ -88,8 +88,14 @@ class CompiledProbe(Probe):
             watch, thread = watching.observer, local.thread
             # With neither gradients nor weights it is no model: an optimizer's own products, say.
             is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
-            if not self.on or (watch is None and (thread.inside or training.in_backward or not is_model)):
+            if not self.on or (watch is None and (thread.inside or training.in_backward)):
                 return function(*args, **kwargs)
+            if watch is None and not is_model:
+                first_node = operators.next_node()
+                result = function(*args, **kwargs)
+                if training.supervisor.audits:
+                    self._pass_over(thread, first_node)
+                return result
             if watch is None and training.timer.on:
                 training.timer.mark("forward")
             first_node, start = operators.next_node(), perf_counter()
@@ -98,6 +104,12 @@ class CompiledProbe(Probe):
             return result
 
         return run_graph
+
+    @dynamo.hidden
+    def _pass_over(self, thread: ThreadState, first_node: int) -> None:
+        """A compiled loss, say, leaves the same kind of autograd node as a compiled model."""
+        if (audit := self._training.supervisor.audits.get(thread)) is not None:
+            audit.cover(first_node, expected=False)
 
     @dynamo.hidden
     def _ran(

@@ -70,10 +70,6 @@ class Graph:
         self._read(module)
         self.grad = any(node.grad for node in self._nodes)
 
-    @property
-    def has_matrix_work(self) -> bool:
-        return bool(self._nodes or self.unknown)
-
     def sizes(self, args: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple(int(args[at] if dim is None else args[at].shape[dim]) for at, dim in self._symbols.values())
 
