@@ -132,7 +132,6 @@ class Pass:
         self.training: bool | None = None  # None until its batches show what they are for
         self.learning = False  # a model was called on it as in training
         self.waited = 0.0
-        self.early_fetches = 0  # before it was known to be for training
         self.fetched_at = start
         self.since: float | None = start  # start of its activity that is not booked yet
         self.batches: deque[int | None] = deque(maxlen=1024)

@@ -57,7 +57,6 @@ class Loop:
             if data.since is None or made_earlier:
                 data.since, data.waited = start, 0.0
             data.waited += end - start
-            data.early_fetches += 1
             data.fetched_at = end
         data.fetches += 1
         data.batches.append(samples)
@@ -274,6 +273,6 @@ def _left_behind(data: Pass, latest: Pass | None) -> bool:
     """Whether the script has moved on from a pass: it is over, or one batch of it was only looked at."""
     if data.end is not None:
         return True
-    if latest is None or data.training is not None or data.early_fetches > 1:
+    if latest is None or data.training is not None or data.fetches > 1:
         return False
     return latest.follows(data) or (latest.since or 0.0) - data.fetched_at > _FORGOTTEN_SECONDS

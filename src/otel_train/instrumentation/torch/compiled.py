@@ -18,7 +18,7 @@ from otel_train.instrumentation.torch.flops import operators
 from otel_train.instrumentation.torch.flops.book import Book, Entry
 from otel_train.instrumentation.torch.flops.count import Count
 from otel_train.instrumentation.torch.flops.graphs import Graph
-from otel_train.instrumentation.torch.flops.watch import OperatorWatch, can_watch
+from otel_train.instrumentation.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, can_watch
 from otel_train.instrumentation.torch.model_info import MAX_SHAPES, described_call, model_numbers
 from otel_train.instrumentation.torch.training import Training
 from otel_train.session import ThreadState, local, session
@@ -86,21 +86,18 @@ class CompiledProbe(Probe):
         @dynamo.transparent
         def run_graph(*args: Any, **kwargs: Any) -> Any:
             watch, thread = watching.observer, local.thread
-            # With neither gradients nor weights it is no model: an optimizer's own products, say.
-            is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
             if not self.on or (watch is None and (thread.inside or training.in_backward)):
                 return function(*args, **kwargs)
-            if watch is None and not is_model:
-                first_node = operators.next_node()
-                result = function(*args, **kwargs)
-                if training.supervisor.audits:
-                    self._pass_over(thread, first_node)
-                return result
-            if watch is None and training.timer.on:
+            # With neither gradients nor weights it is no model: a loss, or an optimizer's own products.
+            is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
+            if watch is None and is_model and training.timer.on:
                 training.timer.mark("forward")
             first_node, start = operators.next_node(), perf_counter()
             result = function(*args, **kwargs)
-            self._ran(compiled, args, thread, first_node, start, perf_counter())
+            if watch is not None or is_model:
+                self._ran(compiled, args, thread, first_node, start, perf_counter())
+            elif training.supervisor.audits:
+                self._pass_over(thread, first_node)
             return result
 
         return run_graph
@@ -108,8 +105,7 @@ class CompiledProbe(Probe):
     @dynamo.hidden
     def _pass_over(self, thread: ThreadState, first_node: int) -> None:
         """A compiled loss, say, leaves the same kind of autograd node as a compiled model."""
-        if (audit := self._training.supervisor.audits.get(thread)) is not None:
-            audit.cover(first_node, expected=False)
+        self._training.supervisor.pass_over(thread, first_node)
 
     @dynamo.hidden
     def _ran(
@@ -157,7 +153,7 @@ class CompiledProbe(Probe):
                 count = compiled.graph.count(sizes)
             else:
                 count = Count()
-                count.unknown, count.closed = "operators can't be watched in this release of PyTorch", True
+                count.unknown, count.closed = UNWATCHABLE_RELEASE, True
             if len(compiled.counts) < MAX_SHAPES:
                 compiled.counts[sizes] = count
             self._training.supervisor.charge(perf_counter() - began, compiled.graph.grad)

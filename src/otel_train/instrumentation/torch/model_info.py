@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,11 +29,18 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-def described_call(number: int, grad: bool, train_mode: bool, parameters: Sequence[Any], optimized: set[int]) -> Call:
+def described_call(
+    number: int,
+    grad: bool,
+    train_mode: bool,
+    parameters: Sequence[Any],
+    optimized: set[int],
+    layers: Iterable[Any] = (),
+) -> Call:
     call = Call(number, grad, train_mode)
     call.optimized = not optimized.isdisjoint(map(id, parameters))
     call.devices = devices.describe(each.device for each in parameters)
-    call.parameters = sizes(parameters)
+    call.parameters = sizes(parameters, layers)
     if parameters:
         place, dtype = parameters[0].device, parameters[0].dtype
         if place.type in ("cpu", "cuda", "xpu") and torch.is_autocast_enabled(place.type):
@@ -122,8 +129,9 @@ class ModelInfo:
 
     def _describe(self, model: torch.nn.Module, mode: Any, optimized_ids: set[int]) -> Call:
         parameters = self.parameters()
-        call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids)
-        call.parameters = sizes(parameters, model.modules())
+        call = described_call(
+            self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids, model.modules()
+        )
         call.share = batch_share(parameters, model.modules())
         if call.parameters is not None and len(self._described) < MAX_SHAPES:
             self._described[mode] = call

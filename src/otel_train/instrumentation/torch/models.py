@@ -20,7 +20,7 @@ from otel_train.instrumentation.torch import dynamo, inputs
 from otel_train.instrumentation.torch.flops.book import Book
 from otel_train.instrumentation.torch.flops.interceptions import watches
 from otel_train.instrumentation.torch.flops.operators import next_node
-from otel_train.instrumentation.torch.flops.watch import OperatorWatch, call_layer, can_watch
+from otel_train.instrumentation.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, call_layer, can_watch
 from otel_train.instrumentation.torch.model_info import ModelInfo, Shape, unwrapped
 from otel_train.instrumentation.torch.token_paths import TokenPaths
 from otel_train.instrumentation.torch.training import Training
@@ -206,7 +206,7 @@ class ModelProbe(Probe):
             return "no optimizer was seen"
         if call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
             return "operators can't be watched on this device"
-        return None if can_watch() else "operators can't be watched in this release of PyTorch"
+        return None if can_watch() else UNWATCHABLE_RELEASE
 
     @dynamo.hidden
     def _learn(
@@ -219,8 +219,8 @@ class ModelProbe(Probe):
                 began = perf_counter()
                 call = examined.info.learn(model, shape, examined.watch, examined.tensors)
                 supervisor.charge(perf_counter() - began, call.grad)
-            elif (audit := supervisor.audits.get(thread)) is not None:
-                audit.cover(examined.first_node, expected=False)
+            else:
+                supervisor.pass_over(thread, examined.first_node)
             return call, inputs.count_tokens(shape.token_inputs, examined.tensors) if call.grad else None
         except Exception as error:
             self.fail(error)

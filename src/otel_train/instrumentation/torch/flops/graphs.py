@@ -11,6 +11,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -95,7 +96,7 @@ class Graph:
     def _read_call(self, module: torch.fx.GraphModule, node: torch.fx.Node) -> None:
         target: Any = node.target
         name = (target if isinstance(target, str) else getattr(target, "__name__", "")).partition(".")[0]
-        attributes = [_attribute(module, each.target) for each in node.all_input_nodes if each.op == "get_attr"]
+        attributes = [attrgetter(str(each.target))(module) for each in node.all_input_nodes if each.op == "get_attr"]
         subgraphs = [each for each in attributes if isinstance(each, torch.fx.GraphModule)]
         foreign = _is_foreign(target)
         if name == "flex_attention" and tree_leaves(node.args[8:]):
@@ -195,9 +196,3 @@ def _is_foreign(target: Any) -> bool:
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return not str(target).startswith("aten.")
     return inspect.isfunction(target) and not target.__module__.startswith("torch.")
-
-
-def _attribute(module: torch.nn.Module, path: Any) -> Any:
-    for name in path.split("."):
-        module = getattr(module, name)
-    return module

@@ -46,6 +46,11 @@ class Supervisor:
             self.audits[thread] = Audit()
         return self.audits[thread]
 
+    def pass_over(self, thread: ThreadState, first_node: int) -> None:
+        """The autograd nodes made since are accounted for, if an audit is going on."""
+        if (audit := self.audits.get(thread)) is not None:
+            audit.cover(first_node, expected=False)
+
     def check(self, thread: ThreadState, roots: Iterable[torch.Tensor]) -> int | None:
         if (audit := self.audits.get(thread)) is None:
             return None

@@ -29,6 +29,7 @@ from otel_train.instrumentation.torch.token_paths import TOKEN_OPERATORS, TokenP
 from otel_train.readings.tensors import is_plain, read
 
 SPECIAL_TENSORS = "the model has sharded, sparse or other special tensors"
+UNWATCHABLE_RELEASE = "operators can't be watched in this release of PyTorch"
 CUSTOM_FUNCTION = "the model does matrix work inside a custom autograd function"
 
 
