@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -75,27 +77,62 @@ class Outcome:
         return json.loads(self.stdout.splitlines()[-1])
 
 
+class Running(subprocess.Popen):
+    def read_line(self):
+        line = self.stdout.readline()
+        assert line, self.stderr.read()
+        return line.strip()
+
+    def say(self, line=""):
+        print(line, file=self.stdin, flush=True)
+
+    def outcome(self, code=0):
+        stdout, stderr = self.communicate(timeout=240)
+        assert self.returncode == code, stderr
+        assert code or "Traceback" not in stderr, stderr
+        return Outcome(self.returncode, stdout, stderr)
+
+
 @pytest.fixture
-def run_script(tmp_path):
-    def run(source, *arguments, instrumented=True, flags=(), launcher=(), code=0, **variables):
+def start_script(tmp_path):
+    started = []
+
+    def start(source, *arguments, instrumented=True, flags=(), launcher=(), before=(), **variables):
         script = source
         if isinstance(source, str):
             script = tmp_path / "train.py"
-            script.write_text(textwrap.dedent(source))
+            if not script.exists() or script.read_text() != textwrap.dedent(source):  # another rank may be reading it
+                script.write_text(textwrap.dedent(source))
         prefix = [Path(sys.executable).with_name("opentelemetry-instrument"), *flags] if instrumented else []
-        done = subprocess.run(
-            [*prefix, sys.executable, *launcher, script, *arguments],
-            cwd=tmp_path,
-            env={**CLEAN_ENVIRONMENT, "OTEL_TRAIN_STRICT": "1", **variables},
-            capture_output=True,
-            text=True,
-            timeout=240,
+        started.append(
+            Running(
+                [*before, *prefix, sys.executable, *launcher, script, *arguments],
+                cwd=tmp_path,
+                env={**CLEAN_ENVIRONMENT, "OTEL_TRAIN_STRICT": "1", **variables},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
         )
-        assert done.returncode == code, done.stderr
-        assert code or "Traceback" not in done.stderr, done.stderr
-        return Outcome(done.returncode, done.stdout, done.stderr)
+        return started[-1]
 
-    return run
+    # Under `nohup` or `&` these are ignored, and a child would inherit that.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    yield start
+    for process in started:
+        if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@pytest.fixture
+def run_script(start_script):
+    return lambda *arguments, code=0, **options: start_script(*arguments, **options).outcome(code)
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,11 @@ from otel_train.api.scopes import checkpoint, epoch, evaluation
 from otel_train.api.steps import step, step_begin, step_end, step_iterator, traced_step
 from otel_train.api.transformer_flops import TransformerFlops
 from otel_train.api.values import log
+from otel_train.session import NonFiniteError
 from otel_train.version import __version__
 
 __all__ = [
+    "NonFiniteError",
     "TransformerFlops",
     "__version__",
     "checkpoint",

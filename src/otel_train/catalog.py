@@ -35,7 +35,7 @@ def _attribute(name: str, description: str) -> str:
     return _named(ATTRIBUTES, name, description)
 
 
-PHASES = ("startup", "data", "forward", "backward", "optimizer", "evaluation", "checkpoint", "other")
+PHASES = ("startup", "data", "forward", "backward", "optimizer", "evaluation", "checkpoint", "stalled", "other")
 STATES = ("running", "completed", "failed", "interrupted")
 DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3600)
 HW_STATES = ("ok", "degraded", "failed")
@@ -50,6 +50,12 @@ FLOPS = _metric("training.flops", "counter", "{flop}", "sum",
     "Model FLOPs: matrix work, forward and backward. Absent once any step's are unknown.")
 NONFINITE_STEPS = _metric("training.nonfinite_steps", "counter", "{step}", "maximum",
     "Steps whose loss was NaN or infinite.")
+NONFINITE_VALUES = _metric("training.nonfinite_values", "counter", "{value}", "maximum",
+    "NaN or infinite values of each watched training.scalar.name.")
+LOSS_SPIKES = _metric("training.loss_spikes", "counter", "{step}", "maximum", "Steps at which a loss spike began.")
+SKIPPED_STEPS = _metric("training.skipped_steps", "counter", "{step}", "maximum",
+    "Steps with an update that a gradient scaler skipped. Absent with no scaler.")
+STALLS = _metric("training.stalls", "counter", "{stall}", "maximum", "Stalls so far, with any that is going on.")
 STEP_DURATION = _metric("training.step.duration", "histogram", "s", "sum",
     "From one step's end to the next one's, less evaluation and checkpoints. "
     "After 1,000 steps, a uniform sample of about 5 steps a second at most.")
@@ -59,6 +65,7 @@ CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", 
 PHASE_TIME = _metric("training.phase.time", "counter", "s", "mean",
     "Time by training.phase.name. Phases never overlap, and add up to the elapsed time at the end.")
 LOSS = _metric("training.loss", "gauge", "", "mean", "The latest step's loss. Absent while it is not finite.")
+LOSS_SCALE = _metric("training.loss_scale", "gauge", "", "mean", "The gradient scaler's factor in the latest step.")
 GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
     "The latest gradient norm that the script computed, before clipping.")
 LEARNING_RATE = _metric("training.learning_rate", "gauge", "", "mean",
@@ -84,6 +91,10 @@ RUN_STEP = _metric("training.run.step", "gauge", "{step}", "maximum", "The lates
 PLANNED_STEPS = _metric("training.run.planned_steps", "gauge", "{step}", "maximum",
     "The step number at which the run will end. Withdrawn if the run goes past it.")
 ELAPSED_TIME = _metric("training.run.elapsed_time", "gauge", "s", "maximum", "Time since the run began.")
+IDLE_TIME = _metric("training.run.idle_time", "gauge", "s", "maximum",
+    "Time since the last progress of any kind. Keeps growing while the loop hangs.")
+STALL_THRESHOLD = _metric("training.run.stall_threshold", "gauge", "s", "maximum",
+    "The idle time past which the run is stalled, for what it is doing now. Absent once the script has left its loop.")
 REMAINING_TIME = _metric("training.run.remaining_time", "gauge", "s", "maximum",
     "The ETA, with the evaluations and checkpoints still to come.")
 EPOCH_REMAINING_TIME = _metric("training.epoch.remaining_time", "gauge", "s", "maximum",
@@ -96,8 +107,8 @@ PROJECTED_DEVICE_TIME = _metric("training.run.projected_device_time", "gauge", "
 COST = _metric("training.cost", "counter", "{money}", "sum", "Device time so far, at the hourly price.")
 PROJECTED_COST = _metric("training.run.projected_cost", "gauge", "{money}", "sum", "Cost at the planned end.")
 CHECKPOINT_AGE = _metric("training.checkpoint.age", "gauge", "s", "minimum",
-    "Time since the last good save ended.")
-CHECKPOINT_SIZE = _metric("training.checkpoint.size", "gauge", "By", "maximum", "Size of the last good save.")
+    "Time since the last successful save ended.")
+CHECKPOINT_SIZE = _metric("training.checkpoint.size", "gauge", "By", "maximum", "Size of that save.")
 MEMORY_ALLOCATED = _metric("training.memory.allocated", "gauge", "By", "sum",
     "Device memory that tensors hold at the end of a step.")
 MEMORY_RESERVED = _metric("training.memory.reserved", "gauge", "By", "sum",
@@ -141,7 +152,16 @@ CHECKPOINT_SPAN = _named(SPANS, "training.checkpoint",
     "One save or load, with its operation, path, size and the number of the step before it.")
 
 START_EVENT = _named(EVENTS, "training.run.start", "The run has reached its first step.")
-END_EVENT = _named(EVENTS, "training.run.end", "The run is over. Carries its state.")
+END_EVENT = _named(EVENTS, "training.run.end",
+    "The run is over. Has its state and, where known, error.type and process.exit.code.")
+NONFINITE_EVENT = _named(EVENTS, "training.nonfinite",
+    "The loss, or the watched value in training.scalar.name, has turned NaN or infinite. "
+    "Has the last good checkpoint's path and step.")
+SPIKE_EVENT = _named(EVENTS, "training.loss_spike", "The loss has jumped. Has training.loss and training.usual_loss.")
+STALL_EVENT = _named(EVENTS, "training.stall",
+    "The run has stopped making progress. Has the phase, the idle time, the threshold and code.stacktrace.")
+OUT_OF_MEMORY_EVENT = _named(EVENTS, "training.out_of_memory",
+    "An allocation has failed. Has exception.message and the memory figures, under their metrics' names.")
 
 RUN_ID = _attribute("training.run.id", "On everything. Different for every launch.")
 RUN_NAME = _attribute("training.run.name", "On everything. Stable across restarts.")
@@ -158,6 +178,12 @@ EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduc
 HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, and the optimizers' defaults.")
 OPERATION = _attribute("training.checkpoint.operation", "save or load.")
 PATH = _attribute("training.checkpoint.path", "As the script gave it, less a URL's credentials and query.")
+CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after which that checkpoint was saved.")
+NONFINITE_VALUE = _attribute("training.nonfinite.value", "nan, inf or -inf.")
+USUAL_LOSS = _attribute("training.usual_loss", "The median of the latest losses before a spike.")
+STACK = _attribute("code.stacktrace", "The training thread's files, lines and functions, innermost last.")
+MESSAGE = _attribute("exception.message", "What the allocator said.")
+EXIT_CODE = _attribute("process.exit.code", "The number given to `sys.exit`, if that ended the run.")
 OPTIMIZER_INDEX = _attribute("training.optimizer.index", "From 0, in order of first update. The first 4.")
 OPTIMIZER_GROUP = _attribute("training.optimizer.group", "The parameter group, from 0. The first 8.")
 SCALAR_NAME = _attribute("training.scalar.name", "The name given to `log`. The first 200 distinct names.")
@@ -165,15 +191,22 @@ HOST = _attribute("host.name", "Info: the machine's name.")
 FRAMEWORK = _attribute("training.framework", "Info: the framework whose hooks saw the steps.")
 WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
 LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
+NODE_RANK = _attribute("training.node_rank", "Info: the machine's number in the job.")
+RESTARTS = _attribute("training.restart_count", "Info: restarts so far, by torchrun's count or else Slurm's.")
 DEVICE_NAME = _attribute("training.device.name", "Info: the device that holds the model.")
 PARAMETERS = _attribute("training.parameters", "Info: parameters of the models being trained.")
 TRAINABLE_PARAMETERS = _attribute("training.trainable_parameters", "Info: those of them that have needed a gradient.")
 CURRENCY = _attribute("training.currency", "Info: the currency of the cost, where there is a price.")
 JOB_ID = _attribute("training.job.id", "Info: the Slurm job.")
+JOB_ARRAY_ID = _attribute("training.job.array.id", "Info: the Slurm job array.")
+JOB_ARRAY_TASK = _attribute("training.job.array.task", "Info: the job's index in that array.")
+JOB_PARTITION = _attribute("training.job.partition", "Info: the Slurm partition.")
+JOB_ACCOUNT = _attribute("training.job.account", "Info: the Slurm account.")
 SOURCE = _attribute("training.source.<figure>",
     "Info: where loss, samples, tokens, flops, planned_steps and start_step came from.")
 ERROR_TYPE = _attribute("error.type",
-    "On a failed span: the exception's class, or nonfinite_loss. On hw.errors: corrected or uncorrected.")
+    "On a failed span: the exception's class, the signal's name, or nonfinite_loss. "
+    "On hw.errors: corrected or uncorrected.")
 HW_ID = _attribute("hw.id", "The GPU's UUID.")
 HW_NAME = _attribute("hw.name", "The GPU's name.")
 HW_TYPE = _attribute("hw.type", "Always gpu.")

@@ -94,14 +94,17 @@ def peak_flops(value: object) -> float:
     return number
 
 
+def _decimal(typed: str) -> float:
+    # A comma before one or two digits can only be a decimal one.
+    typed = re.sub(r"^([0-9]+),([0-9]{1,2})$", r"\1.\2", typed)
+    if not re.fullmatch(_NUMBER, typed):
+        raise ValueError
+    return float(typed)
+
+
 def price(value: object) -> float:
     if isinstance(value, str):
-        typed = re.sub(r"^\$ ?| ?(/ ?|per )(h|hr|hour)$", "", _folded(value))
-        # A comma before one or two digits can only be a decimal one.
-        typed = re.sub(r"^([0-9]+),([0-9]{1,2})$", r"\1.\2", typed)
-        if not re.fullmatch(_NUMBER, typed):
-            raise ValueError
-        value = float(typed)
+        value = _decimal(re.sub(r"^\$ ?| ?(/ ?|per )(h|hr|hour)$", "", _folded(value)))
     return _real(value)
 
 
@@ -121,6 +124,38 @@ def duration(value: object) -> float:
     if _TIMED.sub("", typed) or any(unit not in _SECONDS for _, unit in parts):
         raise ValueError
     return _real(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def positive_duration(value: object) -> float:
+    if (seconds := duration(value)) == 0:
+        raise ValueError
+    return seconds
+
+
+def positive_number(value: object) -> float:
+    if isinstance(value, str):
+        value = _decimal(_folded(value))
+    if (number := _real(value)) == 0:
+        raise ValueError
+    return number
+
+
+def count_within(lowest: int, highest: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not lowest <= (number := whole_number(value)) <= highest:
+            raise ValueError
+        return number
+
+    return parse
+
+
+def names(value: object) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [part for part in re.split("[,;]", value) if part.strip()]
+        return tuple(text(part.strip().strip(_QUOTES)) for part in value)
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise TypeError
+    return tuple(map(text, value))
 
 
 def switch(value: object) -> bool:

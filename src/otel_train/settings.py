@@ -25,6 +25,15 @@ class Settings:
     peak_flops: float | None = None
     price_per_hour: float | None = None
     currency: str = "USD"
+    on_nonfinite: str = "report"
+    watch: tuple[str, ...] | None = None
+    spike_window: int = 100
+    spike_tolerance: float = 7.0
+    stall_timeout: float | None = None
+    first_step_timeout: float | None = None
+    evaluation_timeout: float | None = None
+    checkpoint_timeout: float | None = None
+    idle_timeout: float = 300.0
     step_spans: str = "auto"
     summary: bool = True
     exit_timeout: float = 3.0
@@ -48,6 +57,7 @@ COUNT = Form(parsing.count, "a whole number from 1, such as 20000, 20_000, 2e4 o
 FLOPS = Form(parsing.flops, "a positive number, such as 6e9 or 6G")
 PEAK = Form(parsing.peak_flops, "a number of FLOP/s from 1e6, such as 312e12 or 312T")
 DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms or 5m")
+TIMEOUT = Form(parsing.positive_duration, "a duration above 0, such as 90, 90s or 5m")
 SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
 
 TABLE = {
@@ -56,7 +66,7 @@ TABLE = {
     ),
     "run_id": Setting(
         TEXT,
-        "The run's id: give all ranks the same, and each launch another. By default random. "
+        "The run's id: give all ranks the same, and each launch another. By default found through the launcher. "
         "Later runs in one process get `-2`, `-3` and so on appended.",
     ),
     "total_steps": Setting(COUNT, "The step number at which training will end, in place of the inferred one."),
@@ -70,6 +80,27 @@ TABLE = {
         "The price of one device for an hour. A rank with no accelerator counts as one device. Gives the cost.",
     ),
     "currency": Setting(Form(parsing.currency, "a code of 2 to 16 letters, such as EUR"), "That price's currency."),
+    "on_nonfinite": Setting(
+        Form(parsing.one_of("report", "raise"), "report or raise"),
+        "Whether a NaN or infinite loss, or watched value, also stops the run with `NonFiniteError`.",
+    ),
+    "watch": Setting(
+        Form(parsing.names, "names or patterns with commas between, such as gradient_norm,val/*"),
+        "Logged values that must stay finite, as the loss must. Their letter case matters.",
+    ),
+    "spike_window": Setting(
+        Form(parsing.count_within(20, 100_000), "a whole number from 20 to 100,000"),
+        "How many recent losses a spike is judged against.",
+    ),
+    "spike_tolerance": Setting(
+        Form(parsing.positive_number, "a number above 0, such as 7"),
+        "How far above the usual loss a spike is, in standard deviations of the noise.",
+    ),
+    "stall_timeout": Setting(TIMEOUT, "Time with no progress in a step that makes a stall. By default learnt."),
+    "first_step_timeout": Setting(TIMEOUT, "The same in the first step, and while compiling."),
+    "evaluation_timeout": Setting(TIMEOUT, "The same in an evaluation."),
+    "checkpoint_timeout": Setting(TIMEOUT, "The same in a checkpoint."),
+    "idle_timeout": Setting(TIMEOUT, "How long after the script has left its loop a run with no `init()` is closed."),
     "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
     "summary": Setting(SWITCH, "Whether rank 0 prints a summary on stderr at the end of a run."),
     "exit_timeout": Setting(DURATION, "The longest that telemetry may delay `finish()` and exit together."),

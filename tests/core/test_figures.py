@@ -161,7 +161,7 @@ def test_losses_that_arrive_late_are_all_seen_in_order():
     for loss, value in zip(losses, [2.0, math.nan, 1.0], strict=True):
         loss.value, loss.ready = value, True
     figures = fake.figures()
-    assert (figures.loss, figures.nonfinite_steps) == (1.0, 1)
+    assert (figures.loss, figures.health.nonfinite_steps) == (1.0, 1)
     assert [step.nonfinite for step in fake.records(Step)] == [False, True, False]
 
 

@@ -149,8 +149,9 @@ def test_processes_with_one_seed_have_different_ids(run_script, receiver):
     assert first["training.run.id"] != second["training.run.id"]
 
 
-@pytest.mark.parametrize(("receiver", "exported"), [("http/protobuf", [2, 5]), ("grpc", [2])], indirect=["receiver"])
-def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver, exported):
+@pytest.mark.parametrize("receiver", ["grpc", "http/protobuf"], indirect=True)
+@pytest.mark.parametrize("instrumented", [True, False])
+def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver, instrumented):
     script = """
         import multiprocessing, otel_train
         def train(steps):
@@ -161,10 +162,9 @@ def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver, e
         child.start()
         child.join()
     """
-    said = run_script(script, **receiver.variables).stderr
-    assert [run.value("training.steps") for run in receiver.telemetry.runs()] == exported
+    said = run_script(script, instrumented=instrumented, **receiver.variables).stderr
+    assert [run.value("training.steps") for run in receiver.telemetry.runs()] == [2, 5]
     assert "5 steps" in said
-    assert ("can't export over gRPC" in said) == (receiver.protocol == "grpc")
 
 
 def test_ten_times_the_steps_leave_no_more_objects_behind(run_script, receiver):

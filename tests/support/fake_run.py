@@ -4,6 +4,7 @@ from otel_train.core import facts
 from otel_train.core.figures import FigureReader
 from otel_train.core.records import Checkpoint, Evaluation
 from otel_train.core.run import Run
+from otel_train.core.watchdog import Sighting
 from otel_train.hardware.peaks import peak_flops
 from otel_train.settings import Settings
 
@@ -52,6 +53,18 @@ class FakeRun:
 
     def save(self, seconds, **checkpoint):
         self.tell(facts.CHECKPOINT, Checkpoint(*self.spend(seconds), **checkpoint))
+
+    def wait(self, seconds, hook=None, **seen):
+        """Time passes in a hook of that phase, or in none, while the watchdog looks twice a second."""
+        start = self.now
+        for _ in range(round(seconds * 2)):
+            self.now += 0.5
+            self.run.tick(self.now)
+            self.run.watchdog.look(self.now, self.run.activity(hook), lambda: Sighting("the stack", **seen))
+        return start, self.now
+
+    def anomalies(self, kind):
+        return [anomaly for anomaly in self.run.anomalies.unsent if isinstance(anomaly, kind)]
 
     def figures(self):
         """As the next tick of the background thread would see them."""

@@ -1,6 +1,9 @@
 """A real OTLP receiver on loopback, over gRPC and HTTP, and a plain view of what reached it."""
 
+import contextlib
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -48,7 +51,12 @@ class Point:
 @dataclass
 class Event:
     name: str
+    severity: str
+    body: str
     attributes: dict
+
+    def __getitem__(self, name):
+        return self.attributes[name]
 
 
 class Telemetry:
@@ -74,12 +82,15 @@ class Telemetry:
         (only,) = self.spans(name)
         return only
 
+    def named(self, event):
+        return [each for each in self.events if each.name == f"training.{event}"]
+
     def step_values(self, attribute):
         return [span.attributes.get(attribute) for span in self.spans("training.step")]
 
     def points(self, name):
         """The metric's points in the last export."""
-        last = max(point.export for point in self.all_points)
+        last = max((point.export for point in self.all_points), default=0)
         return [point for point in self.all_points if point.name == name and point.export == last]
 
     def value(self, name):
@@ -114,43 +125,91 @@ class Telemetry:
 class Receiver:
     def __init__(self, protocol):
         self.protocol = protocol
-        self.requests = 0
+        self.requests = self.refused = 0
         self.telemetry = Telemetry([], [], [])
         self._lock = threading.Lock()
-        port, self.stop = self._serve_grpc() if protocol == "grpc" else self._serve_http()
+        self._condition = "down"
+        self._answering = threading.Event()
+        # Bound and never listening: it keeps the port ours, and refuses connections, while the server is down.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self._address = self._reservation.getsockname()
+        self.become("up")
         self.variables = {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{self._address[1]}",
             "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
         }
 
+    def become(self, condition):
+        """One of up, down, hung, slow and unavailable, which is a 503."""
+        before, self._condition = self._condition, condition
+        (self._answering.clear if condition == "hung" else self._answering.set)()
+        if before == "down" != condition:
+            self._stop_serving = self._serve_grpc() if self.protocol == "grpc" else self._serve_http()
+        elif before != "down" == condition:
+            self._stop_serving()
+
+    def stop(self):
+        self.become("down")
+        self._reservation.close()
+
+    def wait_for(self, found, seconds=90):
+        """The first true result of that function of the telemetry."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with self._lock:
+                if result := found(self.telemetry):
+                    return result
+            time.sleep(0.02)
+        raise AssertionError("it never reached the receiver")
+
     def _serve_grpc(self):
-        take = self._take
+        def export(method, body, context):
+            if not self._accept(method, body):
+                context.abort(grpc.StatusCode.UNAVAILABLE, "unavailable")
+            return b""
 
         class Handler(grpc.GenericRpcHandler):
             def service(self, details):
-                return grpc.unary_unary_rpc_method_handler(lambda body, _: take(details.method, body))
+                return grpc.unary_unary_rpc_method_handler(lambda body, context: export(details.method, body, context))
 
-        server = grpc.server(ThreadPoolExecutor(3), handlers=[Handler()])
-        port = server.add_insecure_port("127.0.0.1:0")
+        server = grpc.server(ThreadPoolExecutor(12), handlers=[Handler()])
+        server.add_insecure_port("{}:{}".format(*self._address))
         server.start()
-        return port, lambda: server.stop(0)
+        return lambda: server.stop(0).wait()
 
     def _serve_http(self):
-        take = self._take
+        accept = self._accept
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                take(self.path, self.rfile.read(int(self.headers["Content-Length"])))
-                self.send_response(200)
-                self.send_header("Content-Length", "0")
-                self.end_headers()
+                body = self.rfile.read(length := int(self.headers["Content-Length"]))
+                with contextlib.suppress(ConnectionError):  # the sender has been killed
+                    self.send_response(200 if len(body) == length and accept(self.path, body) else 503)
+                    self.send_header("Content-Length", "0")
+                    self.end_headers()
 
             def log_message(self, *_):
                 pass
 
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server = ThreadingHTTPServer(self._address, Handler, bind_and_activate=False)
+        server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        server.request_queue_size = 64
+        server.server_bind()
+        server.server_activate()
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        return server.server_port, lambda: (server.shutdown(), server.server_close())
+        return lambda: (server.shutdown(), server.server_close())
+
+    def _accept(self, route, body):
+        self._answering.wait()
+        if self._condition == "slow":
+            time.sleep(0.4)
+        if self._condition == "unavailable":
+            self.refused += 1
+            return False
+        self._take(route, body)
+        return True
 
     def _take(self, route, body):
         with self._lock:
@@ -161,7 +220,6 @@ class Receiver:
                 self._take_metrics(ExportMetricsServiceRequest.FromString(body))
             else:
                 self._take_events(ExportLogsServiceRequest.FromString(body))
-        return b""
 
     def _take_spans(self, request):
         for span in (s for resource in request.resource_spans for scope in resource.scope_spans for s in scope.spans):
@@ -187,4 +245,6 @@ class Receiver:
     def _take_events(self, request):
         scopes = [scope for resource in request.resource_logs for scope in resource.scope_logs]
         for record in (record for scope in scopes for record in scope.log_records):
-            self.telemetry.events.append(Event(record.event_name, plain(record.attributes)))
+            self.telemetry.events.append(
+                Event(record.event_name, record.severity_text, record.body.string_value, plain(record.attributes))
+            )

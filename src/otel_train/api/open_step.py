@@ -55,6 +55,8 @@ class OpenStep:
             if readings.latest_device and outcome is None:
                 readings.end_step_on_device(session.tell)
             session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome))
+            if session.raising and outcome is None:
+                session.stop_if_nonfinite(loss)
         elif outcome is None:
             outer._inner_loss = add(outer._inner_loss, loss)
             outer._inner_samples = add(outer._inner_samples, samples)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal
@@ -48,6 +48,15 @@ def init(
     rank: int | None = None,
     world_size: int | None = None,
     hyperparameters: object = None,
+    on_nonfinite: Literal["report", "raise"] | None = None,
+    watch: str | Collection[str] | None = None,
+    spike_window: int | str | None = None,
+    spike_tolerance: float | str | None = None,
+    stall_timeout: float | str | None = None,
+    first_step_timeout: float | str | None = None,
+    evaluation_timeout: float | str | None = None,
+    checkpoint_timeout: float | str | None = None,
+    idle_timeout: float | str | None = None,
     step_spans: Literal["auto", "all", "none"] | None = None,
     summary: bool | None = None,
     exit_timeout: float | str | None = None,

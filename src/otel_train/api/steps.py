@@ -11,6 +11,7 @@ from time import perf_counter
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, SupportsFloat, TypeAlias, TypeVar, cast, overload
 
+from otel_train import failures
 from otel_train.api.open_step import OpenStep, innermost
 from otel_train.core.facts import ABANDONED, DROPPED
 from otel_train.core.later import Later, Reading
@@ -53,7 +54,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
             try:
                 result = await function(*args, **kwargs)
             except BaseException as error:
-                current.end(outcome=_outcome(error))
+                _end_by(current, error)
                 raise
             current.end(_loss_in(result))
             return result
@@ -67,7 +68,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            current.end(outcome=_outcome(error))
+            _end_by(current, error)
             raise
         current.end(_loss_in(result))
         return result
@@ -86,7 +87,10 @@ class _StepScope(AbstractContextManager[None]):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._open.pop().end(outcome=None if error is None else _outcome(error))
+        if error is None:
+            self._open.pop().end()
+        else:
+            _end_by(self._open.pop(), error)
 
 
 def step(*, samples: SupportsFloat | None = None, tokens: SupportsFloat | None = None) -> AbstractContextManager[None]:
@@ -202,8 +206,9 @@ def _count(name: str, given: Any, args: tuple[Any, ...] = (), kwargs: dict[str, 
     return None
 
 
-def _outcome(error: BaseException) -> str:
-    return ABANDONED if isinstance(error, GeneratorExit) else error_name(error) or ABANDONED
+def _end_by(current: OpenStep, error: BaseException) -> None:
+    failures.passing(error)
+    current.end(outcome=ABANDONED if isinstance(error, GeneratorExit) else error_name(error) or ABANDONED)
 
 
 def _loss_in(result: Any) -> Reading | None:

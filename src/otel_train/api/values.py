@@ -44,6 +44,8 @@ def _log_all(values: Mapping[Any, Any], prefix: str, reduction: str | None, dept
         reading = read(value)
         if reading is not None:
             session.tell((LOG, name, reading, reduction))
+            if session.raising:
+                session.stop_if_nonfinite(reading)
         elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
             _log_all(value, f"{name}/", reduction, depth + 1)
         else:

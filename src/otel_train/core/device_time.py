@@ -41,7 +41,7 @@ class DeviceTimeline:
 
         timed = [each.phases for each in times if each.phases is not None]
         own: dict[str, float] = {}
-        if follows_on and len(timed) == len(times) and not step.after_pause:
+        if follows_on and len(timed) == len(times) and not (step.after_pause or step.stalled):
             own = {phase: sum(each.get(phase, 0.0) for each in timed) for phase in ("data", *_BUSY_PHASES)}
             self._learn(_Sample(own, max(0.0, host_wait - own["data"])))
         data = own["data"] if own else max(0.0, host_wait - self._hidden_wait)
@@ -56,7 +56,7 @@ class DeviceTimeline:
 
     def _book(self, step: Step, seconds: float, data: float, shares: dict[str, float]) -> None:
         step.data = min(data, seconds)
-        busy = seconds - step.data
+        busy = max(0.0, seconds - step.stalled - step.data)
         step.forward, step.backward, step.optimizer = (busy * shares.get(phase, 0.0) for phase in _BUSY_PHASES[:3])
         self._ledger.book(step, seconds)
 

@@ -22,7 +22,8 @@ Attribute: TypeAlias = str | bool | int | float
     FORWARD,  # start, end, Call, tokens, whether it repeats an earlier call of the step
     BACKWARD,  # start, end, loss, counted stretches that its graph reached (if checked), whether it is a repeat
     UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
-    GRADIENT_NORM,  # norm
+    SCALED_UPDATE,  # loss scale, whether the scaler skipped the update just stated
+    GRADIENT_NORM,  # norm, whether a gradient scaler is in use
     RESUMED,  # steps taken before this run
     STEP_BEGIN,  # time, seconds waited for its data, samples, tokens
     STEP_END,  # time, loss, samples, tokens, outcome
@@ -32,10 +33,11 @@ Attribute: TypeAlias = str | bool | int | float
     LOG,  # name, value, reduction
     DEVICE_TIMES,  # DeviceTimes, just before the update or the step's end that they lead up to
     MEMORY,  # Memory
+    OUT_OF_MEMORY,  # time, the allocator's message, Memory or None
     PROGRESS_BEGIN,  # Progress, position
     PROGRESS,  # Progress, position
     PROGRESS_END,  # Progress
-) = range(18)
+) = range(20)
 
 # Outcomes of an explicit step, beside None for success and an exception's class name.
 ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after

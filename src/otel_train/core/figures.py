@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from otel_train.core.anomalies import Anomaly
 from otel_train.core.facts import Devices, Memory, Parameter
 from otel_train.core.later import Reading, is_ready, value_of
 from otel_train.core.outlook import outlook
@@ -17,8 +18,22 @@ PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, comput
 
 
 @dataclass(frozen=True)
+class Health:
+    nonfinite_steps: int
+    nonfinite_values: dict[str, int]
+    spikes: int | None
+    skipped_steps: int | None
+    stalls: int
+    stalled: bool
+    idle_time: float
+    stall_threshold: float | None
+    first_anomalies: tuple[Anomaly, ...]  # of each kind
+
+
+@dataclass(frozen=True)
 class Figures:
     state: str
+    error: str | None
     elapsed: float
     steps: int
     step_number: int
@@ -29,8 +44,9 @@ class Figures:
     tokens: int | None
     flops: float | None
     why_no_flops: str | None
-    nonfinite_steps: int
+    health: Health
     loss: float | None
+    loss_scale: float | None
     gradient_norm: float | None
     learning_rates: dict[tuple[int, int], float]
     scalars: dict[str, float]
@@ -102,8 +118,10 @@ class FigureReader:
         plan, remaining_time, epoch_remaining_time = outlook(run, now)
         if plan is not None:
             sources["planned_steps"] = plan.source
-        if run.start_step and run.start_source:
-            sources["start_step"] = run.start_source
+        if run.state == "running" and (run.watchdog.stall is not None or run.watchdog.left_loop):
+            recent, remaining_time, epoch_remaining_time = Rates(), None, None  # the last steps say nothing of now
+        if run.steps.start_step and run.steps.start_source:
+            sources["start_step"] = run.steps.start_source
         self._device_count = max(self._device_count, subject.devices.count if subject.devices else 1)
         limit = self._time_limit
 
@@ -114,9 +132,10 @@ class FigureReader:
         norm = scalars.pop("gradient_norm", self._arrived("gradient_norm", run.gradient_norm))
         return Figures(
             state=run.state,
+            error=run.error,
             elapsed=now - run.start,
-            steps=run.steps,
-            step_number=run.step_number,
+            steps=run.steps.count,
+            step_number=run.steps.number,
             epochs=run.epochs.count,
             evaluations=run.pauses.evaluations,
             saves=run.pauses.saves,
@@ -124,8 +143,9 @@ class FigureReader:
             tokens=self._whole(totals.tokens) if "tokens" in sources else None,
             flops=totals.flops if all_flops_known else None,
             why_no_flops=why_no_flops,
-            nonfinite_steps=tally.nonfinite_steps,
+            health=self._health(now),
             loss=_finite(tally.loss),
+            loss_scale=_finite(self._arrived("loss_scale", run.loss_scale)),
             gradient_norm=_finite(norm),
             learning_rates={key: rate for key, rate in rates.items() if rate is not None and math.isfinite(rate)},
             scalars={name: value for name, value in scalars.items() if math.isfinite(value)},
@@ -148,6 +168,21 @@ class FigureReader:
             framework=subject.framework,
             devices=subject.devices,
             parameters=subject.parameters,
+        )
+
+    def _health(self, now: float) -> Health:
+        run = self._run
+        numerics, watchdog = run.numerics, run.watchdog
+        return Health(
+            nonfinite_steps=numerics.nonfinite_steps,
+            nonfinite_values=dict(numerics.nonfinite_values),
+            spikes=numerics.spikes if "loss" in run.tally.sources else None,
+            skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
+            stalls=watchdog.stalls,
+            stalled=watchdog.stall is not None,
+            idle_time=max(0.0, now - watchdog.last_progress),
+            stall_threshold=watchdog.threshold,
+            first_anomalies=tuple(run.anomalies.first.values()),
         )
 
     def _arrived(self, key: object, latest: Reading | None) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TypeAlias
 
 
@@ -53,6 +54,11 @@ class _Quotient(_Derived):
         return values[0] / values[1] if values[1] else None
 
 
+class _Replacement(_Derived):
+    def combine(self, values: list[float]) -> float:
+        return next((value for value in values if not math.isfinite(value)), values[-1])
+
+
 UNKNOWN = Later()
 UNKNOWN.ready = True
 
@@ -68,6 +74,14 @@ def add(total: Reading | None, part: Reading | None) -> Reading | None:
     if isinstance(total, Later) or isinstance(part, Later):
         return _Sum([*total.parts, part] if isinstance(total, _Sum) else [total, part])
     return total + part
+
+
+def replace_unless_nonfinite(earlier: Reading | None, later: Reading) -> Reading:
+    if earlier is None or earlier is UNKNOWN:
+        return later
+    if isinstance(earlier, Later) or isinstance(later, Later):
+        return _Replacement([*earlier.parts, later] if isinstance(earlier, _Replacement) else [earlier, later])
+    return later if math.isfinite(earlier) else earlier
 
 
 def divide(dividend: Reading, divisor: Reading) -> Reading:

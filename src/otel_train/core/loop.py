@@ -106,6 +106,16 @@ class Loop:
         _, _, call, _, _, data = self.calls[-1]
         return data is not None and not data.training and not (call.grad and call.train_mode)
 
+    def seems_to_evaluate(self, fetching: bool) -> bool:
+        """For a stall's allowance, which can't wait to see whether a backward pass follows."""
+        data = self._current
+        if data is not None and (fetching or self.fetched) and data.training is not None:
+            return not data.training
+        if not self.calls:
+            return False
+        call = self.calls[-1][2]
+        return self.is_evaluating() or (call.optimized and not call.grad and not fetching)
+
     def training_begins(self) -> None:
         """What is waiting is about to be trained on, or has been. Set the rest apart."""
         feeding = self.feeding

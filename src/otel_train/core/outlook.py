@@ -15,10 +15,10 @@ class Outlook(NamedTuple):
 
 
 def outlook(run: Run, now: float) -> Outlook:
-    steps, before = run.steps, run.start_step or 0
+    steps, before = run.steps.count, run.steps.start_step or 0
     plan, epoch = run.plans.read(steps, run.epochs.span(), run.subject.optimizer_created)
     if (declared := run.tally.settings.total_steps) is not None:
-        plan = Plan(declared - before, "total_steps") if declared >= run.step_number else None
+        plan = Plan(declared - before, "total_steps") if declared >= run.steps.number else None
     numbered = plan and plan._replace(last_step=plan.last_step + before)
     if (pace := run.tally.totals.seconds_per_step(run.first_step_counts)) is None:
         return Outlook(numbered)

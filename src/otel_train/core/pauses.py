@@ -16,6 +16,7 @@ class Pauses:
         self.declared: list[Evaluation | Checkpoint] = []  # open on the training thread, outermost first
         self.evaluating = False
         self.inferred: Evaluation | None = None
+        self.inferred_until = 0.0
         self.last_save: Checkpoint | None = None
         self.saves = self.evaluations = 0
         self._inferred_data: Pass | None = None
@@ -68,7 +69,7 @@ class Pauses:
 
     def evaluation_ended(self, data: Pass, end: float | None) -> None:
         if self.inferred is not None and data is self._inferred_data:
-            self.inferred.end = end or self.inferred.end
+            self.inferred.end = self.inferred_until = end or self.inferred.end
             self.close_inferred()
 
     def close_inferred(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
 from otel_train.core.facts import UNCOUNTABLE, DeviceTimes
-from otel_train.core.later import Reading, add
+from otel_train.core.later import Reading, add, replace_unless_nonfinite
 
 
 @dataclass(eq=False, slots=True)
@@ -58,12 +58,14 @@ class Step(Interval):
     duration: float = 0.0
     slow: bool = False
     nonfinite: bool = False
+    spike: bool = False
 
     began: float | None = None  # its first activity
     data: float = 0.0
     forward: float = 0.0
     backward: float = 0.0
     optimizer: float = 0.0
+    stalled: float = 0.0
     waited: float = 0.0  # the API's own timing of the wait for data
     micro_steps: int = 0
     updated: bool = False
@@ -74,6 +76,7 @@ class Step(Interval):
     loss: Reading | None = None
     reported_loss: Reading | None = None
     loss_source: str = "backward"
+    skipped: Reading | None = None  # updates that a gradient scaler left out
     samples: Reading | None = None
     batch_samples: Reading | None = None
     input_rows: Reading | None = None
@@ -98,11 +101,14 @@ class Step(Interval):
         self.optimizer += later.optimizer
         self.micro_steps += later.micro_steps
         self.loss = add(self.loss, later.loss)
+        self.nonfinite = self.nonfinite or later.nonfinite
+        self.skipped = add(self.skipped, later.skipped)
         self.flops = add(self.flops, later.flops)
         self.batch_samples = add(self.batch_samples, later.batch_samples)
         self.graph_operations += later.graph_operations
         if later.reported_loss is not None:
-            self.reported_loss, self.loss_source = later.reported_loss, later.loss_source
+            self.reported_loss = replace_unless_nonfinite(self.reported_loss, later.reported_loss)
+            self.loss_source = later.loss_source
         self.device_times += later.device_times
         self.found_operations = add_found(self.found_operations, later.found_operations)
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from otel_train.core.device_time import DeviceTimeline
 from otel_train.core.facts import UNCOUNTABLE
 from otel_train.core.later import Later, Reading, is_ready, value_of
+from otel_train.core.numerics import Numerics
 from otel_train.core.rates import WARM_UP_STEPS, Totals
-from otel_train.core.records import Epoch, Record, Step
+from otel_train.core.records import Checkpoint, Epoch, Record, Step
 from otel_train.core.scalars import Scalars
 from otel_train.core.subject import Subject
 from otel_train.settings import Settings
@@ -26,23 +27,39 @@ class Logged(NamedTuple):
     reduction: str | None
 
 
+class Watched(NamedTuple):
+    name: str
+    value: Reading
+    step_number: int
+    at: float
+
+
+class LateLoss(NamedTuple):
+    """Logged for a step that is sent already."""
+
+    value: Reading
+    step: Step
+
+
+_Value = (Logged, Watched, LateLoss)
+
+
 class Tally:
-    def __init__(self, settings: Settings, subject: Subject, device: DeviceTimeline) -> None:
+    def __init__(self, settings: Settings, subject: Subject, device: DeviceTimeline, numerics: Numerics) -> None:
         self.settings = settings
-        self.waiting: deque[Record | Logged | None] = deque()  # None closes the open reductions
+        self.waiting: deque[Record | Logged | Watched | LateLoss | None] = deque()  # None closes the open reductions
         self.records: list[Record] = []
         self.totals = Totals()
         self.scalars = Scalars()
         self.loss: float | None = None
-        self.nonfinite_steps = 0
+        self.typical_duration = 0.0
         self.sources: dict[str, str] = {}
         self.mismatches = 0  # checked steps whose backward pass was not that of the counted calls
         self._matches = 0
         self._uncountable = False
         self._subject = subject
         self._device = device
-        self._typical_duration = 0.0
-        self._last_nonfinite = 0
+        self._numerics = numerics
 
     @property
     def flops_disproved(self) -> bool:
@@ -59,29 +76,33 @@ class Tally:
                 if not self._step(item, wait):
                     return
                 self.records.append(item)
-            elif isinstance(item, Logged):
+            elif isinstance(item, _Value):
                 if wait and not is_ready(item.value):
                     return
-                self._logged(item)
+                self._value(item)
             elif item is None:
                 self.scalars.reduce()
             else:
                 if isinstance(item, Epoch):
                     item.scalars = self.scalars.reduce()
+                elif isinstance(item, Checkpoint) and item.operation == "save":
+                    self._numerics.saved(item)
                 self.records.append(item)
             waiting.popleft()
 
-    def _logged(self, logged: Logged) -> None:
-        value = value_of(logged.value)
-        if value is None:
+    def _value(self, item: Logged | Watched | LateLoss) -> None:
+        if (value := value_of(item.value)) is None:
             return
-        if logged.name != "loss":
-            self.scalars.add(logged.name, value, logged.reduction)
-            return
-        self.loss, self.sources["loss"] = value, "log"
-        if not math.isfinite(value) and self._last_nonfinite != self.totals.steps:
-            self._last_nonfinite = self.totals.steps
-            self.nonfinite_steps += 1
+        if isinstance(item, Logged):
+            self.scalars.add(item.name, value, item.reduction)
+        elif isinstance(item, Watched):
+            self._numerics.watched_value(item.name, value, item.step_number, item.at)
+        else:
+            self.loss, self.sources["loss"] = value, "log"
+            if item.step.loss is None and math.isfinite(value):
+                self._numerics.finite_loss(item.step, value)
+            elif not math.isfinite(value):
+                self._numerics.nonfinite_loss(value, item.step.number, item.step.end)
 
     def _step(self, step: Step, wait: bool) -> bool:
         settings = self.settings
@@ -98,7 +119,8 @@ class Tally:
             tokens = settings.tokens_per_step
         if tokens is None:
             tokens, tokens_source = step.tokens, "embedding_input"
-        if wait and (step.device_times or isinstance(step.flops, Later)) and not _has_arrived(step):
+        rare = step.device_times or step.reported_loss is not None or step.skipped is not None
+        if wait and (rare or isinstance(step.flops, Later)) and not _has_arrived(step):
             return False
         if isinstance(loss, Later) or isinstance(samples, Later) or isinstance(tokens, Later):
             if wait and not (is_ready(loss) and is_ready(samples) and is_ready(tokens)):
@@ -107,6 +129,9 @@ class Tally:
         if (share := self._subject.share) is not None:
             samples = samples and samples / (1 if samples_source == "declared" else share.ranks)
             tokens = tokens and tokens / (1 if tokens_source == "declared" else share.ranks)
+        if rare or loss is None or not math.isfinite(loss):
+            self._numerics.check(step, step.number, step.end)
+            self._numerics.skipped_steps += bool(value_of(step.skipped))
         step.loss, step.samples, step.tokens = loss, samples, tokens
         if step.error is not None:
             return True
@@ -121,10 +146,8 @@ class Tally:
         if loss is not None:
             sources["loss"] = step.loss_source
             self.loss = loss
-            if not math.isfinite(loss):
-                step.nonfinite = True
-                self.nonfinite_steps += 1
-                self._last_nonfinite = self.totals.steps + 1
+            if not step.nonfinite:
+                self._numerics.finite_loss(step, loss)
         if isinstance(epoch := step.parent, Epoch):
             epoch.steps += 1
             if loss is not None:
@@ -132,14 +155,14 @@ class Tally:
                 epoch.losses += 1
         self.totals.add(step.duration, samples, tokens, self._flops(step, tokens))
 
-        duration, typical = step.duration, self._typical_duration
+        duration, typical = step.duration, self.typical_duration
         if self.totals.steps <= WARM_UP_STEPS:
-            self._typical_duration = duration
+            self.typical_duration = max(0.0, duration - step.stalled)
         else:
             if duration > typical * _SLOW_FACTOR and duration > typical + _SLOW_EXCESS_SECONDS:
                 step.slow = True
                 duration = typical * _SLOW_FACTOR
-            self._typical_duration = typical + (duration - typical) * 0.05
+            self.typical_duration = typical + (duration - typical) * 0.05
         return True
 
     def _flops(self, step: Step, tokens: float | None) -> float | None:
@@ -166,7 +189,7 @@ class Tally:
 
 
 def _has_arrived(step: Step) -> bool:
-    return is_ready(step.flops) and all(times.ready for times in step.device_times)
+    return all(map(is_ready, (step.flops, step.loss, step.skipped, *step.device_times)))
 
 
 def _amount(reading: Reading | None) -> float | None:

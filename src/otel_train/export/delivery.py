@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from otel_train.export.recovery import Recovery
+
 _POLL_SECONDS = 0.005
 
 
@@ -22,6 +24,7 @@ class _Courier:
         self._asked = self._done = 0
         self._closing = False
         self._wake = threading.Event()
+        self._recovery = Recovery(provider)
         self._shuts_down = any(getattr(provider, name, None) for name in ("_atexit_handler", "_at_exit_handler"))
         if self._shuts_down:
             atexit.unregister(provider.shutdown)  # done here instead, against our deadline
@@ -33,7 +36,11 @@ class _Courier:
         return self._done < self._asked
 
     def ask(self, closing: bool) -> None:
-        self._closing = closing
+        if self._closing:
+            return
+        if closing:
+            self._closing = True
+            self._recovery.hurry()
         self._asked += 1
         self._wake.set()
 

@@ -10,11 +10,13 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from otel_train import catalog
+from otel_train.core.anomalies import Anomaly
 from otel_train.core.facts import Attribute
 from otel_train.core.figures import Figures
 from otel_train.core.records import Checkpoint, Epoch, Interval, Record, Step
 from otel_train.core.run import Run
 from otel_train.export import context
+from otel_train.export.anomalies import event_of, in_words
 from otel_train.export.metrics import instruments_for
 from otel_train.export.points import (
     Attributes,
@@ -81,6 +83,12 @@ class OtelSink:
                 attributes = {**common, catalog.OPERATION: record.operation}
                 instruments.record(catalog.CHECKPOINT_DURATION, record.end - record.start, attributes)
 
+    def report(self, anomalies: Iterable[Anomaly]) -> None:
+        for anomaly in anomalies:
+            name, severity, attributes = event_of(anomaly)
+            attributes[catalog.STEP_NUMBER] = anomaly.step_number
+            self._event(name, anomaly.at, attributes, severity, in_words(anomaly, self._identity.rank))
+
     def show(self, figures: Figures) -> None:
         self._figures = figures
         self._clock.resync()
@@ -95,7 +103,7 @@ class OtelSink:
     def enclosing_span(self, interval: Interval | None) -> Span | None:
         return self._trace.enclosing(interval) if self._trace else None
 
-    def close(self, run: Run, figures: Figures, end: float) -> None:
+    def close(self, run: Run, figures: Figures, end: float, exit_code: int | None) -> None:
         self._figures = figures
         if self._gpus:
             self._gpus.stop()
@@ -106,11 +114,12 @@ class OtelSink:
         ending = known(
             {
                 catalog.RUN_STATE: run.state,
-                catalog.STEP_NUMBER: run.step_number,
+                catalog.STEP_NUMBER: run.steps.number,
                 catalog.ERROR_TYPE: run.error,
+                catalog.EXIT_CODE: exit_code,
             }
         )
-        self._event(catalog.END_EVENT, end, ending, failed=run.state == "failed")
+        self._event(catalog.END_EVENT, end, ending, "ERROR" if run.state == "failed" else "INFO")
         if self._trace:
             hyperparameters = list(run.subject.hyperparameters.items())[:_MAX_HYPERPARAMETERS]
             totals: dict[str, Attribute | None] = {
@@ -119,7 +128,7 @@ class OtelSink:
                 catalog.TOKENS.name: figures.tokens,
                 catalog.FLOPS.name: figures.flops,
                 catalog.COST.name: figures.cost(figures.device_time),
-                catalog.NONFINITE_STEPS.name: figures.nonfinite_steps,
+                catalog.NONFINITE_STEPS.name: figures.health.nonfinite_steps,
             }
             attributes = {
                 **{catalog.filled(catalog.HYPERPARAMETER, name): value for name, value in hyperparameters},
@@ -134,16 +143,15 @@ class OtelSink:
         host = self._host.read() if self._host else self._last_host_figures
         yield from hardware_points(host, self._gpus.readings() if self._gpus else [])
 
-    def _event(self, name: str, moment: float, attributes: Attributes, failed: bool = False) -> None:
+    def _event(self, name: str, moment: float, attributes: Attributes, severity: str = "INFO", body: str = "") -> None:
         if self._logger:
             span = self._trace.run_span if self._trace else trace.INVALID_SPAN
-            severity = logs.SeverityNumber.ERROR if failed else logs.SeverityNumber.INFO
             self._logger.emit(
                 event_name=name,
-                body=name,
+                body=body or name,
                 timestamp=self._clock.nanoseconds(moment),
                 context=trace.set_span_in_context(span, Context()),
-                severity_number=severity,
-                severity_text=severity.name,
+                severity_number=logs.SeverityNumber[severity],
+                severity_text=severity,
                 attributes={**self._common, **attributes},
             )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.core.facts import Attribute
+from otel_train.core.facts import Attribute, Memory
 from otel_train.core.figures import Figures
 from otel_train.process.identity import Identity
 
@@ -18,7 +18,7 @@ Attributes: TypeAlias = dict[str, Attribute]
 Point: TypeAlias = tuple[Metric, float | None, Attributes]
 
 
-def known(attributes: dict[str, Attribute | None]) -> Attributes:
+def known(attributes: Mapping[str, Attribute | None]) -> Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
@@ -33,26 +33,40 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
             catalog.FRAMEWORK: figures.framework,
             catalog.WORLD_SIZE: identity.world_size,
             catalog.LOCAL_RANK: identity.local_rank,
+            catalog.NODE_RANK: identity.node_rank,
+            catalog.RESTARTS: identity.restarts,
             catalog.DEVICE_NAME: figures.devices.name if figures.devices else None,
             catalog.PARAMETERS: figures.parameters.size if figures.parameters else None,
             catalog.TRAINABLE_PARAMETERS: figures.parameters.trainable if figures.parameters else None,
             catalog.CURRENCY: None if figures.price_per_hour is None else figures.currency,
-            catalog.JOB_ID: identity.job_id,
+            catalog.JOB_ID: identity.job.id,
+            catalog.JOB_ARRAY_ID: identity.job.array_id,
+            catalog.JOB_ARRAY_TASK: identity.job.array_task,
+            catalog.JOB_PARTITION: identity.job.partition,
+            catalog.JOB_ACCOUNT: identity.job.account,
             **{catalog.filled(catalog.SOURCE, figure): source for figure, source in figures.sources.items()},
         }
     )
 
 
+def memory_points(memory: Memory | None) -> Iterator[tuple[Metric, int | None]]:
+    return zip((catalog.MEMORY_ALLOCATED, catalog.MEMORY_RESERVED, catalog.MEMORY_PEAK), memory or (), strict=False)
+
+
 def points(identity: Identity, figures: Figures) -> Iterator[Point]:
     """Each with only its own attributes. A value of None is not to be exported."""
-    recent, running = figures.recent, figures.state == "running"
+    recent, health, running = figures.recent, figures.health, figures.state == "running"
     for metric, value in (
         (catalog.STEPS, figures.steps),
         (catalog.SAMPLES, figures.samples),
         (catalog.TOKENS, figures.tokens),
         (catalog.FLOPS, figures.flops),
-        (catalog.NONFINITE_STEPS, figures.nonfinite_steps),
+        (catalog.NONFINITE_STEPS, health.nonfinite_steps),
+        (catalog.LOSS_SPIKES, health.spikes),
+        (catalog.SKIPPED_STEPS, health.skipped_steps),
+        (catalog.STALLS, health.stalls),
         (catalog.LOSS, figures.loss),
+        (catalog.LOSS_SCALE, figures.loss_scale),
         (catalog.GRADIENT_NORM, figures.gradient_norm),
         (catalog.STEP_THROUGHPUT, recent.steps),
         (catalog.SAMPLE_THROUGHPUT, recent.samples),
@@ -63,6 +77,8 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.RUN_STEP, figures.step_number if figures.steps else None),
         (catalog.PLANNED_STEPS, figures.planned_steps),
         (catalog.ELAPSED_TIME, figures.elapsed),
+        (catalog.IDLE_TIME, health.idle_time if running else None),
+        (catalog.STALL_THRESHOLD, health.stall_threshold if running else None),
         (catalog.REMAINING_TIME, figures.remaining_time if running else None),
         (catalog.EPOCH_REMAINING_TIME, figures.epoch_remaining_time if running else None),
         (catalog.TIME_TO_LIMIT, figures.time_to_limit if running else None),
@@ -70,9 +86,7 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.PROJECTED_DEVICE_TIME, figures.projected_device_time),
         (catalog.COST, figures.cost(figures.device_time)),
         (catalog.PROJECTED_COST, figures.cost(figures.projected_device_time)),
-        *zip(
-            (catalog.MEMORY_ALLOCATED, catalog.MEMORY_RESERVED, catalog.MEMORY_PEAK), figures.memory or (), strict=False
-        ),
+        *memory_points(figures.memory),
         (catalog.CHECKPOINT_AGE, figures.checkpoint_age),
         (catalog.CHECKPOINT_SIZE, figures.checkpoint_size),
     ):
@@ -84,6 +98,8 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         yield catalog.PHASE_TIME, seconds, {catalog.PHASE_NAME: phase}
     for (index, group), rate in figures.learning_rates.items():
         yield catalog.LEARNING_RATE, rate, {catalog.OPTIMIZER_INDEX: index, catalog.OPTIMIZER_GROUP: group}
+    for name, count in health.nonfinite_values.items():
+        yield catalog.NONFINITE_VALUES, count, {catalog.SCALAR_NAME: name}
     for name, scalar in figures.scalars.items():
         yield catalog.SCALAR, scalar, {catalog.SCALAR_NAME: name}
 

@@ -31,9 +31,6 @@ class Providers(NamedTuple):
 
 def choose(given: Providers) -> Providers:
     """For each signal: the one given, else the global one, else our own if an endpoint is named."""
-    if grpc_forks.inherited and not any(given):
-        warn_once(f"a forked process can't export over gRPC; {grpc_forks.REMEDY}")
-        return given
     return Providers(
         given.tracer or _real(trace.get_tracer_provider()) or _own_provider("TRACES", _tracer_provider),
         given.meter or _real(metrics.get_meter_provider()) or _own_provider("METRICS", _meter_provider),
@@ -91,7 +88,3 @@ def _logger_provider(exporter: Any) -> Any:
     export = importlib.import_module(f"opentelemetry.sdk.{_LOGS}.export")
     provider.add_log_record_processor(export.BatchLogRecordProcessor(exporter))
     return provider
-
-
-def forget_after_fork() -> None:
-    _own.clear()

@@ -11,10 +11,11 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, Span, StatusCode
 
 from otel_train import catalog
+from otel_train.core.allowance import Allowance
 from otel_train.core.later import value_of
 from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval, Record, Step
 from otel_train.export.points import Attributes, known
-from otel_train.export.thinning import Allowance, StepThinning
+from otel_train.export.thinning import StepThinning, span_allowance
 from otel_train.version import __version__
 
 MAX_TRACE_SPANS = 5000
@@ -26,7 +27,8 @@ _NAMES: dict[type, str] = {
     Checkpoint: catalog.CHECKPOINT_SPAN,
 }
 _STEP_PHASES = {
-    phase: catalog.filled(catalog.STEP_PHASE, phase) for phase in ("data", "forward", "backward", "optimizer")
+    phase: catalog.filled(catalog.STEP_PHASE, phase)
+    for phase in ("data", "forward", "backward", "optimizer", "stalled")
 }
 
 
@@ -54,7 +56,7 @@ class RunTrace:
         self._common = common
         self._clock = clock
         self._steps = StepThinning(step_spans)
-        self._allowances: defaultdict[type, Allowance] = defaultdict(Allowance)
+        self._allowances: defaultdict[type, Allowance] = defaultdict(span_allowance)
         self._open: dict[Interval, Span | None] = {}  # None for one that gets no span
         self._parts = self._spans_in_trace = 1
         self.run_span = self._root = self._start(catalog.RUN_SPAN, start, parent)

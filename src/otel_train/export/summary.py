@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from decimal import Decimal
 
+from otel_train.core.anomalies import NonFinite, Spike, Stall
 from otel_train.core.figures import Figures
 from otel_train.settings import variable
 
@@ -37,7 +38,8 @@ def summary(name: str, figures: Figures) -> str:
     ):
         if number:
             counts.append(_counted(number, noun))
-    lines = [f"{name} {figures.state} after {duration(figures.elapsed)}: {', '.join(counts)}"]
+    cause = f" ({figures.error})" if figures.error else ""
+    lines = [f"{name} {figures.state}{cause} after {duration(figures.elapsed)}: {', '.join(counts)}"]
     previous = None
     for label, text in _rows(figures):
         lines.append(f"  {'' if label == previous else label:<12}{text}")
@@ -59,10 +61,15 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "MFU", f"hardware utilisation, with rematerialisation: {_number(hfu * 100)}%"
 
     loss = [] if figures.loss is None else [f"{figures.loss:.4g} {_LOSS_SOURCES[sources['loss']]}"]
-    if figures.nonfinite_steps:
-        loss.append(f"not finite in {_counted(figures.nonfinite_steps, 'step')}")
+    if figures.health.nonfinite_steps:
+        loss.append(f"not finite in {_counted(figures.health.nonfinite_steps, 'step')}")
     if loss:
         yield "loss", "; ".join(loss)
+    if skipped := figures.health.skipped_steps:
+        scale = f"; its scale is {figures.loss_scale:g}" if figures.loss_scale else ""
+        yield "loss", f"the gradient scaler skipped {_counted(skipped, 'step')}{scale}"
+    for text in _trouble(figures):
+        yield "trouble", text
 
     total = sum(figures.phases.values())
     on_device = figures.devices is not None and figures.devices.accelerated
@@ -85,6 +92,21 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "inferred", "; ".join(inferred)
     for text in _missing(figures):
         yield "missing", text
+
+
+def _trouble(figures: Figures) -> Iterator[str]:
+    health = figures.health
+    for first in health.first_anomalies:
+        at = f"at step {first.step_number:,}"
+        if isinstance(first, NonFinite):
+            good = f"; last good checkpoint {first.last_good.path}" if first.last_good and first.last_good.path else ""
+            yield f"{first.name or 'loss'} first {first.value} {at}{good}"
+        elif isinstance(first, Spike):
+            yield f"{_counted(health.spikes or 1, 'loss spike')}, the first {at}"
+        elif isinstance(first, Stall):
+            yield f"{_counted(health.stalls, 'stall')}, the first {at} in phase {first.phase}"
+        else:
+            yield f"out of memory {at}"
 
 
 def _missing(figures: Figures) -> Iterator[str]:

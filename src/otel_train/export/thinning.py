@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from otel_train.core.allowance import Allowance
 from otel_train.core.records import Step
 
 FIRST_STEPS = 100
@@ -10,21 +11,8 @@ BURST = 500
 PER_SECOND = 5.0
 
 
-class Allowance:
-    """Lets a burst through, and then a steady trickle."""
-
-    def __init__(self) -> None:
-        self._left = float(BURST)
-        self._at: float | None = None
-
-    def take(self, now: float) -> bool:
-        if self._at is None or now > self._at:
-            self._left = min(BURST, self._left + (now - (self._at or now)) * PER_SECOND)
-            self._at = now
-        if self._left < 1:
-            return False
-        self._left -= 1
-        return True
+def span_allowance() -> Allowance:
+    return Allowance(BURST, PER_SECOND)
 
 
 class StepThinning:
@@ -32,7 +20,7 @@ class StepThinning:
         self._mode = mode
         self._seen = 0
         self._next_ordinary = 0.0
-        self._slow, self._bad = Allowance(), Allowance()
+        self._slow, self._bad = span_allowance(), span_allowance()
 
     def wants_from_its_start(self) -> bool:
         return self._mode == "all" or (self._mode == "auto" and self._seen < FIRST_STEPS)
@@ -46,4 +34,4 @@ class StepThinning:
             return True
         if step.nonfinite or step.error:
             return self._bad.take(step.end)
-        return step.slow and self._slow.take(step.end)
+        return (step.slow or step.spike or step.stalled > 0) and self._slow.take(step.end)

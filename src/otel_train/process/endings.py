@@ -2,22 +2,102 @@
 
 from __future__ import annotations
 
+import _sitebuiltins
+import dis
+import functools
 import sys
+import threading
 from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from otel_train.process import stacks, tracebacks
+from otel_train.process.out_of_memory import allocator_message
+
+UNNAMED_ERROR = "_OTHER"  # OpenTelemetry's word for it
 
 
-def outcome(error: BaseException | None) -> tuple[str, str | None]:
-    """The run's final state, and the name of the error behind it."""
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "completed", None
-    return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", type(error).__name__
+class Ending(NamedTuple):
+    state: str = "completed"
+    error: str | None = None
+    exit_code: int | None = None
+    out_of_memory: str | None = None
+
+
+def ending_by(error: BaseException | None) -> Ending:
+    if error is None:
+        return Ending()
+    code = None
+    if isinstance(error, SystemExit):
+        code = int(error.code) if isinstance(error.code, int) else int(error.code is not None)
+        # Scripts and launchers turn the exception that they have caught into an exit code.
+        error = error.__context__ or error
+        if not code and not isinstance(error, KeyboardInterrupt):
+            return Ending()
+    state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+    return Ending(state, type(error).__name__, code if code and abs(code) < 2**31 else None, allocator_message(error))
 
 
 def error_name(error: BaseException | None) -> str | None:
-    return outcome(error)[1]
+    return ending_by(error).error
 
 
-def uncaught_error() -> BaseException | None:
+class ProcessEnding:
+    """Finds out, at exit, what brought the process there."""
+
+    def __init__(self) -> None:
+        self._earlier_error: BaseException | None = None
+        self._latest_exit: Ending | None = None
+        self._outermost: FrameType | None = None
+
+    def watch_exits(self) -> None:
+        """At once: `sys.exit(main())` looks the function up before any training."""
+        sys.exit = self._noting(sys.exit)
+        _sitebuiltins.Quitter.__call__ = self._noting(_sitebuiltins.Quitter.__call__)  # type: ignore[method-assign]
+
+    def run_began(self) -> None:
+        self._earlier_error, self._latest_exit = _uncaught_error(), None
+        frames = stacks.frames_of(threading.main_thread().ident)
+        child = [frame for frame in frames if _starts_child(frame)]
+        self._outermost = child[-1] if child else next((f for f in frames if f.f_code.co_name == "<module>"), None)
+
+    def uncaught(self) -> Ending | None:
+        error = _uncaught_error()
+        return None if error is self._earlier_error else ending_by(error)
+
+    def at_exit(self) -> Ending:
+        frame, self._outermost = self._outermost, None
+        if (uncaught := self.uncaught()) is not None or frame is None:
+            return uncaught or Ending()
+        if not _starts_child(frame):
+            # A script may catch its own SystemExit, so the call alone proves nothing.
+            returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+            return Ending() if returned else self._latest_exit or Ending()
+        if (code := frame.f_locals.get("exitcode")) is None:  # the child's exception is still on its way up
+            return ending_by(sys.exc_info()[1])
+        if self._latest_exit is not None and (self._latest_exit.exit_code or 0) == code:
+            return self._latest_exit
+        return Ending("failed", UNNAMED_ERROR, code) if code else Ending()
+
+    def _noting(self, leave: Callable[..., Any]) -> Any:
+        @functools.wraps(leave)
+        def exit(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return leave(*args, **kwargs)
+            except BaseException as error:
+                if threading.current_thread() is threading.main_thread():
+                    self._latest_exit = ending_by(error)
+                tracebacks.remove_our_frames(error)
+                raise
+
+        return exit
+
+
+def _starts_child(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_bootstrap" and stacks.is_in(frame, ("multiprocessing", "multiprocess"))
+
+
+def _uncaught_error() -> BaseException | None:
     """The interpreter keeps the last exception that it printed, so no excepthook is needed."""
     error: BaseException | None = getattr(sys, "last_value", None)
     return error

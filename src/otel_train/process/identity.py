@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import socket
 import sys
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from otel_train.diagnostics import printable, warn_once
+from otel_train.process import launchers, process_group
+from otel_train.process.launchers import Job, Place
 from otel_train.settings import Settings, variable
 
-_NOT_JOB_NAMES = {"bash", "sh", "zsh", "csh", "tcsh", "ksh", "fish", "dash", "interactive", "wrap", "sbatch"}
-_LAUNCHERS = (  # rank, world size, local rank
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    # SLURM_NTASKS is the allocation's, and is set in a shell that srun did not multiply.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
+_ID_LENGTH = 16
+
+_shared_ids: dict[tuple[int, int], tuple[str, int]] = {}  # by process and world size: the id, and runs that had it
 
 
 @dataclass(frozen=True)
@@ -29,58 +27,75 @@ class Identity:
     rank: int
     world_size: int
     local_rank: int | None
+    node_rank: int | None
     host: str
-    job_id: str | None
+    restarts: int | None
+    job: Job
 
 
 def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int | None) -> Identity:
     """`ordinal` counts this process's runs from 1. A rank or world size given here outranks the launcher's."""
-    found_rank, found_size, local_rank = _from_launcher(os.environ)
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        found_rank, found_size = distributed.get_rank(), distributed.get_world_size()
-    rank = found_rank if rank is None else rank
-    world_size = max(world_size or found_size, rank + 1)
-    if settings.run_id is not None:
-        run_id = settings.run_id if ordinal == 1 else f"{settings.run_id}-{ordinal}"
-    else:
-        run_id = uuid.uuid4().hex[:16]
-        if world_size > 1 and rank == 0:
+    place, job = _place(), launchers.job(os.environ)
+    rank = place.rank if rank is None else rank
+    world_size = max(world_size or place.world_size, rank + 1)
+    run_id = _numbered(settings.run_id, ordinal) if settings.run_id else None
+    if run_id is None and world_size > 1:
+        run_id = _shared_id(place) if world_size == place.world_size else None
+        if run_id is None and rank == 0:
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
     return Identity(
-        run_id=printable(run_id),
-        name=printable(settings.run_name or _job_name(os.environ) or _script_name()),
+        run_id=printable(run_id or _random_id()),
+        name=printable(settings.run_name or job.name or _script_name()),
         rank=rank,
         world_size=world_size,
-        local_rank=0 if world_size == 1 else local_rank,
+        local_rank=0 if world_size == 1 else place.local_rank,
+        node_rank=None if world_size == 1 else place.node_rank,
         host=printable(socket.gethostname()),
-        job_id=printable(os.environ.get("SLURM_JOB_ID", "")) or None,
+        restarts=launchers.restart_count(os.environ),
+        job=job,
     )
 
 
-def _from_launcher(environ: Mapping[str, str]) -> tuple[int, int, int | None]:
-    for names in _LAUNCHERS:
-        rank, size, local_rank = (_integer(environ.get(name, "")) for name in names)
-        if rank is not None and size is not None and rank < size:
-            return rank, size, local_rank
-    return 0, 1, None
+def _place() -> Place:
+    launched = list(launchers.places(os.environ).values())
+    if (in_group := process_group.rank_and_size()) is not None:
+        launched = [place for place in launched if place[:2] == in_group] or [Place(*in_group)]
+    place = launched[0] if launched else Place()
+    # What one launcher leaves out, another may have set for the same rank.
+    agreeing = [each for each in launched if each[:2] == place[:2]]
+    local_ranks = [each.local_rank for each in agreeing]
+    local_ranks += launchers.integer(os.environ, "LOCAL_RANK"), process_group.spawn_index()
+    node_ranks = [*(each.node_rank for each in agreeing), launchers.integer(os.environ, "NODE_RANK")]
+    return place._replace(local_rank=_first_known(local_ranks), node_rank=_first_known(node_ranks))
 
 
-def _integer(text: str) -> int | None:
-    return int(text) if text.strip().isdecimal() and len(text) < 10 else None
+def _first_known(numbers: list[int | None]) -> int | None:
+    return next((number for number in numbers if number is not None), None)
 
 
-def _job_name(environ: Mapping[str, str]) -> str | None:
-    name = environ.get("SLURM_JOB_NAME", "").strip()
-    program = PurePath(name).name
-    # With no name given, Slurm uses the command's.
-    unnamed = program in _NOT_JOB_NAMES or program in (
-        "python",
-        "python3",
-        "opentelemetry-instrument",
-        "torchrun",
-    )
-    return None if unnamed else name
+def _shared_id(place: Place) -> str | None:
+    key = os.getpid(), place.world_size
+    shared, runs = _shared_ids.get(key) or (process_group.agreed_id(_random_id()) or _id_of_launch(place), 0)
+    if shared is None:
+        return None
+    _shared_ids[key] = shared, runs + 1
+    return _numbered(shared, runs + 1)
+
+
+def _id_of_launch(place: Place) -> str | None:
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:  # the variables are its parent's
+        return None
+    marks = launchers.launch_marks(os.environ, place)
+    return hashlib.sha256(ascii(marks).encode()).hexdigest()[:_ID_LENGTH] if marks else None
+
+
+def _random_id() -> str:
+    return uuid.uuid4().hex[:_ID_LENGTH]
+
+
+def _numbered(run_id: str, ordinal: int) -> str:
+    return run_id if ordinal == 1 else f"{run_id}-{ordinal}"
 
 
 def _script_name() -> str:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from otel_train.core.facts import Fact
+from otel_train.core.facts import Fact, Memory
 from otel_train.core.later import Later, Reading
 
 _TORCH_READER = f"{__name__}.tensors"
@@ -63,6 +63,19 @@ def end_step_on_device(tell: Callable[[Fact], None]) -> None:
 
     catch_up()
     device_steps.ended(latest_device, tell)
+
+
+def allocator_figures() -> Memory | None:
+    """Of the accelerator in use, if there is one."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None or not (latest_device or torch.cuda.is_initialized()):
+        return None
+    from otel_train.readings.device_steps import allocator_memory
+
+    try:
+        return allocator_memory(latest_device or [torch.device("cuda", torch.cuda.current_device())])
+    except RuntimeError:  # the device has failed
+        return None
 
 
 def _read_on_host(value: Any) -> float | None:

@@ -1,9 +1,10 @@
 """The one object per process that joins the training thread, the core and the sinks."""
 
+from otel_train.session.errors import NonFiniteError
 from otel_train.session.lifecycle import Session
 from otel_train.session.options import RunOptions
 from otel_train.session.threads import ThreadState, local
 
 session = Session()
 
-__all__ = ["RunOptions", "ThreadState", "local", "session"]
+__all__ = ["NonFiniteError", "RunOptions", "ThreadState", "local", "session"]

@@ -5,62 +5,62 @@ There is always a run collecting facts. It stays silent until a first step activ
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import os
 import sys
 import threading
-from collections import deque
-from collections.abc import Iterator
-from time import perf_counter, sleep
+from math import isfinite
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from otel_train import diagnostics, readings
-from otel_train.core.facts import Fact
+from otel_train.core.facts import OUT_OF_MEMORY
+from otel_train.core.later import Reading
 from otel_train.core.run import Run
-from otel_train.process import endings, grpc_forks, notebook
+from otel_train.process import endings, grpc_forks, notebook, process_group
+from otel_train.process.endings import Ending
+from otel_train.process.loop_site import LoopSite
+from otel_train.session import watching
+from otel_train.session.errors import NonFiniteError
+from otel_train.session.exiting import Exiting
+from otel_train.session.intake import MAX_QUEUED, Intake
 from otel_train.session.options import Providers, RunOptions
 from otel_train.session.threads import ThreadState, local
 from otel_train.settings import Settings, sdk_disabled
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
     from otel_train.session.reporting import Reporting
 
 TICK_SECONDS = 0.5
-_MAX_QUEUED = 20_000  # past this the training thread does the folding itself, so memory stays bounded
-_FACTS_AT_ONCE = 256  # so that their steps are sent while still in the cache
-_MAX_EARLY_RECORDS = 256
 _CONTEXT_TRIES = 64
-_SPAN_WAIT_SECONDS = 0.5
 _DEVICE_WAIT_SECONDS = 1.0
+_DEVICE_WAIT_WHEN_KILLED = 0.2
 
 
-class Session:
+class Session(Intake):
     def __init__(self) -> None:
-        self.enabled = not sdk_disabled(os.environ)
+        super().__init__()
         self.runs = 0
         self.providers: Providers = (None, None, None)  # an instrumentor's, for runs with none of their own
         self._in_notebook = False
+        self._exiting = Exiting(self._close_for_good, self._deliver)
         self._reset()
-        atexit.register(self._exit)
+        if self.enabled:
+            self._exiting.install()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
         self.watch_notebook()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
-        self._queue: deque[Fact] = deque()
-        self._working = False
+        super()._reset()
         self._worker: threading.Thread | None = None
         self._wait_left = 0.0
+        self._exit_deadline: float | None = None
         self._context_tries = 0
-        self._earlier_error = endings.uncaught_error()
-        self.owner = local.thread
-        self.owner.attention = True
-        self.owner.send_to(self._queue)
+        self._wants_site = False
+        self._expecting = False  # the script has made an optimizer, so a first step may hang or run out of memory
+        self._last_out_of_memory: tuple[str, int] | None = None
         self._next_run(perf_counter())
 
     def _next_run(self, start: float) -> None:
@@ -69,17 +69,19 @@ class Session:
         self.reporting: Reporting | None = None
         self.active_run: int | None = None  # which of this process's runs, from 1
         self.owner.attention = True
+        self.raising = False  # hooks must call `stop_if_nonfinite`
+        if self._expecting:
+            self._configure()
+
+    def _configure(self) -> list[str]:
+        settings, complaints = (self.options or RunOptions()).all_settings()
+        self._run.configure(settings)
+        self.raising = settings.on_nonfinite == "raise"
+        return complaints
 
     def watch_notebook(self) -> None:
         if self.enabled and not self._in_notebook:
             self._in_notebook = notebook.watch_cells(self._cell_began, self._cell_ended)
-
-    def tell(self, fact: Fact) -> None:
-        """State a fact that counts whichever thread it comes from."""
-        if self.enabled:
-            self._queue.append(fact)
-            if len(self._queue) > _MAX_QUEUED:
-                self._fold()
 
     def attend(self, thread: ThreadState, training: bool = False) -> None:
         """The rare work that only the training thread can do. `training` says that a step is under way."""
@@ -92,11 +94,45 @@ class Session:
                     self._activate(thread)
         if thread is not self.owner:
             return
-        if len(self._queue) > _MAX_QUEUED:
+        if len(self._queue) > MAX_QUEUED:
             self._fold()
         if (reporting := self.reporting) is not None:
+            if training and self._wants_site:
+                self._wants_site, thread.site = False, LoopSite()
             self._context_tries -= 1
-            thread.attention = not reporting.make_current() and self._context_tries > 0
+            thread.attention = (not reporting.make_current() and self._context_tries > 0) or self._wants_site
+
+    def expect_training(self) -> None:
+        with self._guarded() as free:
+            if free and self.reporting is None and not self._expecting and not process_group.is_loader_worker():
+                self._expecting = True
+                self._configure()
+                self._start_worker()
+
+    def stop_if_nonfinite(self, latest: Reading | None) -> None:
+        """Raises for the value just stated, or for an earlier one that has only now come from the device."""
+        if (
+            type(latest) is float and isfinite(latest) and not self._run.numerics.unraised
+        ) or local.thread is not self.owner:
+            return
+        message = None
+        with self._guarded() as free:
+            if free:
+                self._take_facts()
+                if (found := self._run.nonfinite_to_raise(perf_counter(), NonFiniteError.__name__)) is not None:
+                    self._activate(self.owner)
+                    message = self.reporting and self.reporting.in_words(found)
+        if message:
+            raise NonFiniteError(message)
+
+    def out_of_memory(self, message: str) -> None:
+        with self._guarded() as free:
+            # One error passes through many wrappers.
+            new = self._last_out_of_memory != (key := (message, self.owner.steps))
+            if free and new and (self.reporting is not None or self._expecting):
+                self._last_out_of_memory = key
+                self._queue.append((OUT_OF_MEMORY, perf_counter(), message, readings.allocator_figures()))
+                self._activate(self.owner)
 
     def run_is_inferred(self) -> bool:
         """Whether a run is going on that the script has no say in just now, so that hooks may end it."""
@@ -112,14 +148,15 @@ class Session:
                 if self.runs:
                     self._queue.clear()
                     self._next_run(perf_counter())
-                self.options = options
+                self.options, self._expecting = options, True
+                self._configure()
 
     def finish(self, error: BaseException | None = None, wait: bool = True) -> None:
-        if self._close(error):
-            from otel_train.session.reporting import flush
+        if self._close(endings.ending_by(error), _DEVICE_WAIT_SECONDS) and wait:
+            from otel_train.session.reporting import wait_for_flush
 
             began = perf_counter()
-            flush(self._wait_left if wait else 0.0)
+            wait_for_flush(self._wait_left)
             self._wait_left -= perf_counter() - began
 
     def _activate(self, thread: ThreadState) -> None:
@@ -129,102 +166,106 @@ class Session:
             thread.send_to(self._queue)
         if self.reporting is not None:
             return
-        if sdk_disabled(os.environ):  # the script has set it since we were imported
+        # The script may have set the variable since we were imported.
+        if sdk_disabled(os.environ) or process_group.is_loader_worker():
             self.enabled = False
             return
         from otel_train.session.reporting import Reporting
 
+        for complaint in self._configure():
+            diagnostics.warn_once(complaint)
         self._take_facts()
         self.runs += 1
-        self._context_tries = _CONTEXT_TRIES
-        self._earlier_error = endings.uncaught_error()
+        self._context_tries, self._wants_site = _CONTEXT_TRIES, True
         options = self.options or RunOptions()
         if not any(options.providers):
             options = dataclasses.replace(options, providers=self.providers)
-        self.reporting = Reporting(self._run, options, self.runs, perf_counter(), self._span)
-        self.active_run = self.runs
+        reporting = Reporting(self._run, options, self.runs, perf_counter(), self._span)
+        self._start_worker()
+        self._exiting.run_began(self._run.tally.settings.exit_timeout)
+        self._exiting.signals.watch()
+        self._run.watchdog.excuse(perf_counter())
+        self.reporting, self.active_run = reporting, self.runs
         self.watch_notebook()
+
+    def _start_worker(self) -> None:
         if self._worker is None:
             self._worker = threading.Thread(target=self._work, name="otel-train", daemon=True)
             self._worker.start()
-            endings.at_child_exit(self._exit)
+            endings.at_child_exit(self._exiting.at_exit)
 
-    def _close(self, error: BaseException | None) -> bool:
+    def _close(self, ending: Ending, device_wait: float | None, for_good: bool = False) -> bool:
+        """With no `device_wait`, the device is not touched."""
+        if ending.out_of_memory:
+            self.out_of_memory(ending.out_of_memory)
         with self._guarded() as free:
             reporting = self.reporting
             if reporting is None or not free:
                 self.options = None
                 return False
             began = perf_counter()
-            readings.catch_up(min(_DEVICE_WAIT_SECONDS, reporting.wait_left / 2))
+            if device_wait is not None:
+                readings.catch_up(min(device_wait, reporting.wait_left / 2))
             now = perf_counter()
             self._take_facts()
-            run = self._run
+            run, self._expecting = self._run, False
             self._next_run(now)
-            run.finish(now, *endings.outcome(error))
-            reporting.close(now)
+            run.finish(now, ending.state, ending.error)
+            self._exiting.settle_state(run, ending, now)
+            reporting.close(now, ending.exit_code, for_good)
             self._wait_left = reporting.wait_left - (perf_counter() - began)
             return True
         return False
 
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[bool]:
-        """Holds the core. Gives False where it can't be used: we are off, or this call interrupted another."""
-        with self._lock:
-            if self._working or not self.enabled:
-                yield False
-                return
-            self._working = True
-            try:
-                yield True
-            except Exception as error:
-                self.enabled = False
-                self.owner.hold_back()
-                self._queue.clear()
-                diagnostics.fault("telemetry", error)
-            finally:
-                self._working = False
+    def _close_for_good(self, ending: Ending) -> None:
+        killed = self._exiting.fatal_signal is not None
+        self._close(ending, _DEVICE_WAIT_WHEN_KILLED if killed else _DEVICE_WAIT_SECONDS, for_good=True)
+        self.enabled = False
+
+    def _deliver(self) -> None:
+        if self.runs:
+            from otel_train.session.reporting import shut_down
+
+            # Exit can come by two ways at once, which share the one wait.
+            self._exit_deadline = self._exit_deadline or perf_counter() + self._wait_left
+            shut_down(self._exit_deadline - perf_counter())
 
     def _work(self) -> None:
-        while self.enabled:
-            sleep(TICK_SECONDS)
-            if self.reporting is None:
-                continue
-            self.owner.attention = True
+        while not self._exiting.dying.wait(TICK_SECONDS):
+            if self.reporting is not None:
+                self._tick()
+            elif self._expecting:
+                self._watch_first_step()
+        self._exiting.say_last_word(watching.job_has_returned(self.owner))
+
+    def _tick(self) -> None:
+        self.owner.attention = self._wants_site = True
+        with self._lock:
+            idle = False
             with self._guarded() as free:
                 if free and self.reporting is not None:
-                    now = perf_counter()
+                    run, now = self._run, perf_counter()
                     self._take_facts()
-                    self._run.tick(now)
+                    run.tick(now)
+                    watching.watch(run, self.owner, now)
                     self.reporting.send_records()
                     self.reporting.send_figures(perf_counter())
+                    idle = run.watchdog.left_loop and now - run.watchdog.last_progress > run.tally.settings.idle_timeout
+            if idle and self.options is None:
+                self._close(Ending(), device_wait=None)
 
-    def _take_facts(self) -> None:
-        queue = self._queue
-        for left in range(len(queue), -1, -_FACTS_AT_ONCE):
-            self._run.take([queue.popleft() for _ in range(min(left, _FACTS_AT_ONCE))])
-            if self.reporting is None:
-                del self._run.tally.records[:-_MAX_EARLY_RECORDS]
-            else:
-                self.reporting.send_records()
-
-    def _fold(self) -> None:
+    def _watch_first_step(self) -> None:
+        """Only a hang inside a hook shows that the script is training."""
         with self._guarded() as free:
-            if free:
-                self._take_facts()
-
-    def _span(self) -> Span | None:
-        # The caller may hold a lock, a log handler's say, that the background thread is waiting for.
-        if not self._lock.acquire(timeout=_SPAN_WAIT_SECONDS):
-            return None
-        try:
-            with self._guarded() as free:
-                if free and self.reporting is not None:
-                    self._take_facts()
-                    return self.reporting.enclosing_span(perf_counter())
-            return None
-        finally:
-            self._lock.release()
+            if not free or self.reporting is not None:
+                return
+            if not self.owner.inside:
+                self._run.watchdog.excuse(perf_counter())
+                return
+            self._take_facts()
+            watching.watch(self._run, self.owner, perf_counter())
+            if self._run.watchdog.stall is not None:
+                self._activate(self.owner)
 
     def _cell_began(self) -> None:
         with self._guarded() as free:
@@ -236,15 +277,6 @@ class Session:
         if self.options is None:
             self.finish(error, wait=False)
 
-    def _exit(self) -> None:
-        error = endings.uncaught_error()
-        self._close(None if error is self._earlier_error else error)
-        if self._worker is not None:
-            from otel_train.session.reporting import shut_down
-
-            self._worker = None
-            shut_down(self._wait_left)
-
     def _after_fork(self) -> None:
         """The parent's run is the parent's to report. A child that trains has a run of its own."""
         if self.reporting is not None:
@@ -253,5 +285,7 @@ class Session:
             with contextlib.suppress(AttributeError):  # another thread was still importing it
                 reporting.forget_after_fork()
         grpc_forks.note_fork()
+        process_group.note_fork()
+        self._exiting.reset()
         self.runs = 0
         self._reset()

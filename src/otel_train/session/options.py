@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from otel_train.core.facts import Attribute, Parameter
+from otel_train.settings import Settings, from_environment
 
 Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
@@ -19,3 +21,8 @@ class RunOptions:
     parameters: Parameter | None = None
     hyperparameters: dict[str, Attribute] = field(default_factory=dict)
     providers: Providers = (None, None, None)
+
+    def all_settings(self) -> tuple[Settings, list[str]]:
+        """With the complaints about the environment's."""
+        found, complaints = from_environment(os.environ)
+        return replace(found, **self.settings), complaints

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,10 +9,11 @@ from typing import TypeVar
 from opentelemetry.trace import Span
 
 from otel_train import diagnostics, settings
+from otel_train.core.anomalies import Anomaly, NonFinite, Stall
 from otel_train.core.figures import FigureReader, Figures
 from otel_train.core.rates import WARM_UP_STEPS, WINDOW_STEPS
 from otel_train.core.run import Run
-from otel_train.export import metrics, providers, sdk_guards
+from otel_train.export import anomalies, metrics, providers, sdk_guards
 from otel_train.export.context import MovingSpan
 from otel_train.export.delivery import Delivery
 from otel_train.export.otel import OtelSink
@@ -31,14 +31,11 @@ class Reporting:
     def __init__(
         self, run: Run, options: RunOptions, ordinal: int, now: float, look_up: Callable[[], Span | None]
     ) -> None:
-        from_environment, complaints = settings.from_environment(os.environ)
-        self._settings = run.tally.settings = dataclasses.replace(from_environment, **options.settings)
+        self._settings = run.tally.settings
         diagnostics.strict = self._settings.strict
         self._identity = identify(self._settings, ordinal, options.rank, options.world_size)
-        for complaint in complaints:
-            diagnostics.warn_once(complaint)
         if options.start_step is not None:
-            run.start_step, run.start_source = options.start_step, None
+            run.steps.start_step, run.steps.start_source = options.start_step, None
         run.subject.declared_parameters = options.parameters
         run.subject.hyperparameters.update(options.hyperparameters)
 
@@ -48,7 +45,7 @@ class Reporting:
         self._run = run
         left = seconds_to_limit(os.environ)
         self._reader = FigureReader(run, peak_flops, None if left is None else now + left)
-        self._first_step_sent = False
+        self._flushed_as = False, False  # with a step, stalled
         self._sink: OtelSink | None = None
         self._moving_span: MovingSpan | None = None
         try:
@@ -66,7 +63,7 @@ class Reporting:
             _delivery.adopt(provider)
         run = self._run
         sink = self._sink = OtelSink(chosen, self._identity, run, self._reader.read(now), run.work_began or now)
-        sink.started(run.step_number)
+        sink.started(run.steps.number)
         if chosen.tracer:
             self._moving_span = MovingSpan(look_up, sink.outer_span)
 
@@ -86,21 +83,42 @@ class Reporting:
         self._export(lambda sink: sink.show(figures))
         if self.rank == 0:
             _warn_of_time_limit(figures)
-        if not self._first_step_sent and self._run.steps:
-            self._first_step_sent = True
+        found, outwardly = self._send_anomalies(), (figures.steps > 0, figures.health.stalled)
+        if found or outwardly != self._flushed_as:
+            self._flushed_as = outwardly
             _delivery.flush()
+        self._announce(found)
 
-    def close(self, now: float) -> None:
+    def close(self, now: float, exit_code: int | None, for_good: bool) -> None:
         self.detach()
         figures = self._reader.read(now)
         self.send_records()
-        self._export(lambda sink: sink.close(self._run, figures, now))
+        found = self._send_anomalies()
+        self._export(lambda sink: sink.close(self._run, figures, now, exit_code))
+        _delivery.flush(closing=for_good)  # first, since stderr may be blocked
+        self._announce(found)
         if self._settings.summary and self.rank == 0:
             diagnostics.say(summary(self._identity.name, figures))
+
+    def in_words(self, anomaly: Anomaly) -> str:
+        return anomalies.in_words(anomaly, self.rank)
 
     def detach(self) -> None:
         if self._moving_span is not None:
             self._moving_span.look_up = None
+
+    def _send_anomalies(self) -> list[Anomaly]:
+        found, self._run.anomalies.unsent = self._run.anomalies.unsent, []
+        if found:
+            self._export(lambda sink: sink.report(found))
+        return found
+
+    def _announce(self, found: list[Anomaly]) -> None:
+        for anomaly in found:
+            if isinstance(anomaly, Stall):
+                diagnostics.say("\n".join(filter(None, [self.in_words(anomaly), anomaly.stack])))
+            elif isinstance(anomaly, NonFinite) and self._settings.on_nonfinite != "raise":
+                diagnostics.warn_once(self.in_words(anomaly), key=f"{self._identity.run_id} {anomaly.name}")
 
     def _export(self, action: Callable[[OtelSink], _T]) -> _T | None:
         try:
@@ -121,9 +139,8 @@ def _warn_of_time_limit(figures: Figures) -> None:
         )
 
 
-def flush(seconds: float) -> None:
-    """Send what is queued. While export is failing, the script is not kept waiting for it."""
-    _delivery.flush()
+def wait_for_flush(seconds: float) -> None:
+    """While export is failing, the script is not kept waiting for it."""
     _delivery.wait(seconds, give_up=sdk_guards.export_is_failing)
 
 
@@ -138,4 +155,3 @@ def forget_after_fork() -> None:
     global _delivery
     _delivery = Delivery()
     metrics.forget_after_fork()
-    providers.forget_after_fork()

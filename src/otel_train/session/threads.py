@@ -11,18 +11,21 @@ from collections import deque
 from collections.abc import Callable
 
 from otel_train.core.facts import Fact
+from otel_train.process.loop_site import LoopSite
 
 _BACKLOG = 1024
 
 
 class ThreadState:
-    __slots__ = ("append", "attention", "backlog", "inside", "steps")
+    __slots__ = ("append", "attention", "backlog", "ident", "inside", "site", "steps")
 
     def __init__(self) -> None:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
         self.append: Callable[[Fact], None] = self.backlog.append
         self.attention = True  # the next hook must call `Session.attend`
-        self.inside: object = False  # the model call, fetch or backward pass that is being timed
+        self.inside: object = False  # the model call that is being timed, or else the name of the phase
+        self.ident = threading.get_ident()
+        self.site: LoopSite | None = None
         self.steps = 0  # grows with each update or marked step
 
     def send_to(self, queue: deque[Fact]) -> None:

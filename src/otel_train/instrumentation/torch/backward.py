@@ -11,7 +11,7 @@ import torch
 from otel_train.core import facts
 from otel_train.core.later import UNKNOWN, Reading, add, divide
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.models import leave_model_call
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
@@ -56,8 +56,11 @@ class BackwardProbe(Probe):
                 timer.mark("backward")
             start = perf_counter()
             try:
-                thread.inside = training.in_backward = True
+                thread.inside, training.in_backward = "backward", True
                 result = original(tensors, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             finally:
                 thread.inside = training.in_backward = False
             thread.append((facts.BACKWARD, start, perf_counter(), seen[0], seen[1], training.repeating))
@@ -65,6 +68,8 @@ class BackwardProbe(Probe):
                 timer.mark("other")
             if thread.attention or training.updated_in_backward:
                 self._after(thread)
+            if session.raising:
+                errors.stop_if_nonfinite(seen[0])
             return result
 
         self.replace(torch.autograd, "backward", backward)
@@ -93,6 +98,8 @@ class BackwardProbe(Probe):
     def _unscaled(self, tensor: torch.Tensor) -> Reading | None:
         training = self._training
         training.scaled_losses -= 1
+        if training.loss_before_scaling is not None:
+            return training.loss_before_scaling
         scaled = read(tensor)
         return None if scaled is None else divide(scaled, training.loss_scale or UNKNOWN)
 

@@ -18,7 +18,7 @@ import torch
 from otel_train import checkpoint_files
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.session import local, session
 
 _Locate = Callable[[dict[str, Any]], Any]  # finds the path or the file among a call's arguments
@@ -77,10 +77,11 @@ class CheckpointProbe(Probe):
                 self._saving[seen.path] = seen
             thread = local.thread
             try:
-                thread.inside = True
+                thread.inside = "checkpoint"
                 result = original(*args, **kwargs)
             except BaseException as error:
                 self._after(seen, None, type(error).__name__)
+                errors.passing(error)
                 raise
             finally:
                 thread.inside = False

@@ -10,12 +10,17 @@ import torch
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch.training import Training
 from otel_train.readings import read
-from otel_train.session import local
+from otel_train.session import local, session
 
 
 class ClippingProbe(Probe):
     name = "watching gradient clipping"
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self._training = training
 
     def install(self) -> None:
         utils: Any = torch.nn.utils
@@ -46,4 +51,6 @@ class ClippingProbe(Probe):
     @dynamo.hidden
     def _report(self, norm: Any) -> None:
         if self.on and (reading := read(norm)) is not None:
-            local.thread.append((facts.GRADIENT_NORM, reading))
+            local.thread.append((facts.GRADIENT_NORM, reading, self._training.scaling))
+            if session.raising:
+                session.stop_if_nonfinite(reading)

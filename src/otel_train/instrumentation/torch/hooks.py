@@ -35,7 +35,7 @@ class Hooks:
             BackwardProbe(training, optimizers),
             optimizers,
             self._scalers,
-            ClippingProbe(),
+            ClippingProbe(training),
             self._checkpoints,
             schedules,
             self._compiled,

@@ -18,7 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.inputs import named_tensors
 from otel_train.instrumentation.torch.phase_timer import PhaseTimer
 from otel_train.session import ThreadState, local, session
@@ -94,8 +94,11 @@ class LoaderProbe(Probe):
                 return iterate(loader)
             feed = opening.feed = self._feed(loader, thread)
             try:
-                thread.inside = True
+                thread.inside = "data"
                 iterator = iterate(loader)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             finally:
                 thread.inside, opening.feed = False, None
             if feed is not None:
@@ -111,10 +114,13 @@ class LoaderProbe(Probe):
                 timer.mark("data")
             start = perf_counter()
             try:
-                thread.inside = True
+                thread.inside = "data"
                 batch = advance(iterator)
             except StopIteration:
                 self._end(id(iterator), start, True)
+                raise
+            except BaseException as error:
+                errors.passing(error)
                 raise
             finally:
                 thread.inside = False

@@ -16,7 +16,7 @@ import torch
 from otel_train.core import facts
 from otel_train.core.later import Reading
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo, inputs
+from otel_train.instrumentation.torch import dynamo, errors, inputs
 from otel_train.instrumentation.torch.flops.book import Book
 from otel_train.instrumentation.torch.flops.interceptions import watches
 from otel_train.instrumentation.torch.flops.operators import next_node
@@ -65,11 +65,15 @@ class ModelProbe(Probe):
                 or (thread := local.thread).inside
                 or (seen := self._before(thread, module, args, kwargs)) is None
             ):
-                if watches:
-                    return call_layer(original, module, args, kwargs)
-                if stock and module._compiled_call_impl is None:
-                    return module._call_impl(*args, **kwargs)
-                return original(module, *args, **kwargs)
+                try:
+                    if watches:
+                        return call_layer(original, module, args, kwargs)
+                    if stock and module._compiled_call_impl is None:
+                        return module._call_impl(*args, **kwargs)
+                    return original(module, *args, **kwargs)
+                except BaseException as error:
+                    errors.passing_module(error)
+                    raise
             call, tokens, examined = seen
             watch = examined and examined.watch
             start = perf_counter()
@@ -82,6 +86,9 @@ class ModelProbe(Probe):
                 else:
                     result = original(module, *args, **kwargs)
                 end = perf_counter() if thread.inside is marker else None
+            except BaseException as error:
+                errors.passing_module(error)
+                raise
             finally:
                 thread.inside = False
                 if watch:

@@ -202,6 +202,7 @@ class OptimizerProbe(Probe):
                     training.trained_models.clear()
                     session.finish(wait=False)
             training.register(optimizer).created = perf_counter()
+            session.expect_training()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
                 training.generation += 1
         except Exception as error:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from otel_train.core.later import UNKNOWN
+from otel_train.core import facts
+from otel_train.core.later import UNKNOWN, Reading, add
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
 from otel_train.readings import read
+from otel_train.session import local
 
 
 class ScalerProbe(Probe):
@@ -62,7 +64,8 @@ class ScalerProbe(Probe):
             training.scaling = True
             # In half precision the product can overflow where the loss itself is fine.
             may_overflow = getattr(outputs, "dtype", None) == torch.float16 and outputs.dim() > 0
-            training.loss_scale = UNKNOWN if may_overflow else read(scaler._scale) or UNKNOWN
+            training.loss_before_scaling = read(outputs) if may_overflow else None
+            training.loss_scale = read(scaler._scale) or UNKNOWN
             training.scaled_losses += len(outputs) if isinstance(outputs, list | tuple) else 1
         except Exception as error:
             self.fail(error)
@@ -73,5 +76,16 @@ class ScalerProbe(Probe):
             updated = any(known.update_began >= start for known in list(self._training.optimizers.values()))
             if not updated and isinstance(optimizer, torch.optim.Optimizer):
                 self._optimizers.report(optimizer, start, perf_counter())
+            local.thread.append(
+                (facts.SCALED_UPDATE, self._training.loss_scale or UNKNOWN, _skipped(scaler, optimizer, updated))
+            )
         except Exception as error:
             self.fail(error)
+
+
+def _skipped(scaler: Any, optimizer: Any, updated: bool) -> Reading | None:
+    if isinstance(optimizer, torch.optim.Optimizer) and not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return float(not updated)
+    # A fused optimizer is always called, and skips the update on the device.
+    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
+    return functools.reduce(add, map(read, found), None)

@@ -43,6 +43,7 @@ class Training:
         self.updated_in_backward: Known | None = None
         self.scaling = False  # a gradient scaler is in use
         self.loss_scale: Reading | None = None
+        self.loss_before_scaling: Reading | None = None  # where the scaled one may overflow
         self.scaled_losses = 0  # that have not reached `backward` yet
         self.scaled_unseen = False  # the loss may be scaled, and we can't tell by how much
 

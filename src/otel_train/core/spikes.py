@@ -1,0 +1,66 @@
+"""Tells a jump in the loss from its ordinary noise.
+
+The window is cut into four blocks, and noise is measured from each block's own median, so a falling curve does not
+look noisy. Positive losses are compared as ratios, since their noise has a long upper tail.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+_BLOCKS = 4
+_MIN_LOSSES = 20
+_ENOUGH_LOSSES = 100  # with fewer the noise is poorly known, and the tolerance is widened
+_MIN_RISE = 0.2
+_NORMAL_95TH, _NORMAL_HIGHEST = 1.645, 2.5  # in standard deviations; the highest is of 100 values
+
+
+class _Block(NamedTuple):
+    size: int
+    median: float
+    positive: bool
+    highest: list[float]  # its top quarter
+
+
+class SpikeDetector:
+    def __init__(self, window: int, tolerance: float) -> None:
+        self.usual = 0.0
+        self._tolerance = tolerance
+        self._block_size = max(1, window // _BLOCKS)
+        self._blocks: deque[_Block] = deque(maxlen=_BLOCKS)
+        self._filling: list[float] = []
+        self._limit = math.inf
+        self._above = False
+
+    def begins_with(self, loss: float) -> bool:
+        """Take in a finite loss, and say whether a spike begins with it."""
+        above = loss > self._limit
+        begins, self._above = above and not self._above, above
+        filling = self._filling
+        filling.append(loss)
+        if len(filling) >= self._block_size:
+            filling.sort()
+            size = len(filling)
+            self._blocks.append(_Block(size, filling[size // 2], filling[0] > 0, filling[size * 3 // 4 :]))
+            filling.clear()
+            self._learn()
+        return begins
+
+    def _learn(self) -> None:
+        blocks = self._blocks
+        count = sum(block.size for block in blocks)
+        usual = self.usual = blocks[-1].median
+        self._limit = math.inf
+        if count < _MIN_LOSSES or not usual:  # a loss that is mostly zero has no scale
+            return
+        tolerance = self._tolerance * math.sqrt(max(1.0, _ENOUGH_LOSSES / count))
+        if all(block.positive for block in blocks):
+            ratios = sorted([loss / block.median for block in blocks for loss in block.highest])
+            deviation = math.log(ratios[-1 - count // 20]) / _NORMAL_95TH
+            limit = usual * math.exp(min(tolerance * deviation, 700.0))
+        else:
+            deviation = max(block.highest[-1] - block.median for block in blocks) / _NORMAL_HIGHEST
+            limit = usual + tolerance * deviation
+        self._limit = max(limit, usual + abs(usual) * _MIN_RISE)

@@ -1,0 +1,191 @@
+"""Hears the signals that end a job, and gives the run its last word before one kills the process.
+
+A Python handler does not run while its thread sits in a collective, so a thread of ours hears them through the
+wake-up descriptor. Our handler stands only where the default action would, and the script is shown the default.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_HOLD_SECONDS = 0.5
+_POLL_SECONDS = 0.005
+
+_native: Any = importlib.import_module("_signal")  # `signal` calls into it, so even `from signal import` is covered
+_set_handler, _get_handler, _set_wakeup = _native.signal, _native.getsignal, _native.set_wakeup_fd
+_WATCHED = frozenset(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
+
+
+class Heard(NamedTuple):
+    name: str
+    at: float
+
+
+class Signals:
+    def __init__(self, last_word: Callable[[str], None]) -> None:
+        """`last_word` is called on our thread, and the process is killed when it returns."""
+        self.run_closed = False  # the last word no longer needs anything that the main thread may hold
+        self._last_word = last_word
+        self._wrapped = False
+        self._blocked: list[int] = []
+        self._forget()
+
+    def _forget(self) -> None:
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._listener: threading.Thread | None = None
+        self._lock = threading.RLock()
+        self._hearing = False  # the wake-up descriptor is ours
+        self._handled: set[int] = set()
+        self._fatal: int | None = None
+        self._latest: Heard | None = None
+
+    def watch(self) -> None:
+        if self._sockets or os.name != "posix" or threading.current_thread() is not threading.main_thread():
+            return
+        self._sockets = socket.socketpair()
+        self._sockets[0].setblocking(True)  # whatever default timeout the script has set
+        self._sockets[1].setblocking(False)
+        self._listener = threading.Thread(target=self._listen, name="otel-train-signals", daemon=True)
+        self._listener.start()
+        if not self._wrapped:
+            self._wrap()
+        if (theirs := self._take_wakeup()) != -1:
+            self._give_wakeup(theirs)
+
+    def latest(self) -> Heard | None:
+        """The last signal that a handler other than ours took."""
+        self._read()
+        return self._latest
+
+    def release(self) -> None:
+        """The run has had its last word. Does not return if a fatal signal has come."""
+        if self._hearing and threading.current_thread() is threading.main_thread():
+            self._give_wakeup(-1)
+        if self._fatal is not None:
+            _die(self._fatal)
+
+    def _take_wakeup(self) -> int:
+        assert self._sockets
+        previous: int = _set_wakeup(self._sockets[1].fileno(), warn_on_full_buffer=False)
+        self._hearing = True
+        if previous == -1:
+            self._stand_in()
+        return previous
+
+    def _give_wakeup(self, descriptor: int, **options: Any) -> None:
+        """With no way to hear a signal at once, our handlers would only delay the end."""
+        _set_wakeup(descriptor, **options)
+        self._read()
+        self._hearing = False
+        while self._handled:
+            if _get_handler(number := self._handled.pop()) == self._handle:
+                _set_handler(number, _native.SIG_DFL)
+
+    def _stand_in(self) -> None:
+        if self._hearing and os.getpid() != 1:  # a container's first process is not killed by default
+            for number in _WATCHED:
+                # A handler in native code, such as faulthandler's, looks like the default to Python.
+                if _get_handler(number) == _native.SIG_DFL and not _interpreter().PyOS_getsig(number):
+                    self._handled.add(number)
+                    _set_handler(number, self._handle)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self._sockets is None or self._listener is None or not self._listener.is_alive():
+            _die(number)
+            return
+        self._fatal = self._fatal or number
+        with contextlib.suppress(OSError):
+            self._sockets[1].send(bytes([number]))
+        # The script must not run on. But this may have interrupted it with a lock held that the last word needs.
+        until = time.monotonic() + _HOLD_SECONDS
+        while self.run_closed or time.monotonic() < until:
+            time.sleep(_POLL_SECONDS)
+
+    def _listen(self) -> None:
+        assert self._sockets
+        with contextlib.suppress(OSError):  # the script has closed our descriptors
+            while self._fatal is None and self._sockets[0].recv(1, socket.MSG_PEEK):
+                self._read()
+        if (number := self._fatal) is not None:
+            try:
+                self._last_word(signal.Signals(number).name)
+            finally:
+                _die(number)
+
+    def _read(self) -> None:
+        if self._sockets is None:
+            return
+        with self._lock, contextlib.suppress(OSError):
+            while self._fatal is None and (heard := self._sockets[0].recv(1, socket.MSG_DONTWAIT)):
+                if heard[0] in self._handled:
+                    self._fatal = heard[0]
+                    self._sockets[1].send(heard)  # for the listener, if this is another thread
+                elif heard[0] in _WATCHED:
+                    self._latest = Heard(signal.Signals(heard[0]).name, time.perf_counter())
+
+    def _wrap(self) -> None:
+        def shown(handler: Any) -> Any:
+            return _native.SIG_DFL if handler == self._handle else handler
+
+        @functools.wraps(_set_handler)
+        def set_handler(number: int, handler: Any, /) -> Any:
+            self._read()  # what has come so far was for the handler before
+            previous = _set_handler(number, handler)
+            self._handled.discard(number)
+            self._stand_in()
+            return shown(previous)
+
+        @functools.wraps(_set_wakeup)
+        def set_wakeup(descriptor: int, /, **options: Any) -> Any:
+            if self._hearing:
+                self._give_wakeup(descriptor, **options)
+                previous = -1
+            else:
+                previous = _set_wakeup(descriptor, **options)
+            if descriptor == -1 and self._sockets:
+                self._take_wakeup()
+            return previous
+
+        self._wrapped = True
+        _native.signal, signal.set_wakeup_fd = set_handler, set_wakeup
+        _native.getsignal = functools.wraps(_get_handler)(lambda number: shown(_get_handler(number)))
+        # Until a child has dropped our descriptor, a signal for it would be heard by its parent, or lost.
+        unblock = functools.partial(_native.pthread_sigmask, signal.SIG_UNBLOCK, self._blocked)
+        os.register_at_fork(before=self._block, after_in_parent=unblock, after_in_child=self._after_fork)
+        os.register_at_fork(after_in_child=unblock)
+
+    def _block(self) -> None:
+        self._blocked[:] = _WATCHED - _native.pthread_sigmask(signal.SIG_BLOCK, ())
+        _native.pthread_sigmask(signal.SIG_BLOCK, self._blocked)
+
+    def _after_fork(self) -> None:
+        sockets, self._sockets, self.run_closed = self._sockets, None, False
+        if self._hearing:
+            self._give_wakeup(-1)
+        for end in sockets or ():
+            end.close()
+        self._forget()
+
+
+@functools.cache
+def _interpreter() -> Any:
+    """A handle of our own, since the types of `ctypes.pythonapi`'s functions are shared with the script."""
+    library = ctypes.PyDLL(None)
+    library.PyOS_getsig.restype = ctypes.c_void_p
+    return library
+
+
+def _die(number: int) -> None:
+    _interpreter().PyOS_setsig(number, None)  # `signal.signal` is for the main thread only
+    os.kill(os.getpid(), number)
