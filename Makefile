@@ -28,6 +28,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/flop_counting.py
 	$(BIN)/python benchmarks/exit_delay.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/faults.py
 
 reference: $(READY)
 	$(BIN)/python docs/make_reference.py > docs/reference.md

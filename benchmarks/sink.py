@@ -26,9 +26,9 @@ def endpoint():
         server.stop(0)
 
 
-def launch(url: str, arguments: list[str], **variables: str) -> subprocess.Popen:
+def launch(url: str, arguments: list[str], stderr: int | None = None, **variables: str) -> subprocess.Popen:
     """Start Python under `opentelemetry-instrument`, with every default but the endpoint and the summary."""
     command = [str(Path(sys.executable).with_name("opentelemetry-instrument")), sys.executable, *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
     environment.update(variables, OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_TRAIN_SUMMARY="off")
-    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True)

@@ -20,8 +20,8 @@ Standard `OTEL_*` variables work as everywhere. `OTEL_SDK_DISABLED=true` turns e
 `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS=torch` turns off only the PyTorch hooks."""
 
 METRICS = """Values are one rank's own, in one run; "Across ranks" says how they combine into the job's figure. They are
-exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step and at the end.
-A process that lives on repeats a finished run's last values for five minutes."""
+exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step, on an anomaly
+and at the end. A process that lives on repeats a finished run's last values for five minutes."""
 
 SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
 Where a span has a figure that is also a metric, the attribute has the metric's name."""

@@ -24,6 +24,11 @@ def read(name, typed):
         ("currency", ["EUR", "eur", " 'Eur' "], "EUR"),
         ("summary", ["false", "FALSE", "Off", "no", "0", "'none'"], False),
         ("step_spans", ["all", " ALL ", '"All"'], "all"),
+        ("stall_timeout", ["90", "90s", "1.5 min"], 90),
+        ("on_nonfinite", ["raise", "RAISE", " 'Raise' "], "raise"),
+        ("watch", ["norm,val/*", " norm , val/* ", "norm,val/*,", '"norm, val/*"'], ("norm", "val/*")),
+        ("spike_window", ["1000", "1k", "1,000"], 1000),
+        ("spike_tolerance", ["7.5", " 7.50", "75e-1"], 7.5),
         ("run_name", ["My Run", " 'My Run' "], "My Run"),
     ],
 )
@@ -47,6 +52,10 @@ def test_empty_is_unset(name, typed):
         ("currency", ["$", "978", "US Dollar"]),
         ("summary", ["maybe"]),
         ("step_spans", ["some"]),
+        ("stall_timeout", ["0", "never", "-5m"]),
+        ("on_nonfinite", ["stop", "true"]),
+        ("spike_window", ["5", "1e9"]),
+        ("spike_tolerance", ["0", "high", "nan"]),
     ],
 )
 def test_a_malformed_setting_is_named_with_its_forms_and_left_at_its_default(name, spellings):

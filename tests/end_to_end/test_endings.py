@@ -149,7 +149,7 @@ def test_children_of_multiprocessing_report_their_own_endings(run_script, receiv
 
 
 TRACEBACKS = """
-    import traceback, torch
+    import traceback, torch, tqdm
     from torch import nn
 
     class Data(list):
@@ -162,6 +162,7 @@ TRACEBACKS = """
         lambda: model(torch.ones(3)),
         lambda: model(torch.ones(4)).backward(),
         lambda: next(iter(torch.utils.data.DataLoader(Data([1])))),
+        lambda: [*tqdm.tqdm(torch.utils.data.DataLoader(Data([1])), disable=True)],
         lambda: torch.save(model, "no/such/folder"),
         lambda: torch.amp.GradScaler("cpu").scale(None),
         lambda: nn.utils.clip_grad_norm_([1], 1.0),

@@ -52,3 +52,10 @@ def test_in_a_kernel_a_run_ends_with_its_cell_unless_init_began_it(run_cell, rec
         (4, "completed"),
     ]
     assert runs[0].span("training.run").start > cell_began - 0.01
+
+
+def test_a_kernel_that_sits_idle_in_an_open_run_is_not_stalled(run_cell, receiver):
+    run_cell(SET_UP + "import otel_train; otel_train.init(stall_timeout=1); train(3)")
+    time.sleep(3)
+    assert "4 steps" in run_cell("train(1); otel_train.finish()")
+    assert (receiver.telemetry.named("stall"), receiver.telemetry.value("training.stalls")) == ([], 0)

@@ -9,6 +9,7 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
+from otel_train import failures
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.session import local, session
@@ -47,7 +48,7 @@ class ProgressBarProbe(Probe):
     def watch_tqdm(self, module: ModuleType) -> None:
         kind, bars = module.tqdm, self._bars
         construct, iterate, advance, close = kind.__init__, kind.__iter__, kind.update, kind.close
-        meet, moved, forget = map(self._uncompiled, (self._meet, self._moved, self._forget))
+        meet, moved, forget, passing = map(self._uncompiled, (self._meet, self._moved, self._forget, failures.passing))
 
         @functools.wraps(construct)
         def __init__(bar: Any, *args: Any, **kwargs: Any) -> None:
@@ -58,15 +59,18 @@ class ProgressBarProbe(Probe):
         @functools.wraps(iterate)
         def __iter__(bar: Any) -> Iterator[Any]:
             seen = meet(bar, True)
-            if seen is None:
-                yield from iterate(bar)
-                return
-            thread = seen.thread
             try:
+                if seen is None:
+                    yield from iterate(bar)
+                    return
+                thread = seen.thread
                 for position, item in enumerate(iterate(bar), int(seen.position) + 1):
                     yield item
                     if thread.steps != seen.steps:
                         moved(bar, seen, position)
+            except BaseException as error:
+                passing(error)
+                raise
             finally:
                 forget(id(bar))
 

@@ -9,7 +9,7 @@ import torch
 
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.training import Training
 from otel_train.readings import read
 from otel_train.session import local, session
@@ -29,7 +29,11 @@ class ClippingProbe(Probe):
         @dynamo.transparent
         @functools.wraps(clip)
         def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
-            norm = clip(*args, **kwargs)
+            try:
+                norm = clip(*args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             if not dynamo.is_tracing():
                 self._report(norm)
             return norm

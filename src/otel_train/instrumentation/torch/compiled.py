@@ -13,7 +13,7 @@ import torch
 
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.flops import operators
 from otel_train.instrumentation.torch.flops.book import Book, Entry
 from otel_train.instrumentation.torch.flops.count import Count
@@ -87,13 +87,21 @@ class CompiledProbe(Probe):
         def run_graph(*args: Any, **kwargs: Any) -> Any:
             watch, thread = watching.observer, local.thread
             if not self.on or (watch is None and (thread.inside or training.in_backward)):
-                return function(*args, **kwargs)
+                try:
+                    return function(*args, **kwargs)
+                except BaseException as error:
+                    errors.passing(error)
+                    raise
             # With neither gradients nor weights it is no model: a loss, or an optimizer's own products.
             is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
             if watch is None and is_model and training.timer.on:
                 training.timer.mark("forward")
             first_node, start = operators.next_node(), perf_counter()
-            result = function(*args, **kwargs)
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             if watch is not None or is_model:
                 self._ran(compiled, args, thread, first_node, start, perf_counter())
             elif training.supervisor.audits:

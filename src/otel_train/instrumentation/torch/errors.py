@@ -15,9 +15,13 @@ from otel_train.instrumentation.torch import dynamo
 from otel_train.session import session
 
 
-@dynamo.hidden
+@dynamo.transparent
 def passing(error: BaseException) -> None:
-    failures.passing(error)
+    if not dynamo.is_tracing():
+        _passing(error)
+
+
+_passing = dynamo.hidden(failures.passing)
 
 
 @dynamo.hidden

@@ -17,7 +17,7 @@ from otel_train.core.later import Reading, value_of
 from otel_train.core.subject import MAX_GROUPS
 from otel_train.diagnostics import warn_once
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import devices, dynamo
+from otel_train.instrumentation.torch import devices, dynamo, errors
 from otel_train.instrumentation.torch.schedules import ScheduleProbe
 from otel_train.instrumentation.torch.training import Known, Training, parameters_of
 from otel_train.readings import read, tensors
@@ -71,7 +71,11 @@ class OptimizerProbe(Probe):
         @dynamo.transparent
         @functools.wraps(original)
         def construct(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
+            try:
+                original(optimizer, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             if not dynamo.is_tracing():
                 self._created(optimizer)
 
@@ -81,7 +85,11 @@ class OptimizerProbe(Probe):
         @dynamo.transparent
         @functools.wraps(load)
         def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-            result = load(optimizer, *args, **kwargs)
+            try:
+                result = load(optimizer, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             if not dynamo.is_tracing():
                 self._restored(optimizer)
             return result

@@ -13,7 +13,7 @@ import torch
 from otel_train.core import facts
 from otel_train.core.later import UNKNOWN, Reading, add
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
 from otel_train.readings import read
@@ -49,7 +49,11 @@ class ScalerProbe(Probe):
             if dynamo.is_tracing():
                 return untraced(scaler, *args, **kwargs)  # Dynamo breaks the graph at a scaler anyway
             start = perf_counter()
-            result = original(scaler, *args, **kwargs)
+            try:
+                result = original(scaler, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             if self.on and scaler._enabled:
                 after(scaler, args[0] if args else kwargs.get("outputs", kwargs.get("optimizer")), start)
             return result

@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
-from otel_train.instrumentation.torch import dynamo
+from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.session import local, session
 
 _NAMES_A_TOTAL = re.compile(r"(num_|n_)?(total|max|train|training)(_train|_training)?_(steps|iters|iterations|epochs)")
@@ -49,7 +49,11 @@ class ScheduleProbe(Probe):
         @dynamo.transparent
         @functools.wraps(original)
         def wrapper(schedule: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(schedule, *args, **kwargs)
+            try:
+                result = original(schedule, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
             if not dynamo.is_tracing() and self.on:
                 self._moved(schedule)
             return result
