@@ -31,4 +31,6 @@ def launch(url: str, arguments: list[str], stderr: int | None = None, **variable
     command = [str(Path(sys.executable).with_name("opentelemetry-instrument")), sys.executable, *arguments]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
     environment.update(variables, OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_TRAIN_SUMMARY="off")
-    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True
+    )
