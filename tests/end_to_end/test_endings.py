@@ -71,7 +71,7 @@ ENDINGS = {  # the script; its exit code; the state, the error and the steps
         *(TERM, "interrupted", "SIGTERM", 5),
     ),
     "own handler lets only a second one kill": (
-        "train(); signal.signal(15, lambda *_: signal.signal(15, signal.SIG_DFL)); kill(); time.sleep(0.3); print('on')",
+        "train(); signal.signal(15, lambda *_: signal.signal(15, signal.SIG_DFL)); kill(); time.sleep(0.3); print(1)",
         *(0, "interrupted", "SIGTERM", 5),
     ),
     "ignored": ("signal.signal(signal.SIGHUP, signal.SIG_IGN); train(); kill('SIGHUP')", 0, "completed", None, 5),

@@ -150,7 +150,8 @@ def test_loader_workers_of_every_kind_export_nothing_even_if_they_take_steps(run
             model = torch.nn.Linear(2, 1)
             optimizer = torch.optim.SGD(model.parameters())
             for method in ("fork", "spawn", "forkserver", "fork"):
-                for batch in torch.utils.data.DataLoader(Attacked(range(5)), num_workers=1, multiprocessing_context=method):
+                loader = torch.utils.data.DataLoader(Attacked(range(5)), num_workers=1, multiprocessing_context=method)
+                for batch in loader:
                     model(batch).sum().backward()
                     optimizer.step()
     """

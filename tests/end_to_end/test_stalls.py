@@ -7,9 +7,9 @@ QUICK = {"OTEL_TRAIN_STALL_TIMEOUT": "1s", "OTEL_METRIC_EXPORT_INTERVAL": "60000
 HANGS = """
     import time, torch
     from torch import nn
-
+    hangs = {1: "backward", 3: "data", 4: "forward", 5: "backward", 6: "optimizer", 7: "other"}
     def hang_in(phase):
-        if (number, phase) in [(1, "backward"), (3, "data"), (4, "forward"), (5, "backward"), (6, "optimizer"), (7, "other")]:
+        if hangs.get(number) == phase:
             input()
 
     class Data(list):

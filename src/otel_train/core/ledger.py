@@ -154,5 +154,5 @@ def _take_stall_from_its_phase(step: Step, seconds: float) -> None:
     """The hook that was timed across the stall has far too much."""
     phases = {phase: getattr(step, phase) for phase in ("data", "forward", "backward", "optimizer")}
     longest = max(phases, key=phases.__getitem__)
-    if (excess := sum(phases.values()) - seconds) > 0:
-        setattr(step, longest, max(0.0, phases[longest] - excess))
+    if sum(phases.values()) > seconds:
+        setattr(step, longest, max(0.0, phases[longest] - step.stalled))

@@ -26,6 +26,7 @@ class Numerics:
         self._saves: deque[Checkpoint] = deque(maxlen=_REMEMBERED_SAVES)
         self._bad_from = self._bad_until = -1  # the latest stretch of non-finite losses
         self._still_bad = False
+        self._doubtful: Checkpoint | None = None  # a save gets here before the loss of the step that it follows
         self._bad_names: set[str] = set()
         self.configure(settings)
 
@@ -42,6 +43,9 @@ class Numerics:
     def finite_loss(self, step: Step, loss: float) -> None:
         if self._still_bad and step.number > self._bad_until:
             self._still_bad = False
+            if self._doubtful is not None and step.number <= self._doubtful.step_number:
+                self._saves.append(self._doubtful)
+            self._doubtful = None
         usual = self._detector.usual
         if self._detector.begins_with(loss):
             step.spike = True
@@ -83,6 +87,7 @@ class Numerics:
         spoilt = self._bad_from <= save.step_number and (self._still_bad or save.step_number <= self._bad_until)
         if save.error or spoilt:
             self._forget(save)
+            self._doubtful = None if save.error or save.step_number <= self._bad_until else save
         else:
             self._saves.append(save)
 
