@@ -118,7 +118,7 @@ def test_weights_and_random_state_are_the_same_and_loader_workers_export_nothing
     assert seen.step_values("training.samples") == [4, 4, 4, 4, 4, 2] * 3
     exports = {point.export for point in seen.all_points}
     steps = [point.value for point in seen.all_points if point.name == "training.steps"]
-    assert (len(steps), steps[-1]) == (len(exports), 18)
+    assert (len(steps), steps[-1]) == (len(exports), 18), watched.stderr
     assert watched.stderr.count("otel-train:") == 1
 
 

@@ -339,3 +339,18 @@ def test_cudnn_convolutions_and_recurrent_layers_are_counted_against_the_tf32_pe
     assert seen.value("training.flops") == 10 * 6 * 15 * (64 * 8 * 3 + 16 * (8 + 4) + 16 * (4 + 4))
     if peak := peak_flops(torch.cuda.get_device_name(), "tf32"):
         assert seen.value("training.flop.throughput") / seen.value("training.mfu") == approx(peak)
+
+
+def test_a_caught_lack_of_memory_is_reported_with_the_allocators_figures(train):
+    script = """
+        step()
+        try:
+            model(x[:1].expand(2**25, -1))
+        except torch.OutOfMemoryError:
+            print(torch.cuda.memory_allocated())
+        step()
+    """
+    allocated, seen = train(MATMUL, script)
+    (event,) = seen.named("out_of_memory")
+    assert (event["training.memory.allocated"], seen.state) == (allocated, "completed")
+    assert event["exception.message"].startswith("CUDA out of memory")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from types import FrameType
 
 from otel_train.diagnostics import printable
@@ -21,7 +22,11 @@ _PHASES = {("torch.optim.optimizer", "wrapper"): "optimizer", ("otel_train.api.s
 
 def frames_of(thread: int | None) -> list[FrameType]:
     """Outermost first. None for a thread that has ended."""
-    return frames_up_to(sys._current_frames().get(thread or 0))
+    frame = sys._current_frames().get(thread or 0)
+    # A caller that held its own frame would make a cycle, and keep the script's tensors alive.
+    while thread == threading.get_ident() and frame is not None and is_ours(frame):
+        frame = frame.f_back
+    return frames_up_to(frame)
 
 
 def frames_up_to(frame: FrameType | None) -> list[FrameType]:
