@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -31,6 +32,7 @@ class Instruments:
 
     def __init__(self, provider: Any) -> None:
         self._provider = provider
+        self._process = os.getpid()
         self._sources: dict[Callable[[], Iterable[Point]], tuple[Attributes, float]] = {}
         self._observations: dict[Metric, list[Observation]] = {}
         self._histograms: dict[Metric, Any] = {}
@@ -73,10 +75,13 @@ class Instruments:
             for storage in self._provider._measurement_consumer._reader_storages.values():
                 for histogram in self._histograms.values():
                     storage._instrument_view_instrument_matches.pop(histogram, None)
+        self._process = os.getpid()
 
     def _observe(self, metric: Metric, _: CallbackOptions) -> list[Observation]:
         # Callbacks run in order, so the first takes one consistent view for them all.
         if metric is catalog.METRICS[0]:
+            while self._process != os.getpid():  # the SDK's fork handler, which starts this thread, runs before ours
+                time.sleep(0.001)
             observations = defaultdict(list)
             for source, (common, until) in self._sources.items():
                 for each, value, attributes in source() if until > time.monotonic() else ():

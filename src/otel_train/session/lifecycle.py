@@ -279,12 +279,12 @@ class Session(Intake):
 
     def _after_fork(self) -> None:
         """The parent's run is the parent's to report. A child that trains has a run of its own."""
+        grpc_forks.note_fork()
         if self.reporting is not None:
             self.reporting.detach()
         if (reporting := sys.modules.get("otel_train.session.reporting")) is not None:
             with contextlib.suppress(AttributeError):  # another thread was still importing it
                 reporting.forget_after_fork()
-        grpc_forks.note_fork()
         process_group.note_fork()
         self._exiting.reset()
         self.runs = 0
