@@ -31,7 +31,8 @@ def failure_of(seed: int) -> tuple[str | None, bool]:
     draw = random.Random(seed)
     ending, steps = draw.choice([*OWN_ENDINGS, "SIGTERM", *SIGNALS]), draw.randint(1, 1200)
     handled = ending == "SIGTERM" and draw.random() < 0.4
-    forks = {draw.randint(1, steps): draw.choice(["bare", "worker", "killed"]) for _ in range(draw.randint(0, 40))}
+    kinds = ["bare", "worker", *["killed"] * (not handled)]  # a child inherits the handler, and would live on
+    forks = {draw.randint(1, steps): draw.choice(kinds) for _ in range(draw.randint(0, 40))}
     plan = {"steps": steps, "forks": forks, "ending": ending, "handles_sigterm": handled}
     code, state = OWN_ENDINGS.get(ending) or (0 if handled else -getattr(signal, ending), "interrupted")
     outage, up_at_end = draw.choice(["up", *OUTAGES]), draw.random() < 0.8

@@ -26,7 +26,9 @@ def fork(kind: str) -> None:
 
 
 def main(steps: int, forks: dict[str, str], ending: str, handles_sigterm: bool) -> None:
-    stopping = []
+    stopping, dropped = [], []
+    # Python drops a Ctrl-C that lands in any module's fork handler, `logging`'s for one.
+    sys.unraisablehook = lambda report: dropped.append(report.exc_value)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # it is ignored in a background job
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if handles_sigterm:
@@ -40,6 +42,8 @@ def main(steps: int, forks: dict[str, str], ending: str, handles_sigterm: bool) 
             print(flush=True)
         if kind := forks.get(str(number)):
             fork(kind)
+        if dropped:
+            raise dropped[0]
     if ending == "exception":
         raise ValueError
     if ending == "exit":

@@ -166,7 +166,8 @@ class Signals:
         os.register_at_fork(after_in_child=unblock)
 
     def _block(self) -> None:
-        self._blocked[:] = _WATCHED - _native.pthread_sigmask(signal.SIG_BLOCK, ())
+        # Ours alone: a script's handler would run as they are unblocked, where Python drops what it raises.
+        self._blocked[:] = self._handled - _native.pthread_sigmask(signal.SIG_BLOCK, ())
         _native.pthread_sigmask(signal.SIG_BLOCK, self._blocked)
 
     def _after_fork(self) -> None:
