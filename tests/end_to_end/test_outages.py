@@ -45,9 +45,9 @@ def test_a_hung_collector_grows_no_queue_and_does_not_stop_sigterm(start_script,
     variables = {"OTEL_TRAIN_STEP_SPANS": "all", "OTEL_EXPORTER_OTLP_TIMEOUT": "3600", **receiver.variables}
     running = start_script(SCRIPT, OTEL_TRAIN_EXIT_TIMEOUT="1s", **variables)
     blocks = []
-    for steps in (5_000, 30_000):
-        train(running, steps)
+    for _ in range(2):
+        train(running, 30_000)
         blocks.append(min(time.sleep(0.5) or train(running, 1) for _ in range(6)))
     assert blocks[1] - blocks[0] < 30_000
     running.terminate()
-    assert "35,012 steps" in running.outcome(-signal.SIGTERM).stderr
+    assert "60,012 steps" in running.outcome(-signal.SIGTERM).stderr

@@ -45,7 +45,8 @@ def crash_once(number):
     if (number, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (3, "1", "0"):
         raise ValueError
 # The agent's store outlives the restart, and with it gloo's old addresses.
-store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+serves = os.environ["RANK"] == "0" and os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False"  # as in PyTorch 2.4
+store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=serves)
 fresh = distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
 train(crash_once, store=fresh, rank=int(os.environ["RANK"]), world_size=2)
 """
