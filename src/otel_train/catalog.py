@@ -142,6 +142,9 @@ RUN_SPAN = _named(SPANS, "training.run",
     "The whole run, with its state, info, totals and hyperparameters. Status Error if it failed.")
 PART_SPAN = _named(SPANS, "training.run.part",
     "The root of each further trace of a long run, linked to the run's span.")
+LAUNCH_SPAN = _named(SPANS, "training.launch",
+    "A Ray trainer's `fit`, on the driver: the parent of its workers' runs. It has the run's name, and no id or rank.")
+STAGE_SPAN = _named(SPANS, "training.stage", "One stage of a pipeline, with its name. It holds its epochs.")
 EPOCH_SPAN = _named(SPANS, "training.epoch",
     "One pass over the training data, with its number, steps, mean loss and reduced scalars.")
 STEP_SPAN = _named(SPANS, "training.step",
@@ -153,7 +156,7 @@ CHECKPOINT_SPAN = _named(SPANS, "training.checkpoint",
 
 START_EVENT = _named(EVENTS, "training.run.start", "The run has reached its first step.")
 END_EVENT = _named(EVENTS, "training.run.end",
-    "The run is over. Has its state and, where known, error.type and process.exit.code.")
+    "The run is over. Has its state and, where known, training.run.stop_reason, error.type and process.exit.code.")
 NONFINITE_EVENT = _named(EVENTS, "training.nonfinite",
     "The loss, or the watched value in training.scalar.name, has turned NaN or infinite. "
     "Has the last good checkpoint's path and step.")
@@ -170,12 +173,17 @@ RUN_STATE = _attribute("training.run.state", "One of " + ", ".join(STATES) + "."
 RUN_PART = _attribute("training.run.part.number", "Which of the run's traces this is, from 2.")
 PHASE_NAME = _attribute("training.phase.name", "One of " + ", ".join(PHASES) + ".")
 STEP_NUMBER = _attribute("training.step.number", "Counts from 1, and goes on after a resume.")
+STEP_COUNT = _attribute("training.step.count",
+    "On step spans and events, where several steps run as one. The step number is the last one's.")
+STAGE_NAME = _attribute("training.stage.name", "As the framework names it.")
+STOP_REASON = _attribute("training.run.stop_reason",
+    "Why a trainer stopped before its planned end: early_stopping, max_time or requested.")
 MICRO_STEPS = _attribute("training.step.micro_steps", "Backward passes in the step.")
 STEP_PHASE = _attribute("training.step.time.<phase>", "Seconds of the step spent in that phase.")
 EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
 MEAN_LOSS = _attribute("training.epoch.mean_loss", "Mean of the losses of the epoch's steps.")
 EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduction, over this epoch.")
-HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, and the optimizers' defaults.")
+HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, the trainer, and the optimizers' defaults.")
 OPERATION = _attribute("training.checkpoint.operation", "save or load.")
 PATH = _attribute("training.checkpoint.path", "As the script gave it, less a URL's credentials and query.")
 CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after which that checkpoint was saved.")
@@ -186,9 +194,9 @@ MESSAGE = _attribute("exception.message", "What the allocator said.")
 EXIT_CODE = _attribute("process.exit.code", "The number given to `sys.exit`, if that ended the run.")
 OPTIMIZER_INDEX = _attribute("training.optimizer.index", "From 0, in order of first update. The first 4.")
 OPTIMIZER_GROUP = _attribute("training.optimizer.group", "The parameter group, from 0. The first 8.")
-SCALAR_NAME = _attribute("training.scalar.name", "The name given to `log`. The first 200 distinct names.")
+SCALAR_NAME = _attribute("training.scalar.name", "From `log`, a trainer or a tracker. The first 200 distinct names.")
 HOST = _attribute("host.name", "Info: the machine's name.")
-FRAMEWORK = _attribute("training.framework", "Info: the framework whose hooks saw the steps.")
+FRAMEWORK = _attribute("training.framework", "Info: torch, jax, lightning, transformers, keras or dmlcloud.")
 WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
 LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
 NODE_RANK = _attribute("training.node_rank", "Info: the machine's number in the job.")

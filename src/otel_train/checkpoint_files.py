@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from time import perf_counter
 
 from otel_train.core.records import Checkpoint
 from otel_train.diagnostics import printable, without_credentials
+from otel_train.intervals import marked
 from otel_train.session import local, session
 
 _MAX_FILES = 10_000
@@ -20,6 +23,15 @@ def path_of(target: object) -> str | None:
 def starting(operation: str, path: str | None) -> Checkpoint:
     shown = None if path is None else printable(without_credentials(path), 1024)
     return Checkpoint(perf_counter(), operation=operation, path=shown, background=local.thread is not session.owner)
+
+
+@contextlib.contextmanager
+def recorded(operation: str, target: object) -> Iterator[None]:
+    """A save or load, of which any others inside are parts."""
+    scope = starting(operation, path := path_of(target))
+    with marked(scope):
+        yield
+        scope.size = size_of(path)
 
 
 def size_of(path: str | None) -> int | None:

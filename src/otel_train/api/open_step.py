@@ -9,7 +9,7 @@ from time import perf_counter
 
 from otel_train import readings
 from otel_train.core.facts import STEP_BEGIN, STEP_END
-from otel_train.core.later import Reading, add
+from otel_train.core.later import Later, Reading, add
 from otel_train.session import local, session
 
 # A context variable, so that coroutines and threads each have their own.
@@ -20,6 +20,7 @@ class OpenStep:
     outer: OpenStep | None = None
     ended = False
     by_step_begin = False
+    count = 1
     samples: Reading | None = None
     tokens: Reading | None = None
     _inner_loss: Reading | None = None
@@ -54,7 +55,9 @@ class OpenStep:
             local.thread.steps += 1
             if readings.latest_device and outcome is None:
                 readings.end_step_on_device(session.tell)
-            session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome))
+            elif isinstance(loss, Later):
+                readings.end_step_with(loss, session.tell)
+            session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome, self.count))
             if session.raising and outcome is None:
                 session.stop_if_nonfinite(loss)
         elif outcome is None:

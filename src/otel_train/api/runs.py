@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal
 
 from otel_train import settings
-from otel_train.api.hyperparameters import flatten
 from otel_train.api.open_step import forget_open_steps
 from otel_train.api.transformer_flops import TransformerFlops
-from otel_train.core.facts import Parameter
+from otel_train.hyperparameters import flatten
+from otel_train.model_size import count_parameters
 from otel_train.session import RunOptions, session
 
 
@@ -84,7 +83,7 @@ def init(
         start_step=settings.checked_argument("start_step", start_step, settings.WHOLE_NUMBER),
         rank=settings.checked_argument("rank", rank, settings.WHOLE_NUMBER),
         world_size=settings.checked_argument("world_size", world_size, settings.COUNT),
-        parameters=None if model is None else _count_parameters(model),
+        parameters=None if model is None else count_parameters(model),
         hyperparameters={} if hyperparameters is None else flatten(hyperparameters),
         providers=(
             _provider("tracer", tracer_provider),
@@ -118,25 +117,3 @@ def _provider(kind: str, provider: Any) -> Any:
             f"not {type(provider).__name__}"
         )
     return provider
-
-
-def _count_parameters(model: Any) -> Parameter | None:
-    if not hasattr(model, "parameters") and not hasattr(model, "count_params"):
-        raise TypeError(
-            f"otel_train.init(model=...): expected parameters() or count_params(), which {type(model).__name__} lacks"
-        )
-    try:
-        if hasattr(model, "count_params"):
-            trainable = getattr(model, "trainable_weights", None)
-            return Parameter(int(model.count_params()), None if trainable is None else _size(trainable))
-        parameters = list(model.parameters())
-        if any(hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened") for each in parameters):
-            return None  # only this rank's share; the hooks find the whole
-        known = all(hasattr(each, "requires_grad") for each in parameters)
-        return Parameter(_size(parameters), _size(each for each in parameters if each.requires_grad) if known else None)
-    except (RuntimeError, ValueError):  # its layers are not built yet
-        return None
-
-
-def _size(parameters: Iterable[Any]) -> int:
-    return sum(math.prod(parameter.shape) for parameter in parameters)

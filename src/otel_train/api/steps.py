@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager
 from time import perf_counter
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, SupportsFloat, TypeAlias, TypeVar, cast, overload
 
-from otel_train import failures
+from otel_train import failures, settings
 from otel_train.api.open_step import OpenStep, innermost
 from otel_train.core.facts import ABANDONED, DROPPED
 from otel_train.core.later import Later, Reading
 from otel_train.diagnostics import warn_once
 from otel_train.process.endings import error_name
-from otel_train.readings import read
+from otel_train.readings import is_inside_jit, read
 from otel_train.session import session
 
 _P = ParamSpec("_P")
@@ -27,19 +28,24 @@ Count: TypeAlias = SupportsFloat | Callable[..., SupportsFloat] | None
 
 
 @overload
-def traced_step(function: Callable[_P, _R], /, *, samples: Count = ..., tokens: Count = ...) -> Callable[_P, _R]: ...
+def traced_step(
+    function: Callable[_P, _R], /, *, samples: Count = ..., tokens: Count = ..., count: int = ...
+) -> Callable[_P, _R]: ...
 @overload
-def traced_step(*, samples: Count = ..., tokens: Count = ...) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
-def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count = None) -> Any:
-    """Make each call of a function, method or coroutine one step.
+def traced_step(
+    *, samples: Count = ..., tokens: Count = ..., count: int = ...
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
+def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count = None, count: int = 1) -> Any:
+    """Make each call of a function, method or coroutine one step, or `count` steps that run as one.
 
     The loss is what it returns: a scalar, a mapping with "loss", or a tuple that holds one scalar.
     `samples` and `tokens` are numbers, or functions that take the same arguments as the step.
     """
+    count = settings.checked_argument("count", count, settings.COUNT, "traced_step") or 1
     if function is None:
-        return functools.partial(traced_step, samples=samples, tokens=tokens)
+        return functools.partial(traced_step, samples=samples, tokens=tokens, count=count)
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(traced_step(function.__func__, samples=samples, tokens=tokens))
+        return type(function)(traced_step(function.__func__, samples=samples, tokens=tokens, count=count))
     if not session.enabled:
         return function
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -51,6 +57,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
         @functools.wraps(function)
         async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
             current = _begin(samples, tokens, args, kwargs)
+            current.count = count
             try:
                 result = await function(*args, **kwargs)
             except BaseException as error:
@@ -65,6 +72,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
     @functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isfunction(function) else ())
     def traced(*args: Any, **kwargs: Any) -> Any:
         current = _begin(samples, tokens, args, kwargs)
+        current.count = count
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -181,6 +189,12 @@ def _begin(
 ) -> OpenStep:
     current = OpenStep()
     if not session.enabled:
+        current.ended = True
+        return current
+    if "jax" in sys.modules and is_inside_jit():
+        warn_once(
+            "a step marked inside jax.jit would be seen only once, and is ignored; put @traced_step above @jax.jit"
+        )
         current.ended = True
         return current
     if samples is not None:

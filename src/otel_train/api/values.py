@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from otel_train import readings
 from otel_train.core.facts import LOG
 from otel_train.core.scalars import REDUCTIONS
 from otel_train.diagnostics import warn_once
-from otel_train.readings import read
 from otel_train.session import session
-
-_MAX_DEPTH = 4
 
 
 def log(
@@ -32,22 +30,19 @@ def log(
         warn_once(f"log(reduction={reduction!r}) is skipped: expected one of {', '.join(REDUCTIONS)}")
         return
     if isinstance(values, Mapping):
-        _log_all(values, "", reduction, 0)
+        _log_all(values, reduction)
     elif values is not None:
         warn_once(f"log() takes keywords or a mapping of names to numbers; skipping a {type(values).__name__}")
-    _log_all(named, "", reduction, 0)
+    _log_all(named, reduction)
 
 
-def _log_all(values: Mapping[Any, Any], prefix: str, reduction: str | None, depth: int) -> None:
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        reading = read(value)
+def _log_all(values: Mapping[Any, Any], reduction: str | None) -> None:
+    for name, value in readings.named(values):
+        reading = readings.read(value)
         if reading is not None:
             session.tell((LOG, name, reading, reduction))
             if session.raising:
                 session.stop_if_nonfinite(reading)
-        elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
-            _log_all(value, f"{name}/", reduction, depth + 1)
         else:
             warn_once(
                 f"log() skips whatever is not one number, such as {name[:80]!r}, a {type(value).__name__}",

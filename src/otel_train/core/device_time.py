@@ -31,7 +31,7 @@ class DeviceTimeline:
         times = step.device_times
         host_seconds, host_wait = step.duration, max(step.data, step.waited)
         intervals = [each.value for each in times if each.value is not None]
-        follows_on = self._latest_number == step.number - 1 and len(intervals) == len(times)
+        follows_on = self._latest_number == step.number - step.count and len(intervals) == len(times)
         self._latest_number = step.number
         lag = times[-1].lag if follows_on else 0.0
         if follows_on:

@@ -24,10 +24,10 @@ Attribute: TypeAlias = str | bool | int | float
     UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
     SCALED_UPDATE,  # loss scale, whether the scaler skipped the update just stated
     GRADIENT_NORM,  # norm, whether a gradient scaler is in use
-    RESUMED,  # steps taken before this run
+    RESUMED,  # steps taken before this run, and who says so
     STEP_BEGIN,  # time, seconds waited for its data, samples, tokens
-    STEP_END,  # time, loss, samples, tokens, outcome
-    SCOPE_BEGIN,  # Epoch, Evaluation or Checkpoint
+    STEP_END,  # time, loss, samples, tokens, outcome, how many steps it stands for
+    SCOPE_BEGIN,  # Stage, Epoch, Evaluation or Checkpoint
     SCOPE_END,  # the same object or an asynchronous Checkpoint, time
     CHECKPOINT,  # a Checkpoint that a hook saw, once the thread is free again
     LOG,  # name, value, reduction
@@ -37,7 +37,15 @@ Attribute: TypeAlias = str | bool | int | float
     PROGRESS_BEGIN,  # Progress, position
     PROGRESS,  # Progress, position
     PROGRESS_END,  # Progress
-) = range(20)
+    SCALAR,  # name, value, reduction: from a framework or a tracker, so that no name has a special meaning
+    ALIVE,  # time
+    FIT_BEGIN,  # time, Trainer
+    FIT_PLAN,  # FitPlan
+    FIT_STEP_BEGIN,  # time
+    FIT_STEP_END,  # time, loss, samples, outcome, how many steps it stands for, the trainer's own FLOPs
+    FIT_END,  # time, why it stopped early
+    STAGING,  # saves are from now on gathered into a later one
+) = range(28)
 
 # Outcomes of an explicit step, beside None for success and an exception's class name.
 ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
@@ -119,6 +127,23 @@ class Optimizer:
     created: float = 0.0
     devices: Devices | None = None
     hyperparameters: Mapping[str, Attribute] = field(default_factory=dict)
+    loss_source: str = "backward"
+
+
+class Trainer(NamedTuple):
+    framework: str
+    run_name: str | None = None
+    hyperparameters: Mapping[str, Attribute] = {}
+    parameters: Parameter | None = None
+
+
+class FitPlan(NamedTuple):
+    """What is left from here on. None for what is unknown, or has no limit."""
+
+    steps: int | None = None
+    epochs: int | None = None  # with the one that begins here
+    epoch_steps: int | None = None
+    deadline: float | None = None
 
 
 class Pass:

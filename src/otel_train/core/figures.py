@@ -34,9 +34,11 @@ class Health:
 class Figures:
     state: str
     error: str | None
+    stop_reason: str | None
     elapsed: float
     steps: int
     step_number: int
+    steps_at_once: int
     epochs: int
     evaluations: int
     saves: int
@@ -85,7 +87,7 @@ class Figures:
     def projected_device_time(self) -> float | None:
         if self.remaining_time is None:
             return None
-        finished = self.state != "running" and self.planned_steps == self.step_number
+        finished = self.state != "running" and (self.planned_steps == self.step_number or self.stop_reason)
         return (self.elapsed + (0.0 if finished else self.remaining_time)) * self.device_count
 
     def cost(self, device_time: float | None) -> float | None:
@@ -107,6 +109,8 @@ class FigureReader:
         tally, subject, totals, save = run.tally, run.subject, run.tally.totals, run.pauses.last_save
         recent, overall = totals.recent(run.first_step_counts), totals.overall(run.first_step_counts)
         sources = dict(tally.sources)
+        if sources.get("loss") == "backward":
+            sources["loss"] = subject.loss_source
         why_no_flops = subject.why_no_flops
         if tally.flops_disproved:
             recent, overall = recent._replace(flops=None), overall._replace(flops=None)
@@ -127,15 +131,18 @@ class FigureReader:
 
         scalars = dict(tally.scalars.latest)
         rates = {key: self._arrived(key, rate) for key, rate in subject.learning_rates().items()}
-        if "learning_rate" in scalars:
-            rates[0, 0] = scalars.pop("learning_rate")
-        norm = scalars.pop("gradient_norm", self._arrived("gradient_norm", run.gradient_norm))
+        logged = {name: scalars.pop(name) for name in run.named_by_script & scalars.keys()}
+        if "learning_rate" in logged:
+            rates[0, 0] = logged["learning_rate"]
+        norm = logged.get("gradient_norm", self._arrived("gradient_norm", run.gradient_norm))
         return Figures(
             state=run.state,
             error=run.error,
+            stop_reason=run.fits.stop_reason,
             elapsed=now - run.start,
             steps=run.steps.count,
             step_number=run.steps.number,
+            steps_at_once=run.steps.at_once,
             epochs=run.epochs.count,
             evaluations=run.pauses.evaluations,
             saves=run.pauses.saves,
@@ -165,7 +172,7 @@ class FigureReader:
             checkpoint_age=max(0.0, now - save.end) if save else None,
             checkpoint_size=save.size if save else None,
             sources=sources,
-            framework=subject.framework,
+            framework=run.fits.trainer.framework if run.fits.trainer else subject.framework,
             devices=subject.devices,
             parameters=subject.parameters,
         )

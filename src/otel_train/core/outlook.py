@@ -17,6 +17,8 @@ class Outlook(NamedTuple):
 def outlook(run: Run, now: float) -> Outlook:
     steps, before = run.steps.count, run.steps.start_step or 0
     plan, epoch = run.plans.read(steps, run.epochs.span(), run.subject.optimizer_created)
+    by_trainer = run.fits.read(steps)
+    plan, epoch = by_trainer[0] or plan, by_trainer[1] or epoch
     if (declared := run.tally.settings.total_steps) is not None:
         plan = Plan(declared - before, "total_steps") if declared >= run.steps.number else None
     numbered = plan and plan._replace(last_step=plan.last_step + before)
@@ -29,6 +31,9 @@ def outlook(run: Run, now: float) -> Outlook:
         ahead = (plan.last_step - steps) * pace + run.interruptions.seconds_until(plan.last_step, steps)
         under_way = pace + run.interruptions.seconds_until(steps, steps)
         remaining = max(0.0, ahead - min(since_booked, under_way))
+    if run.fits.deadline is not None:
+        allowed = max(0.0, run.fits.deadline - now)
+        remaining = allowed if remaining is None else min(remaining, allowed)
     if epoch is not None:
         ahead = (epoch.last_step - steps) * pace + run.interruptions.seconds_until(epoch.last_step - 1, steps)
         in_epoch = max(0.0, ahead - min(since_booked, pace))

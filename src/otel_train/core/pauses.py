@@ -19,12 +19,18 @@ class Pauses:
         self.inferred_until = 0.0
         self.last_save: Checkpoint | None = None
         self.saves = self.evaluations = 0
+        self.staging = False  # a save may only be a part of a checkpoint that is yet to be stored
+        self._staged: list[Checkpoint] = []
         self._inferred_data: Pass | None = None
         self._in_background: list[Evaluation | Checkpoint] = []
         self._ledger = ledger
         self._finished = finished
 
     def begin(self, pause: Evaluation | Checkpoint) -> None:
+        if isinstance(pause, Checkpoint) and pause.gathers:
+            self.release_staged(pause.step_number)
+            pause.start = min(each.start for each in (pause, *self._staged))
+            self._staged.clear()
         if pause.background:
             self._in_background.append(pause)
         elif not any(outer.phase == pause.phase for outer in self.declared):
@@ -83,8 +89,21 @@ class Pauses:
             if isinstance(pause, Checkpoint):
                 pause.error = "unfinished"
             self.end(pause, now)
+        self.release_staged(float("inf"))
+
+    def release_staged(self, step_number: float) -> None:
+        """Those from before this step were checkpoints of their own."""
+        while self._staged and self._staged[0].step_number < step_number:
+            self._count(self._staged.pop(0), placed=True)
 
     def _report(self, pause: Evaluation | Checkpoint, placed: bool) -> None:
+        saved = isinstance(pause, Checkpoint) and pause.operation == "save" and not (pause.error or pause.gathers)
+        if self.staging and saved and not pause.background and isinstance(pause, Checkpoint):
+            self._staged.append(pause)
+        else:
+            self._count(pause, placed)
+
+    def _count(self, pause: Evaluation | Checkpoint, placed: bool) -> None:
         if isinstance(pause, Evaluation):
             self.evaluations += 1
         elif pause.operation == "save" and pause.error is None:

@@ -36,24 +36,26 @@ class Totals:
 
     def __init__(self) -> None:
         self.steps = self.steps_with_flops = 0
+        self.calls = 0  # fewer than the steps where several are run as one
         self.seconds = self.samples = self.tokens = self.flops = self._flop_seconds = 0.0
         self._warm_up: list[_Mark] = []
         self._marks: deque[_Mark] = deque()
         self._next_mark = 0.0
         self._pace = Pace()
 
-    def add(self, seconds: float, samples: float | None, tokens: float | None, flops: float | None) -> None:
-        self.steps += 1
+    def add(self, steps: int, seconds: float, samples: float | None, tokens: float | None, flops: float | None) -> None:
+        self.calls += 1
+        self.steps += steps
         self.seconds += seconds
         if samples:
             self.samples += samples
         if tokens:
             self.tokens += tokens
         if flops is not None:
-            self.steps_with_flops += 1
+            self.steps_with_flops += steps
             self.flops += flops
             self._flop_seconds += seconds
-        if self.steps <= WARM_UP_STEPS:
+        if self.calls <= WARM_UP_STEPS:
             self._warm_up.append(self._mark())
             self._pace.start_from(self.steps, self.seconds)
         elif self.seconds >= self._next_mark:
@@ -64,9 +66,9 @@ class Totals:
                 self._marks.popleft()
 
     def overall(self, first_step_counts: bool) -> Rates:
-        if self.steps < 2:
+        if self.calls < 2:
             return self._since(_Mark(0, 0.0, 0.0, 0.0, 0.0, 0.0)) if first_step_counts else Rates()
-        return self._since(self._warm_up[min(WARM_UP_STEPS, self.steps // 2) - 1])
+        return self._since(self._warm_up[min(WARM_UP_STEPS, self.calls // 2) - 1])
 
     def recent(self, first_step_counts: bool) -> Rates:
         if self._marks and self._fills_window(self._marks[0]):

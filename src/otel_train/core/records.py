@@ -19,6 +19,11 @@ class Interval:
 
 
 @dataclass(eq=False, slots=True)
+class Stage(Interval):
+    name: str = ""
+
+
+@dataclass(eq=False, slots=True)
 class Epoch(Interval):
     number: int = 0
     steps: int = 0
@@ -48,6 +53,7 @@ class Checkpoint(Pause):
     path: str | None = None
     size: int | None = None
     blocked_until: float | None = None  # an asynchronous save gives the thread back before its end
+    gathers: bool = False  # it stores what the saves since the last step have written
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +61,7 @@ class Step(Interval):
     """The work since the last step's end. Its readings are plain numbers by the time a sink gets it."""
 
     number: int = 0
+    count: int = 1  # steps that were run as one; the number is the last one's
     duration: float = 0.0
     slow: bool = False
     nonfinite: bool = False
@@ -85,6 +92,7 @@ class Step(Interval):
 
     lead_model: int | None = None
     flops: Reading | None = None
+    trainer_flops: float | None = None  # for where they can't be counted
     graph_operations: int = 0  # that the counted calls should have left in the graph
     found_operations: int | None = None  # that were found there
 
@@ -124,4 +132,4 @@ def add_found(so_far: int | None, found: int | None) -> int | None:
     return found if so_far is None else so_far + (found or 0)
 
 
-Record: TypeAlias = Step | Epoch | Evaluation | Checkpoint
+Record: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint

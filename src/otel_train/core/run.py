@@ -9,12 +9,13 @@ from otel_train.core.anomalies import Anomalies, NonFinite, OutOfMemory
 from otel_train.core.device_time import DeviceTimeline
 from otel_train.core.eta import Interruptions
 from otel_train.core.facts import Fact
+from otel_train.core.fits import Fits
 from otel_train.core.later import Reading
 from otel_train.core.ledger import Ledger
 from otel_train.core.numerics import Numerics
 from otel_train.core.pauses import Pauses
 from otel_train.core.plans import Plans
-from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval
+from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval, Stage
 from otel_train.core.steps import Steps
 from otel_train.core.subject import Subject
 from otel_train.core.tally import Logged, Tally, Watched
@@ -28,7 +29,10 @@ _IGNORED_WHILE_EVALUATING = {
     facts.UPDATE,
     facts.GRADIENT_NORM,
     facts.SCALED_UPDATE,
+    facts.FIT_STEP_BEGIN,
+    facts.FIT_STEP_END,
 }
+_OWN_METRICS = ("learning_rate", "gradient_norm")
 
 
 class Run:
@@ -46,6 +50,8 @@ class Run:
         self.tally = Tally(settings, self.subject, self._device, self.numerics)
         self.watchdog = Watchdog(self.ledger, self.tally, self.anomalies)
         self.plans = Plans()
+        self.fits = Fits()
+        self.named_by_script: set[str] = set()  # those of `_OWN_METRICS` that it has logged
         self.interruptions = Interruptions()
         self.pauses = Pauses(self.ledger, self._pause_finished)
         self.steps = steps = Steps(self.ledger, self.subject, self.plans, self.pauses, self.tally)
@@ -71,6 +77,14 @@ class Run:
             facts.PROGRESS_BEGIN: lambda progress, at: self.plans.begin(progress, at, steps.done()),
             facts.PROGRESS: self._progress,
             facts.PROGRESS_END: lambda progress: self.plans.end(progress, steps.done()),
+            facts.SCALAR: self._scalar,
+            facts.ALIVE: lambda _: None,
+            facts.FIT_BEGIN: self._fit_begin,
+            facts.FIT_PLAN: lambda plan: self.fits.plan(plan, steps.done()),
+            facts.FIT_STEP_BEGIN: steps.trainer_begin,
+            facts.FIT_STEP_END: steps.trainer_end,
+            facts.FIT_END: self._fit_end,
+            facts.STAGING: lambda: setattr(self.pauses, "staging", True),
         }
 
     @property
@@ -84,7 +98,8 @@ class Run:
 
     @property
     def inside_declared_scope(self) -> bool:
-        return bool(self.steps.open_marks or self.pauses.declared or (self.epochs.declared and self.epochs.open))
+        in_epoch = self.epochs.declared and self.epochs.open
+        return bool(self.steps.open_marks or self.pauses.declared or in_epoch or self.fits.active)
 
     def configure(self, settings: Settings) -> None:
         """Before the first step."""
@@ -104,6 +119,7 @@ class Run:
     def tick(self, now: float) -> None:
         """Time has passed, and every fact up to now has been taken."""
         self.steps.tick(now)
+        self.pauses.release_staged(self.steps.number)
         self.tally.advance()
         self._check_unclosed_work(now)
 
@@ -114,6 +130,8 @@ class Run:
         if self.epochs.open is not None and self.epochs.at(now):
             self.epochs.open.error = error
         self.epochs.close(now)
+        if self.steps.stage is not None:
+            self.steps.end_stage(self.steps.stage, now)
         self.tally.waiting.append(None)
         self.tally.advance(give_up=True)
         self._check_unclosed_work(now)
@@ -141,13 +159,14 @@ class Run:
         else:
             number = steps.number_under_way
         between_steps = not (hook or declared or steps.open_marks)
-        return Activity(phase, number, steps.number_under_way == (steps.start_step or 0) + 1, between_steps)
+        first = steps.number_under_way == (steps.start_step or 0) + 1 or self.fits.is_starting(steps.done())
+        return Activity(phase, number, first, between_steps, self.fits.is_over(steps.done()))
 
     def innermost(self, now: float) -> Interval | None:
         """The interval under which a span of the script's own belongs."""
         if self.pauses.declared:
             return self.pauses.declared[-1]
-        return self._loop.work if self.steps.open_marks else self.epochs.at(now)
+        return self._loop.work if self.steps.open_marks else self.epochs.at(now) or self.steps.stage
 
     def _check_unclosed_work(self, now: float) -> None:
         """A step may hang or be abandoned after its bad loss. Earlier steps go first."""
@@ -155,8 +174,21 @@ class Run:
             for work, number in self.steps.unclosed():
                 self.numerics.check(work, number, now)
 
-    def _scope_begin(self, scope: Epoch | Evaluation | Checkpoint) -> None:
-        if isinstance(scope, Epoch):
+    def _fit_begin(self, _: float, trainer: facts.Trainer) -> None:
+        self.fits.begin(trainer, self.steps.done())
+        self.subject.declared_parameters = self.subject.declared_parameters or trainer.parameters
+        for name, value in trainer.hyperparameters.items():
+            self.subject.hyperparameters.setdefault(name, value)
+
+    def _fit_end(self, _: float, reason: str | None) -> None:
+        self.fits.end(reason, self.steps.done())
+        self.steps.trainer_left()
+
+    def _scope_begin(self, scope: Stage | Epoch | Evaluation | Checkpoint) -> None:
+        if isinstance(scope, Stage):
+            self.steps.stage = scope
+        elif isinstance(scope, Epoch):
+            scope.parent = self.steps.stage
             self.epochs.begin(scope)
         else:
             if isinstance(scope, Evaluation):
@@ -164,8 +196,11 @@ class Run:
             self._place(scope)
             self.pauses.begin(scope)
 
-    def _scope_end(self, scope: Epoch | Evaluation | Checkpoint, end: float) -> None:
-        if scope is self.epochs.open:
+    def _scope_end(self, scope: Stage | Epoch | Evaluation | Checkpoint, end: float) -> None:
+        if isinstance(scope, Stage):
+            if scope is self.steps.stage:
+                self.steps.end_stage(scope, end)
+        elif scope is self.epochs.open:
             self.epochs.close(end)
         elif not isinstance(scope, Epoch):
             self.pauses.end(scope, end)
@@ -179,7 +214,7 @@ class Run:
     def _place(self, pause: Evaluation | Checkpoint) -> None:
         declared = self.pauses.declared
         inside = declared and declared[-1].start <= pause.start
-        pause.parent = declared[-1] if inside else self.epochs.at(pause.start)
+        pause.parent = declared[-1] if inside else self.epochs.at(pause.start) or self.steps.stage
         pause.step_number = (self.steps.start_step or 0) + self.steps.done()
 
     def _pause_finished(self, pause: Evaluation | Checkpoint, placed: bool) -> None:
@@ -213,6 +248,11 @@ class Run:
                 self.steps.log_loss(value)
                 return
             name = "evaluation/loss"
+        elif name in _OWN_METRICS:
+            self.named_by_script.add(name)
+        self._scalar(name, value, reduction)
+
+    def _scalar(self, name: str, value: Reading, reduction: str | None) -> None:
         self._watch(name, value)
         logged = Logged(name, value, reduction)
         if reduction is None or self.pauses.evaluating:

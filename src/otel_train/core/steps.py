@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from otel_train.core import facts
 from otel_train.core.epochs import Epochs
 from otel_train.core.facts import Call, Optimizer, Pass
+from otel_train.core.fits import TRAINER
 from otel_train.core.grouping import UpdateGroups
 from otel_train.core.later import Reading, add, replace_unless_nonfinite
 from otel_train.core.ledger import Ledger
 from otel_train.core.loop import Loop
 from otel_train.core.pauses import Pauses
 from otel_train.core.plans import Plans
-from otel_train.core.records import Epoch, Step, add_found, did_its_work
+from otel_train.core.records import Epoch, Stage, Step, add_found, did_its_work
 from otel_train.core.subject import Subject
 from otel_train.core.tally import LateLoss, Tally
 
@@ -27,12 +28,15 @@ class Steps:
         self.start_step: int | None = None
         self.start_source: str | None = None
         self.open_marks = 0
+        self.at_once = 1  # the steps that the latest one stood for
+        self.stage: Stage | None = None
         self.latest_ends: deque[float] = deque(maxlen=_REMEMBERED_ENDS)
         self.loop = Loop(self)
         self.epochs = Epochs(self._epoch_finished, self.done)
         self._ledger, self._subject, self._plans, self._pauses, self._tally = ledger, subject, plans, pauses, tally
         self._groups = UpdateGroups(self._finished)
-        self._explicit = False  # the API has marked a step, so updates no longer do
+        self._explicit = False  # the API or a trainer marks the steps, so updates don't
+        self._by_api = self._trainer_mark = False
         self._mark_began = 0.0
         self._shortest_body = float("inf")
         self._last: Step | None = None
@@ -45,12 +49,13 @@ class Steps:
 
     @property
     def number_under_way(self) -> int:
-        return self.number + 1 + self._groups.looks_complete(self.loop.work.fetched)
+        groups = self._groups
+        return self.number + 1 + (groups.parts[0].count if groups.looks_complete(self.loop.work.fetched) else 0)
 
     @property
     def latest_number(self) -> int:
         """Of the step under way, or else of the one just ended."""
-        return self.number_under_way if self.under_way else self.number + bool(self._groups.parts)
+        return self.number_under_way if self.under_way else (self.start_step or 0) + self.done()
 
     @property
     def under_way(self) -> bool:
@@ -59,12 +64,13 @@ class Steps:
 
     def done(self) -> int:
         """A step whose update is done counts, even where it has not been closed yet."""
-        return self.count + (bool(self._groups.parts) or (self.open_marks > 0 and self.loop.work.updated))
+        parts = self._groups.parts
+        return self.count + (parts[0].count if parts else self.open_marks > 0 and self.loop.work.updated)
 
     def unclosed(self) -> Iterator[tuple[Step, int]]:
         """The work that no closed step holds yet, with its step's number."""
         for part in self._groups.parts:
-            yield part, self.number + 1
+            yield part, self.number + part.count
         yield self.loop.work, self.number_under_way
 
     def tick(self, now: float) -> None:
@@ -160,13 +166,16 @@ class Steps:
         work.end = end
         if work.parent is None and epochs.open is not None:
             work.parent = epochs.at(end)
+        if work.parent is None:
+            work.parent = self.stage
 
     def _finished(self, step: Step) -> None:
         if not step.start:
             step.start = self._ledger.start_of(step.end if step.began is None else step.began)
         self._ledger.step(step, self._subject.accelerated)
-        self.count += 1
-        if self.count == 1 and self.start_step is None and (before := self._plans.steps_before(self.epochs.span())):
+        first, self.at_once = not self.count, step.count
+        self.count += step.count
+        if first and self.start_step is None and (before := self._plans.steps_before(self.epochs.span())):
             self.start_step, self.start_source = before, "lr_schedule"
         step.number = self.number
         self._last = step
@@ -181,6 +190,38 @@ class Steps:
         self._tally.waiting.append(step)
 
     def mark_begin(self, now: float, waited: float, samples: Reading | None, tokens: Reading | None) -> None:
+        if not self._by_api:  # it outranks a trainer, and takes over the step that one has begun
+            self._by_api, self._trainer_mark, self.open_marks = True, False, 0
+        self._begin_mark(now, waited, samples, tokens)
+
+    def trainer_begin(self, now: float) -> None:
+        if not self._by_api:
+            self._trainer_mark = True
+            self._begin_mark(now, 0.0, None, None)
+
+    def trainer_end(
+        self,
+        now: float,
+        loss: Reading | None,
+        samples: Reading | None,
+        outcome: str | None,
+        count: int,
+        flops: float | None,
+    ) -> None:
+        work = self.loop.work
+        if self._trainer_mark:
+            self._trainer_mark, work.trainer_flops = False, flops
+            if loss is not None and work.reported_loss is None:
+                work.reported_loss, work.loss_source = loss, TRAINER
+            self.mark_end(now, None, samples, None, outcome, count)
+        elif self.open_marks and not work.micro_steps:  # inside the script's own step, with no hook to see the loss
+            work.loss, work.loss_source = add(work.loss, loss), TRAINER
+            work.batch_samples = add(work.batch_samples, samples)
+
+    def trainer_left(self) -> None:
+        self._explicit = self._by_api
+
+    def _begin_mark(self, now: float, waited: float, samples: Reading | None, tokens: Reading | None) -> None:
         self._explicit = True
         self.open_marks += 1
         self._mark_began = now
@@ -205,6 +246,7 @@ class Steps:
         samples: Reading | None,
         tokens: Reading | None,
         outcome: str | None,
+        count: int = 1,
     ) -> None:
         if not self.open_marks:  # it began in the run before this one
             return
@@ -225,11 +267,17 @@ class Steps:
         self._shortest_body = min(self._shortest_body, body)
         if not work.micro_steps:
             self._settle()
-        work.samples, work.declared_tokens = samples, tokens
+        work.samples, work.declared_tokens, work.count = samples, tokens, count
         self._trained_until = now
         self._close_work(now)
         self._groups.hold(work)
         self.epochs.updated(work.parent, now)
+
+    def end_stage(self, stage: Stage, now: float) -> None:
+        self.epochs.close(now)
+        self._groups.close()
+        stage.end, self.stage = now, None
+        self._tally.waiting.append(stage)
 
     def _epoch_finished(self, epoch: Epoch) -> None:
         self._groups.close()
@@ -237,9 +285,10 @@ class Steps:
             self.loop.work.parent = None
         self._tally.waiting.append(epoch)
 
-    def resumed(self, steps: int) -> None:
-        if self.start_step is None and not self.count and not self._groups.parts:
-            self.start_step, self.start_source = steps, "optimizer"
+    def resumed(self, steps: int, source: str = "optimizer") -> None:
+        outranks = source == TRAINER and self.start_source is not None
+        if (self.start_step is None or outranks) and not self.count and not self._groups.parts:
+            self.start_step, self.start_source = steps, source
 
     def device_times(self, times: facts.DeviceTimes) -> None:
         self.loop.work.device_times += (times,)

@@ -15,6 +15,7 @@ _MAX_REMEMBERED = 1024
 class Subject:
     def __init__(self) -> None:
         self.framework: str | None = None
+        self.loss_source = "backward"  # of a loss that only the hooks have seen
         self.devices: Devices | None = None
         self.accelerated = False
         self.compute_type: str | None = None
@@ -59,7 +60,7 @@ class Subject:
             index = len(self._rates)
             if index >= _MAX_REMEMBERED:
                 return False
-            self.framework = optimizer.framework
+            self.framework, self.loss_source = optimizer.framework, optimizer.loss_source
             self.optimizer_created = self.optimizer_created or optimizer.created
             if self.devices is None and optimizer.devices is not None:  # no model call was seen
                 self.devices, self.accelerated = optimizer.devices, optimizer.devices.accelerated

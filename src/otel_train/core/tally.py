@@ -56,7 +56,7 @@ class Tally:
         self.sources: dict[str, str] = {}
         self.mismatches = 0  # checked steps whose backward pass was not that of the counted calls
         self._matches = 0
-        self._uncountable = False
+        self._uncountable = self._by_trainer = False
         self._subject = subject
         self._device = device
         self._numerics = numerics
@@ -64,7 +64,7 @@ class Tally:
     @property
     def flops_disproved(self) -> bool:
         """One odd step among good ones, with a stray call in it say, costs only its own figure."""
-        return self._uncountable or self.mismatches > bool(self._matches)
+        return (self._uncountable or self.mismatches > bool(self._matches)) and not self._by_trainer
 
     def advance(self, give_up: bool = False) -> None:
         """Take in whatever is ready. With `give_up`, a number that has not arrived is unknown."""
@@ -108,15 +108,15 @@ class Tally:
         settings = self.settings
         loss = step.loss if step.reported_loss is None else step.reported_loss
         samples, samples_source = step.samples, "declared"
-        if samples is None:
-            samples = settings.samples_per_step
+        if samples is None and settings.samples_per_step:
+            samples = settings.samples_per_step * step.count
         if samples is None:
             samples, samples_source = step.batch_samples, "loader"
             if samples is None or isinstance(samples, Later):
                 samples, samples_source = step.input_rows, "model_input"
         tokens, tokens_source = step.declared_tokens, "declared"
-        if tokens is None:
-            tokens = settings.tokens_per_step
+        if tokens is None and settings.tokens_per_step:
+            tokens = settings.tokens_per_step * step.count
         if tokens is None:
             tokens, tokens_source = step.tokens, "embedding_input"
         rare = step.device_times or step.reported_loss is not None or step.skipped is not None
@@ -149,14 +149,14 @@ class Tally:
             if not step.nonfinite:
                 self._numerics.finite_loss(step, loss)
         if isinstance(epoch := step.parent, Epoch):
-            epoch.steps += 1
+            epoch.steps += step.count
             if loss is not None:
                 epoch.loss_sum += loss
                 epoch.losses += 1
-        self.totals.add(step.duration, samples, tokens, self._flops(step, tokens))
+        self.totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
 
         duration, typical = step.duration, self.typical_duration
-        if self.totals.steps <= WARM_UP_STEPS:
+        if self.totals.calls <= WARM_UP_STEPS:
             self.typical_duration = max(0.0, duration - step.stalled)
         else:
             if duration > typical * _SLOW_FACTOR and duration > typical + _SLOW_EXCESS_SECONDS:
@@ -169,10 +169,18 @@ class Tally:
         settings = self.settings
         if settings.flops_per_step is not None:
             self.sources["flops"] = "flops_per_step"
-            return settings.flops_per_step
+            return settings.flops_per_step * step.count
         if settings.flops_per_token is not None:
             self.sources["flops"] = "transformer_formula" if settings.hardware_factor else "flops_per_token"
             return None if tokens is None else tokens * settings.flops_per_token
+        flops = None if self._by_trainer else self._counted_flops(step)
+        # Decided at the first step, so that a run's total is never of two kinds.
+        if flops is None and step.trainer_flops and (self._by_trainer or not self.totals.steps):
+            self._by_trainer, self.sources["flops"] = True, "total_flos"
+            return step.trainer_flops
+        return flops
+
+    def _counted_flops(self, step: Step) -> float | None:
         flops, found = step.flops, step.found_operations
         if isinstance(flops, Later) and (flops := value_of(flops)) is None:
             return None

@@ -26,7 +26,8 @@ _TIMED = {
     facts.BACKWARD: (1, 2, "backward"),
     facts.UPDATE: (1, 2, "optimizer"),
     facts.STEP_BEGIN: (1, 1, "other"),
-    facts.STEP_END: (1, 1, "other"),
+    **dict.fromkeys([facts.STEP_END, facts.FIT_STEP_BEGIN, facts.FIT_STEP_END], (1, 1, "other")),
+    **dict.fromkeys([facts.ALIVE, facts.FIT_BEGIN, facts.FIT_END], (1, 1, "other")),
 }
 
 
@@ -37,6 +38,7 @@ class Activity(NamedTuple):
     step_number: int
     first_step: bool
     between_steps: bool
+    fit_is_over: bool
 
 
 class Sighting(NamedTuple):
@@ -99,7 +101,7 @@ class Watchdog:
         long = self._long_allowance(activity)
         idle, allowance = now - self.last_progress, self._step_allowance()
         if (seen := sight() if idle > min(allowance, long or allowance) else None) is not None:
-            self.left_loop = seen.left_loop and activity.between_steps
+            self.left_loop = (seen.left_loop or activity.fit_is_over) and activity.between_steps
             if self.left_loop or seen.debugging:
                 self._excused_until, self.threshold = now, None
                 return

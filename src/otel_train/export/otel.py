@@ -76,7 +76,7 @@ class OtelSink:
             if isinstance(record, Step):
                 self._steps += 1
                 if self._steps <= ALL_DURATIONS_UP_TO_STEP or self._chance() < share:
-                    instruments.record(catalog.STEP_DURATION, record.duration, common)
+                    instruments.record(catalog.STEP_DURATION, record.duration / record.count, common)
             elif isinstance(record, Epoch):
                 instruments.record(catalog.EPOCH_DURATION, record.end - record.start, common)
             elif isinstance(record, Checkpoint):
@@ -115,6 +115,7 @@ class OtelSink:
             {
                 catalog.RUN_STATE: run.state,
                 catalog.STEP_NUMBER: run.steps.number,
+                catalog.STOP_REASON: figures.stop_reason,
                 catalog.ERROR_TYPE: run.error,
                 catalog.EXIT_CODE: exit_code,
             }
@@ -145,6 +146,8 @@ class OtelSink:
 
     def _event(self, name: str, moment: float, attributes: Attributes, severity: str = "INFO", body: str = "") -> None:
         if self._logger:
+            if self._figures.steps_at_once > 1:
+                attributes = {**attributes, catalog.STEP_COUNT: self._figures.steps_at_once}
             span = self._trace.run_span if self._trace else trace.INVALID_SPAN
             self._logger.emit(
                 event_name=name,

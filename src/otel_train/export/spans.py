@@ -13,7 +13,7 @@ from opentelemetry.trace import Link, Span, StatusCode
 from otel_train import catalog
 from otel_train.core.allowance import Allowance
 from otel_train.core.later import value_of
-from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval, Record, Step
+from otel_train.core.records import Checkpoint, Epoch, Evaluation, Interval, Record, Stage, Step
 from otel_train.export.points import Attributes, known
 from otel_train.export.thinning import StepThinning, span_allowance
 from otel_train.version import __version__
@@ -22,6 +22,7 @@ MAX_TRACE_SPANS = 5000
 _MAX_EPOCH_SCALARS = 100  # past 128 attributes the SDK drops the oldest, which name the run
 _NAMES: dict[type, str] = {
     Step: catalog.STEP_SPAN,
+    Stage: catalog.STAGE_SPAN,
     Epoch: catalog.EPOCH_SPAN,
     Evaluation: catalog.EVALUATION_SPAN,
     Checkpoint: catalog.CHECKPOINT_SPAN,
@@ -144,10 +145,11 @@ def _attributes(record: Record) -> Attributes:
         return known(
             {
                 catalog.STEP_NUMBER: record.number,
+                catalog.STEP_COUNT: record.count if record.count > 1 else None,
                 catalog.LOSS.name: value_of(record.loss),
                 catalog.SAMPLES.name: None if samples is None else round(samples),
                 catalog.TOKENS.name: None if tokens is None else round(tokens),
-                catalog.STEP_DURATION.name: record.duration or None,
+                catalog.STEP_DURATION.name: record.duration / record.count or None,
                 catalog.MICRO_STEPS: record.micro_steps or None,
                 **{name: getattr(record, phase) or None for phase, name in _STEP_PHASES.items()},
             }
@@ -162,6 +164,8 @@ def _attributes(record: Record) -> Attributes:
                 catalog.MEAN_LOSS: record.loss_sum / record.losses if record.losses else None,
             }
         )
+    if isinstance(record, Stage):
+        return {catalog.STAGE_NAME: record.name}
     if isinstance(record, Evaluation):
         return {catalog.STEP_NUMBER: record.step_number}
     return known(

@@ -18,12 +18,18 @@ _INFERENCES = {
     ("start_step", "lr_schedule"): "first step number from the learning-rate schedule",
     ("start_step", "optimizer"): "first step number from the optimizer's state",
 }
-_LOSS_SOURCES = {"backward": "as passed to backward()", "returned": "as the step gave it", "log": "as logged"}
+_LOSS_SOURCES = {
+    "backward": "as passed to backward()",
+    "returned": "as the step gave it",
+    "trainer": "as the trainer had it",
+    "log": "as logged",
+}
 _FLOP_SOURCES = {
     "counted": "counted",
     "flops_per_step": "declared per step",
     "flops_per_token": "declared per token",
     "transformer_formula": "by the transformer formula",
+    "total_flos": "the Trainer's total_flos, which leaves out attention",
 }
 
 
@@ -38,7 +44,7 @@ def summary(name: str, figures: Figures) -> str:
     ):
         if number:
             counts.append(_counted(number, noun))
-    cause = f" ({figures.error})" if figures.error else ""
+    cause = f" ({why})" if (why := figures.error or figures.stop_reason) else ""
     lines = [f"{name} {figures.state}{cause} after {duration(figures.elapsed)}: {', '.join(counts)}"]
     previous = None
     for label, text in _rows(figures):
@@ -84,7 +90,7 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if on_device or figures.price_per_hour is not None:
         yield "cost", f"{_spent(figures, figures.device_time)} on this rank"
     planned, projected = figures.planned_steps, figures.projected_device_time
-    if planned is not None and projected is not None and planned > figures.step_number:
+    if planned is not None and projected is not None and planned > figures.step_number and not figures.stop_reason:
         whole = duration(projected / figures.device_count)
         yield "projected", f"{whole} and {_spent(figures, projected)} to step {planned:,}"
 

@@ -9,6 +9,7 @@ import sys
 import uuid
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import NamedTuple
 
 from otel_train.diagnostics import printable, warn_once
 from otel_train.process import launchers, process_group
@@ -33,19 +34,31 @@ class Identity:
     job: Job
 
 
-def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int | None) -> Identity:
+class Assignment(NamedTuple):
+    """What a driver has told its worker."""
+
+    run_id: str
+    name: str
+    place: Place
+
+
+assignment: Assignment | None = None
+
+
+def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int | None, name: str | None) -> Identity:
     """`ordinal` counts this process's runs from 1. A rank or world size given here outranks the launcher's."""
-    place, job = _place(), launchers.job(os.environ)
+    place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
     rank = place.rank if rank is None else rank
     world_size = max(world_size or place.world_size, rank + 1)
-    run_id = _numbered(settings.run_id, ordinal) if settings.run_id else None
+    given = settings.run_id or (assignment and assignment.run_id)
+    run_id = _numbered(given, ordinal) if given else None
     if run_id is None and world_size > 1:
         run_id = _shared_id(place) if world_size == place.world_size else None
         if run_id is None and rank == 0:
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
     return Identity(
         run_id=printable(run_id or _random_id()),
-        name=printable(settings.run_name or job.name or _script_name()),
+        name=printable(settings.run_name or (assignment.name if assignment else default_name(name))),
         rank=rank,
         world_size=world_size,
         local_rank=0 if world_size == 1 else place.local_rank,
@@ -54,6 +67,10 @@ def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int
         restarts=launchers.restart_count(os.environ),
         job=job,
     )
+
+
+def default_name(by_framework: str | None) -> str:
+    return launchers.job(os.environ).name or by_framework or _script_name()
 
 
 def _place() -> Place:

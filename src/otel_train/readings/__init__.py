@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from otel_train.core.facts import Fact, Memory
+from otel_train.core.facts import DEVICE_TIMES, Fact, Memory
 from otel_train.core.later import Later, Reading
+from otel_train.readings.jax_clock import jax_clock
 
+_MAX_DEPTH = 4
 _TORCH_READER = f"{__name__}.tensors"
 
 latest_device: list[Any] = []  # the accelerator of the last tensor that was read from one
@@ -20,17 +22,17 @@ class _Converted(Later):
     """An array of another framework. `float()` may wait for its device, so the background thread calls it."""
 
     def __init__(self, array: Any) -> None:
-        self._array = array
+        self.array = array
 
     def poll(self) -> bool:
         if not self.ready:
             try:
-                if hasattr(self._array, "is_ready") and not self._array.is_ready():
+                if hasattr(self.array, "is_ready") and not self.array.is_ready():
                     return False
-                self.value = float(self._array.item() if hasattr(self._array, "item") else self._array)
+                self.value = float(self.array.item() if hasattr(self.array, "item") else self.array)
             except Exception:
                 self.value = None
-            self.ready, self._array = True, None
+            self.ready, self.array = True, None
         return True
 
 
@@ -52,10 +54,32 @@ def read(value: Any) -> Reading | None:
     return None
 
 
+def named(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The values in nested mappings, each with its keys joined by slashes."""
+    for key, value in values.items():
+        if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+            yield from named(value, f"{prefix}{key}/", depth + 1)
+        else:
+            yield f"{prefix}{key}", value
+
+
 def catch_up(timeout: float = 0.0) -> None:
     """Collect the readings that devices have delivered. For the training thread only."""
     if (tensors := sys.modules.get(_TORCH_READER)) is not None:
         tensors.collect(timeout)
+    jax_clock.catch_up(timeout)
+
+
+def end_step_with(loss: Later, tell: Callable[[Fact], None]) -> None:
+    """A step whose loss is a JAX array is over only when that is ready."""
+    array = loss.array if isinstance(loss, _Converted) else None
+    if hasattr(array, "block_until_ready") and (times := jax_clock.end_step(array)) is not None:
+        tell((DEVICE_TIMES, times))
+
+
+def is_inside_jit() -> bool:
+    core = sys.modules.get("jax._src.core")
+    return core is not None and not getattr(core, "trace_state_clean", lambda: True)()
 
 
 def end_step_on_device(tell: Callable[[Fact], None]) -> None:

@@ -43,7 +43,7 @@ class Intake:
 
     def tell(self, fact: Fact) -> None:
         """State a fact that counts whichever thread it comes from."""
-        if self.enabled:
+        if self.enabled and not local.thread.aside:
             self._queue.append(fact)
             if len(self._queue) > MAX_QUEUED:
                 self._fold()

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from otel_train.session.reporting import Reporting
 
 TICK_SECONDS = 0.5
+MAX_INFERRED_RUNS = 50
 _CONTEXT_TRIES = 64
 _DEVICE_WAIT_SECONDS = 1.0
 _DEVICE_WAIT_WHEN_KILLED = 0.2
@@ -57,6 +58,7 @@ class Session(Intake):
         self._worker: threading.Thread | None = None
         self._wait_left = 0.0
         self._exit_deadline: float | None = None
+        self.unseen_steps: str | None = None  # what to add to the script, said at the end if no run has begun
         self._context_tries = 0
         self._wants_site = False
         self._expecting = False  # the script has made an optimizer, so a first step may hang or run out of memory
@@ -85,7 +87,7 @@ class Session(Intake):
 
     def attend(self, thread: ThreadState, training: bool = False) -> None:
         """The rare work that only the training thread can do. `training` says that a step is under way."""
-        if not self.enabled:
+        if not self.enabled or thread.aside:
             thread.hold_back()
             return
         if training and (thread is not self.owner or self.reporting is None):
@@ -141,6 +143,27 @@ class Session(Intake):
         self._fold()
         return not self._run.inside_declared_scope
 
+    def split(self) -> bool:
+        """End an inferred run, since another model is about to train. False once there have been too many."""
+        if self.runs >= MAX_INFERRED_RUNS:
+            diagnostics.warn_once(
+                f"after {MAX_INFERRED_RUNS} runs, new models join the last one; mark runs with init()"
+            )
+            return False
+        self.finish(wait=False)
+        return True
+
+    def train_on_this_thread(self) -> None:
+        with self._guarded() as free:
+            if free and self.reporting is None:
+                self._hand_over(local.thread)
+
+    def interrupt(self, cause: str) -> None:
+        """For any thread that knows the process is about to be killed."""
+        if self._close(Ending("interrupted", cause), device_wait=None, for_good=True):
+            self.enabled = False
+            self._deliver()
+
     def begin(self, options: RunOptions) -> None:
         self.finish()
         with self._guarded() as free:
@@ -159,11 +182,14 @@ class Session(Intake):
             wait_for_flush(self._wait_left)
             self._wait_left -= perf_counter() - began
 
-    def _activate(self, thread: ThreadState) -> None:
+    def _hand_over(self, thread: ThreadState) -> None:
         if thread is not self.owner:
             self.owner.hold_back()
             self.owner = thread
             thread.send_to(self._queue)
+
+    def _activate(self, thread: ThreadState) -> None:
+        self._hand_over(thread)
         if self.reporting is not None:
             return
         # The script may have set the variable since we were imported.
@@ -201,6 +227,8 @@ class Session(Intake):
         with self._guarded() as free:
             reporting = self.reporting
             if reporting is None or not free:
+                if self.unseen_steps and not self.runs:
+                    diagnostics.warn_once(f"no steps were seen: {self.unseen_steps}")
                 self.options = None
                 return False
             began = perf_counter()

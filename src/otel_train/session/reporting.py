@@ -33,11 +33,13 @@ class Reporting:
     ) -> None:
         self._settings = run.tally.settings
         diagnostics.strict = self._settings.strict
-        self._identity = identify(self._settings, ordinal, options.rank, options.world_size)
+        name = run.fits.trainer.run_name if run.fits.trainer else None
+        self._identity = identify(self._settings, ordinal, options.rank, options.world_size, name)
         if options.start_step is not None:
             run.steps.start_step, run.steps.start_source = options.start_step, None
-        run.subject.declared_parameters = options.parameters
-        run.subject.hyperparameters.update(options.hyperparameters)
+        run.subject.declared_parameters = options.parameters or run.subject.declared_parameters
+        # First, since only so many are sent.
+        run.subject.hyperparameters = options.hyperparameters | run.subject.hyperparameters | options.hyperparameters
 
         self.rank = self._identity.rank
         # A little is kept back for the summary, and for the interpreter to leave the flushing threads behind.

@@ -6,9 +6,10 @@ in case it turns out to be training too. So a prefetching or serving thread neve
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from otel_train.core.facts import Fact
 from otel_train.process.loop_site import LoopSite
@@ -17,13 +18,14 @@ _BACKLOG = 1024
 
 
 class ThreadState:
-    __slots__ = ("append", "attention", "backlog", "ident", "inside", "site", "steps")
+    __slots__ = ("append", "aside", "attention", "backlog", "ident", "inside", "site", "steps")
 
     def __init__(self) -> None:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
         self.append: Callable[[Fact], None] = self.backlog.append
         self.attention = True  # the next hook must call `Session.attend`
         self.inside: object = False  # the model call that is being timed, or else the name of the phase
+        self.aside = False  # what it does is no part of the run
         self.ident = threading.get_ident()
         self.site: LoopSite | None = None
         self.steps = 0  # grows with each update or marked step
@@ -44,3 +46,14 @@ class _Local(threading.local):
 
 
 local = _Local()
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Nothing that this thread does inside is seen: a trainer's sanity check, or its search for a learning rate."""
+    real, local.thread = local.thread, ThreadState()
+    local.thread.aside, local.thread.inside = True, "other"
+    try:
+        yield
+    finally:
+        local.thread = real

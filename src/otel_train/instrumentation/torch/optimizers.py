@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from otel_train.core import facts
 from otel_train.core.later import Reading, value_of
 from otel_train.core.subject import MAX_GROUPS
-from otel_train.diagnostics import warn_once
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import devices, dynamo, errors
 from otel_train.instrumentation.torch.schedules import ScheduleProbe
@@ -23,7 +22,6 @@ from otel_train.instrumentation.torch.training import Known, Training, parameter
 from otel_train.readings import read, tensors
 from otel_train.session import ThreadState, local, session
 
-MAX_INFERRED_RUNS = 50
 _HYPERPARAMETERS = ("lr", "momentum", "weight_decay", "betas", "eps")
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -202,13 +200,10 @@ class OptimizerProbe(Probe):
         try:
             training = self._training
             if self._may_split and session.run_is_inferred() and self._is_for_another_model(optimizer):
-                if session.runs >= MAX_INFERRED_RUNS:
-                    self._may_split = False
-                    warn_once(f"after {MAX_INFERRED_RUNS} runs, new models join the last one; mark runs with init()")
-                else:
-                    self._split_at = session.runs
+                ending, self._may_split = session.runs, session.split()
+                if self._may_split:
+                    self._split_at = ending
                     training.trained_models.clear()
-                    session.finish(wait=False)
             training.register(optimizer).created = perf_counter()
             session.expect_training()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
