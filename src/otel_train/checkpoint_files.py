@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from time import perf_counter
+from typing import Any
 
 from otel_train.core.records import Checkpoint
 from otel_train.diagnostics import printable, without_credentials
@@ -26,12 +28,17 @@ def starting(operation: str, path: str | None) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def recorded(operation: str, target: object) -> Iterator[None]:
+def recorded(operation: str, target: object, sized: bool = True) -> Iterator[None]:
     """A save or load, of which any others inside are parts."""
     scope = starting(operation, path := path_of(target))
     with marked(scope):
         yield
-        scope.size = size_of(path)
+        scope.size = size_of(path) if sized else None
+
+
+def at(operation: str, argument: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
+    """For a function whose argument of that name is the path."""
+    return lambda given: recorded(operation, given[argument])
 
 
 def size_of(path: str | None) -> int | None:

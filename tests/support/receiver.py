@@ -72,6 +72,10 @@ class Telemetry:
             )
         )
 
+    def newest(self):
+        """Only the latest run."""
+        return self.runs()[-1] if self.runs() else self
+
     def runs(self):
         return [self.where("training.run.id", run["training.run.id"]) for run in self.spans("training.run")]
 

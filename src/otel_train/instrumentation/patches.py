@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
 
+from otel_train import failures
 from otel_train.diagnostics import fault
+from otel_train.session import NonFiniteError
+
+Arguments: TypeAlias = dict[str, Any]  # of one call, by name and with the defaults
+Scope: TypeAlias = Callable[[Arguments], AbstractContextManager[Any]]
 
 
 class Probe:
@@ -30,6 +38,52 @@ class Probe:
                 setattr(owner, name, original)
 
         self._undo.append(undo)
+
+    def surround(self, owner: Any, name: str, scope: Scope) -> None:
+        """Run each call of a function inside a context manager, whose own faults never reach the script."""
+        original = getattr(owner, name)
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            entered = self._enter(scope, signature, args, kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                failures.passing(error)
+                self._exit(entered, error)
+                raise
+            self._exit(entered, None)
+            return result
+
+        self.replace(owner, name, wrapper)
+
+    def _enter(
+        self, scope: Scope, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[Any]:
+        try:
+            given = signature.bind(*args, **kwargs)
+        except TypeError:  # the call itself will say so
+            return nullcontext()
+        try:
+            given.apply_defaults()
+            entered = scope(given.arguments) if self.on else nullcontext()
+            entered.__enter__()
+            return entered
+        except Exception as error:
+            self.fail(error)
+            return nullcontext()
+
+    def _exit(self, entered: AbstractContextManager[Any], error: BaseException | None) -> None:
+        kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
+        try:
+            entered.__exit__(kind, error, traceback)
+        except NonFiniteError:
+            raise
+        except Exception as failure:
+            self.fail(failure)
+        if error is not None:  # it has been thrown into the scope's generator
+            error.with_traceback(traceback)
 
     def remove(self) -> None:
         self.on = False

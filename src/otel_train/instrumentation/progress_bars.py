@@ -9,10 +9,23 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from otel_train import failures
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.session import local, session
+
+_watching: list[ProgressBarProbe] = []
+
+
+def watch_unless_watched() -> Callable[[], None]:
+    """For a framework with no compiler that reads Python. Gives the undoing."""
+    if _watching and _watching[0].on:
+        return lambda: None
+    probe = ProgressBarProbe(lambda function: function)
+    register_post_import_hook(lambda module: probe.watch_tqdm(module) if probe.on else None, "tqdm.std")
+    return probe.remove
 
 
 class _Bar:
@@ -40,6 +53,9 @@ class ProgressBarProbe(Probe):
         """`uncompiled` keeps the framework's compiler away from a function."""
         super().__init__()
         self._uncompiled = uncompiled
+        while _watching:  # two would each see every bar
+            _watching.pop().remove()
+        _watching.append(self)
         self._bars: dict[int, _Bar] = {}  # by id, since bars compare by their line on the screen
 
     def install(self) -> None:

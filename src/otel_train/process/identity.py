@@ -57,7 +57,7 @@ def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int
         if run_id is None and rank == 0:
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
     return Identity(
-        run_id=printable(run_id or _random_id()),
+        run_id=printable(run_id or random_id()),
         name=printable(settings.run_name or (assignment.name if assignment else default_name(name))),
         rank=rank,
         world_size=world_size,
@@ -92,7 +92,7 @@ def _first_known(numbers: list[int | None]) -> int | None:
 
 def _shared_id(place: Place) -> str | None:
     key = os.getpid(), place.world_size
-    shared, runs = _shared_ids.get(key) or (process_group.agreed_id(_random_id()) or _id_of_launch(place), 0)
+    shared, runs = _shared_ids.get(key) or (process_group.agreed_id(random_id()) or _id_of_launch(place), 0)
     if shared is None:
         return None
     _shared_ids[key] = shared, runs + 1
@@ -107,7 +107,7 @@ def _id_of_launch(place: Place) -> str | None:
     return hashlib.sha256(ascii(marks).encode()).hexdigest()[:_ID_LENGTH] if marks else None
 
 
-def _random_id() -> str:
+def random_id() -> str:
     return uuid.uuid4().hex[:_ID_LENGTH]
 
 

@@ -56,7 +56,7 @@ class Session(Intake):
     def _reset(self) -> None:
         super()._reset()
         self._worker: threading.Thread | None = None
-        self._wait_left = 0.0
+        self._wait_left, self._launched = 0.0, False
         self._exit_deadline: float | None = None
         self.unseen_steps: str | None = None  # what to add to the script, said at the end if no run has begun
         self._context_tries = 0
@@ -72,6 +72,7 @@ class Session(Intake):
         self.active_run: int | None = None  # which of this process's runs, from 1
         self.owner.attention = True
         self.raising = False  # hooks must call `stop_if_nonfinite`
+        self.watches_values = False
         if self._expecting:
             self._configure()
 
@@ -79,6 +80,7 @@ class Session(Intake):
         settings, complaints = (self.options or RunOptions()).all_settings()
         self._run.configure(settings)
         self.raising = settings.on_nonfinite == "raise"
+        self.watches_values = bool(settings.watch)
         return complaints
 
     def watch_notebook(self) -> None:
@@ -250,8 +252,12 @@ class Session(Intake):
         self._close(ending, _DEVICE_WAIT_WHEN_KILLED if killed else _DEVICE_WAIT_SECONDS, for_good=True)
         self.enabled = False
 
+    def deliver_at_exit(self, timeout: float) -> None:
+        """Something has been exported with no run of this process's own."""
+        self._launched, self._wait_left = True, timeout * 0.9
+
     def _deliver(self) -> None:
-        if self.runs:
+        if self.runs or self._launched:
             from otel_train.session.reporting import shut_down
 
             # Exit can come by two ways at once, which share the one wait.

@@ -21,7 +21,7 @@ from otel_train.export.summary import duration, summary
 from otel_train.hardware.peaks import peak_flops
 from otel_train.process.identity import identify
 from otel_train.process.time_limit import seconds_to_limit
-from otel_train.session.options import RunOptions
+from otel_train.session.options import Providers, RunOptions
 
 _T = TypeVar("_T")
 _delivery = Delivery()
@@ -56,13 +56,9 @@ class Reporting:
             diagnostics.fault("export", error)
 
     def _open_sink(self, options: RunOptions, now: float, look_up: Callable[[], Span | None]) -> None:
-        chosen = providers.choose(providers.Providers(*options.providers))
+        chosen = adopted_providers(options.providers)
         if not any(chosen):
             return
-        sdk_guards.isolate_random()
-        sdk_guards.condense_complaints()
-        for provider in chosen:
-            _delivery.adopt(provider)
         run = self._run
         sink = self._sink = OtelSink(chosen, self._identity, run, self._reader.read(now), run.work_began or now)
         sink.started(run.steps.number)
@@ -129,6 +125,16 @@ class Reporting:
             self._sink = None
             diagnostics.fault("export", error)
             return None
+
+
+def adopted_providers(given: Providers) -> providers.Providers:
+    chosen = providers.choose(providers.Providers(*given))
+    if any(chosen):
+        sdk_guards.isolate_random()
+        sdk_guards.condense_complaints()
+        for provider in chosen:
+            _delivery.adopt(provider)
+    return chosen
 
 
 def _warn_of_time_limit(figures: Figures) -> None:

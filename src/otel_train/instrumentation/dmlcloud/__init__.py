@@ -1,0 +1,19 @@
+"""The instrumentor and the callback for dmlcloud."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+from otel_train.instrumentation.base import Instrumentor, lazy_callback
+
+if TYPE_CHECKING:
+    from otel_train.instrumentation.dmlcloud.callback import TelemetryCallback
+
+__all__ = ["DmlcloudInstrumentor", "TelemetryCallback"]
+__getattr__ = lazy_callback(__name__)
+
+
+class DmlcloudInstrumentor(Instrumentor):
+    """Watches every dmlcloud pipeline."""
+
+    _PROBES: ClassVar = {"dmlcloud": "callback.PipelineProbe"}

@@ -1,0 +1,79 @@
+"""The callback for dmlcloud. Its loop is the script's own, whose steps the PyTorch hooks see."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import dmlcloud
+from omegaconf import OmegaConf
+
+from otel_train.core.facts import FitPlan, Trainer
+from otel_train.core.records import Epoch, Stage
+from otel_train.hyperparameters import flatten
+from otel_train.instrumentation.base import FrameworkProbe, is_supported, switch_on
+from otel_train.instrumentation.fit import Fit, FitCallback, guarded, state_scalars
+from otel_train.instrumentation.patches import Arguments
+from otel_train.session import session
+
+
+class TelemetryCallback(FitCallback, dmlcloud.Callback):
+    """Reports a pipeline as one run. Give it to the pipeline's `add_callback`."""
+
+    @guarded
+    def pre_run(self, pipe: Any) -> None:
+        switch_on("torch")
+        if is_supported(dmlcloud) and _ours_in(pipe) is self:
+            # Left unresolved: an interpolation may name a variable of the environment.
+            settings = flatten(OmegaConf.to_container(pipe.config, resolve=False))
+            self._fit = Fit(Trainer("dmlcloud", pipe.name, settings), marks_steps=False)
+
+    @guarded
+    def pre_stage(self, stage: Any) -> None:
+        if self._fit:
+            self._fit.begin_stage(str(stage.name))
+
+    @guarded
+    def pre_epoch(self, stage: Any) -> None:
+        if self._fit:
+            self._fit.begin(Epoch)
+            ends_run = stage is stage.pipe.stages[-1] and stage._run_epoch_overridden and stage.max_epochs
+            self._fit.plan(FitPlan(epochs=stage.max_epochs - stage.current_epoch if ends_run else None))
+
+    @guarded
+    def post_epoch(self, stage: Any) -> None:
+        if self._fit:
+            reduced = stage.history.last().items() if stage.history.num_steps else ()
+            state_scalars({name: value for name, value in reduced if not name.startswith("misc/")}, "last")
+            self._fit.leave(Epoch)
+
+    @guarded
+    def post_stage(self, stage: Any) -> None:
+        if self._fit:
+            self._fit.leave(Stage)
+
+    @guarded
+    def cleanup(self, pipe: Any, exc_type: Any, exc_value: BaseException | None, traceback: Any) -> None:
+        if self._fit:
+            self._end_fit(exc_value)
+            if session.run_is_inferred():
+                session.finish(wait=False)
+
+
+class PipelineProbe(FrameworkProbe):
+    name = "watching dmlcloud"
+
+    def install(self) -> None:
+        self.surround(self.module.Pipeline, "run", _with_callback)
+
+
+@contextlib.contextmanager
+def _with_callback(given: Arguments) -> Iterator[None]:
+    if _ours_in(given["self"]) is None:
+        given["self"].add_callback(TelemetryCallback())
+    yield
+
+
+def _ours_in(pipe: Any) -> TelemetryCallback | None:
+    return next((each for each in pipe.callbacks if isinstance(each, TelemetryCallback)), None)

@@ -1,0 +1,72 @@
+"""Orbax's saves and restores. An asynchronous save ends when its commit does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from otel_train import checkpoint_files
+from otel_train.core import facts
+from otel_train.core.records import Checkpoint
+from otel_train.instrumentation.base import FrameworkProbe
+from otel_train.instrumentation.patches import Arguments
+from otel_train.session import local, session
+
+
+class _Saving(threading.local):
+    latest: tuple[Checkpoint, str | None, threading.Event] | None = None
+
+
+class OrbaxProbe(FrameworkProbe):
+    name = "watching Orbax"
+
+    def install(self) -> None:
+        orbax, self._saving = self.module, _Saving()
+        self.surround(orbax.Checkpointer, "save", checkpoint_files.at("save", "directory"))
+        self.surround(orbax.Checkpointer, "restore", checkpoint_files.at("load", "directory"))
+        self.surround(orbax.AsyncCheckpointer, "save", self._starting_save)
+        manager = sys.modules[orbax.AsyncCheckpointer.__module__]._AsyncManager
+        original = manager.start_async_commit
+
+        @functools.wraps(original)
+        def start_async_commit(committing: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._saving.latest is not None and "on_commit_callback" in kwargs:
+                kwargs["on_commit_callback"] = functools.partial(
+                    _commit, kwargs["on_commit_callback"], *self._saving.latest
+                )
+            return original(committing, *args, **kwargs)
+
+        self.replace(manager, "start_async_commit", start_async_commit)
+
+    @contextlib.contextmanager
+    def _starting_save(self, given: Arguments) -> Iterator[None]:
+        path, thread = checkpoint_files.path_of(given["directory"]), local.thread
+        save, stated, outside = checkpoint_files.starting("save", path), threading.Event(), thread.inside
+        self._saving.latest, thread.inside = (save, path, stated), "checkpoint"
+        try:
+            yield
+            save.blocked_until = perf_counter()
+        except BaseException as error:
+            save.end, save.error = perf_counter(), type(error).__name__
+            raise
+        finally:
+            self._saving.latest, thread.inside = None, outside
+            session.tell((facts.CHECKPOINT, save))
+            stated.set()
+
+
+def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, stated: threading.Event) -> None:
+    try:
+        commit()
+        save.size = checkpoint_files.size_of(path)
+    except BaseException as error:
+        save.error = type(error).__name__
+        raise
+    finally:
+        stated.wait(1.0)  # a small save may be over before the training thread has said that it began
+        session.tell((facts.SCOPE_END, save, perf_counter()))

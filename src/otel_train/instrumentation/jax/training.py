@@ -1,0 +1,96 @@
+"""States JAX's gradients and updates as the same facts as PyTorch's backward passes and updates."""
+
+from __future__ import annotations
+
+import dataclasses
+from time import perf_counter
+from typing import Any
+
+import jax
+
+from otel_train.core import facts
+from otel_train.core.later import Reading
+from otel_train.instrumentation.fit import current
+from otel_train.instrumentation.jax.signatures import Signature
+from otel_train.readings import read
+from otel_train.readings.jax_clock import jax_clock
+from otel_train.session import local, session
+
+UNSEEN = (
+    "they run inside a scan, a pmap or code compiled ahead of time. "
+    "Put @otel_train.traced_step(count=<steps in a call>) on the function that Python calls"
+)
+_NO_UPDATE = "gradients were taken, but optax.apply_updates was never called. Put @otel_train.traced_step on the step"
+_MAX_UPDATERS = 4
+
+
+class Updater:
+    """A function that updates weights stands for an optimizer, so that a GAN's two make one step."""
+
+    def __init__(self) -> None:
+        self.optimizer = facts.Optimizer("jax", perf_counter(), loss_source="returned")
+        self.counted = False
+
+
+class Training:
+    def __init__(self) -> None:
+        self.has_optax_optimizer = False  # gradients are then only a part of a step
+        self._updaters = 0
+        self._matrices: frozenset[tuple[int, ...]] = frozenset()  # of the weights that are being trained
+
+    def called(self, signature: Signature, updater: Updater, result: Any, start: float) -> Reading | None:
+        """Gives the loss."""
+        program, call, thread = signature.program, signature.call, local.thread
+        if not (program.gradients or program.update):
+            if call.flops and not self._matrices.isdisjoint(signature.matrices):
+                thread.append((facts.FORWARD, start, perf_counter(), call, None, False))
+                if thread.attention:
+                    session.attend(thread)
+            return None
+        in_fit = current.fit is not None and current.fit.in_step
+        looped = program.update_in_loop or (
+            not program.update and program.gradients_only_in_loop and not self.has_optax_optimizer
+        )
+        updates = not looped and not in_fit and (program.update or not self.has_optax_optimizer)
+        if thread.attention:
+            session.attend(thread, training=updates)
+        if not updates and not in_fit:
+            session.unseen_steps = UNSEEN if looped else _NO_UPDATE
+        leaves = jax.tree_util.tree_leaves(result)
+        loss = None
+        if program.gradients:
+            self._matrices = signature.matrices
+            if looped or in_fit:  # neither its first dimension nor its mean loss is one step's
+                call = dataclasses.replace(call, rows=None)
+            elif signature.loss is not None:
+                loss = read(leaves[signature.loss])
+            thread.append((facts.FORWARD, start, start, call, None, False))
+            thread.append((facts.BACKWARD, start, start, loss, None, False))
+        if not in_fit:
+            self._wait_for(signature, leaves, loss is not None)
+        if updates:
+            self.updated(updater)
+        return loss
+
+    def updated(self, updater: Updater) -> None:
+        thread = local.thread
+        if thread.attention:
+            session.attend(thread, training=True)
+        if not updater.counted:
+            updater.counted, self._updaters = True, min(self._updaters + 1, _MAX_UPDATERS)
+        now = perf_counter()
+        thread.append((facts.UPDATE, now, now, updater.optimizer, self._updaters, []))
+        thread.steps += 1
+
+    def _wait_for(self, signature: Signature, leaves: list[Any], has_loss: bool) -> None:
+        if has_loss and signature.loss is not None:
+            awaited = leaves[signature.loss]
+        elif signature.smallest is not None and leaves[signature.smallest].is_fully_addressable:
+            awaited = jax.device_put(leaves[signature.smallest], may_alias=False)  # the next call may be donated it
+        else:
+            return
+        if (times := jax_clock.end_step(awaited)) is not None:
+            local.thread.append((facts.DEVICE_TIMES, times))
+
+
+training = Training()

@@ -1,0 +1,117 @@
+"""A model's `train_function` as steps, each with its own loss. Keras gives its callbacks only the epoch's mean."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from otel_train import failures
+from otel_train.core.facts import Trainer
+from otel_train.instrumentation.fit import Fit, current
+from otel_train.model_size import count_parameters
+from otel_train.process.endings import error_name
+from otel_train.readings import read
+from otel_train.session import NonFiniteError
+
+_LOSS, _ROWS = "otel_train/loss", "otel_train/rows"
+_END_OF_DATA = ("StopIteration", "OutOfRangeError")
+
+
+class KerasFit(Fit):
+    steps_left: int | None = None  # in the epoch
+    params: object = None  # the one object that Keras gives all its callbacks
+
+
+@contextlib.contextmanager
+def with_own_loss(model: Any) -> Iterator[None]:
+    """While Keras builds its `train_function`, the model's step also returns the loss and size of its batch."""
+    backend = keras.backend.backend()
+    compiled_by_torch = backend == "torch" and model.jit_compile and not model.run_eagerly
+    replicated = backend == "tensorflow" and model.distribute_strategy.num_replicas_in_sync > 1
+    if compiled_by_torch or replicated or "train_step" in vars(model):
+        yield
+        return
+    vars(model)["train_step"] = _returning_loss(model, model.train_step, backend)
+    try:
+        yield
+    finally:
+        del vars(model)["train_step"]
+
+
+def _returning_loss(model: Any, train_step: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    means = [each for each in model.metrics if type(each) is keras.metrics.Mean and each.name == "loss"]
+
+    @functools.wraps(train_step)
+    def step(*args: Any) -> Any:
+        losses: list[Any] = []
+        for mean in means:
+            vars(mean)["update_state"] = functools.partial(_noting, losses, mean)
+        try:
+            result = train_step(*args)
+        except BaseException as error:
+            failures.passing(error)
+            raise
+        finally:
+            for mean in means:
+                del vars(mean)["update_state"]
+        logs = result[0] if backend == "jax" else result
+        if not isinstance(logs, dict):
+            return result
+        logs = dict(logs)
+        if len(losses) == 1 and getattr(losses[0], "shape", None) == ():
+            logs[_LOSS] = losses[0]
+        first = next((each for each in keras.tree.flatten(args[-1]) if each is not None), None)
+        if model.steps_per_execution == 1 and keras.ops.is_tensor(first) and len(first.shape):  # type: ignore[union-attr]
+            logs[_ROWS] = keras.ops.shape(first)[0]
+        return (logs, *result[1:]) if backend == "jax" else logs
+
+    return step
+
+
+def _noting(losses: list[Any], mean: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    losses.append(values)
+    return type(mean).update_state(mean, values, *args, **kwargs)
+
+
+class TrainFunction:
+    """Stands for Keras's own, and takes out of its result what `with_own_loss` has put in."""
+
+    def __init__(self, model: Any, is_on: Callable[[], bool]) -> None:
+        self.__wrapped__, self._model, self._is_on = model.train_function, model, is_on
+
+    def __call__(self, *args: Any) -> Any:
+        fit = current.fit
+        alone = not isinstance(fit, KerasFit) and self._is_on()
+        if alone:  # `train_on_batch`
+            fit = KerasFit(Trainer("keras", parameters=count_parameters(self._model)), begins_run=False)
+        if not isinstance(fit, KerasFit):
+            return _without_ours(self.__wrapped__(*args))[0]
+        fit.begin_step()
+        try:
+            result, loss, rows = _without_ours(self.__wrapped__(*args))
+            fit.add_loss(loss)
+            count = self._model.steps_per_execution
+            if alone:
+                count = 1
+            elif fit.steps_left is not None:
+                count = max(1, min(count, fit.steps_left))
+                fit.steps_left -= count
+            fit.end_step(read(rows), count)
+        except BaseException as error:
+            if not isinstance(error, NonFiniteError):
+                fit.drop_step(None if type(error).__name__ in _END_OF_DATA else error_name(error))
+            failures.passing(error)
+            raise
+        finally:
+            if alone:
+                fit.end()
+        return result
+
+
+def _without_ours(result: Any) -> tuple[Any, Any, Any]:
+    logs = result[0] if isinstance(result, tuple) and result else result
+    return (result, logs.pop(_LOSS, None), logs.pop(_ROWS, None)) if isinstance(logs, dict) else (result, None, None)

@@ -1,0 +1,179 @@
+"""The callback for Lightning's trainer."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+from otel_train.core.facts import Trainer
+from otel_train.core.records import Epoch, Evaluation
+from otel_train.hyperparameters import flatten
+from otel_train.instrumentation.base import switch_on
+from otel_train.instrumentation.fit import Fit, FitCallback, guarded, state_scalars
+from otel_train.instrumentation.lightning import progress
+from otel_train.instrumentation.lightning.probes import TrainerProbe
+from otel_train.intervals import evaluating
+from otel_train.session import session
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
+_LOGGED_VALUES_SECONDS = 0.5  # only the latest of each is exported, and on a GPU each read queues a copy
+
+
+class TelemetryCallback(FitCallback):
+    """Reports a trainer of `lightning` or `pytorch_lightning`. It keeps nothing in checkpoints."""
+
+    _evaluation: Any = None
+    _leading = False
+
+    def __new__(cls) -> TelemetryCallback:
+        # A trainer takes only callbacks of its own package.
+        names = [name for name in _PACKAGES if name in sys.modules]
+        ours: type = cls
+        names = names or [_PACKAGES[importlib.util.find_spec("lightning") is None]]
+        callback: TelemetryCallback = object.__new__(
+            _joined(ours, *(importlib.import_module(n).Callback for n in names))
+        )
+        return callback
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).__bases__[0], ()
+
+    @guarded
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        switch_on("torch")
+        package = next(name for name in _PACKAGES if isinstance(trainer, getattr(sys.modules.get(name), "Trainer", ())))
+        first = next(each for each in trainer.callbacks if isinstance(each, TelemetryCallback))
+        self._leading = first is self and TrainerProbe.of(sys.modules[package]) is not None
+        if self._leading and stage == "fit":
+            limits = {name: getattr(trainer, name) for name in _LIMITS}
+            described = Trainer("lightning", hyperparameters=flatten({"trainer": limits, **pl_module.hparams}))
+            self._fit = Fit(described, pl_module)
+            self._steps = self._batches = self._batches_to_step = 0
+            self._values_due = 0.0
+
+    @guarded
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.begin_check()
+
+    @guarded
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.end_check()
+
+    @guarded
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._automatic, self._planned = pl_module.automatic_optimization, False
+        self._updates = self._first_updates = trainer.global_step
+        if self._fit and (self._automatic or not self._updates):
+            self._fit.resumed(self._updates)
+
+    @guarded
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            _state_logged_values(trainer)
+            self._fit.begin(Epoch)
+            self._planned = False
+
+    @guarded
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if (fit := self._fit) is None:
+            return
+        if not self._planned:
+            if not fit.is_in(Epoch):  # resumed in the middle of one
+                fit.begin(Epoch)
+            self._plan(fit, trainer, batch_idx)
+        if (now := perf_counter()) >= self._values_due or session.watches_values:
+            self._values_due = now + _LOGGED_VALUES_SECONDS
+            _state_logged_values(trainer)
+        fit.begin_step()
+
+    @guarded
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (fit := self._fit) is None:
+            return
+        self._batches += 1
+        if self._automatic and isinstance(outputs, Mapping):
+            fit.add_loss(outputs.get("loss"))
+        updates = trainer.global_step
+        if updates == self._updates and not fit.has_updated:
+            return
+        self._updates, self._steps, self._batches_to_step = updates, self._steps + 1, self._batches
+        if not self._automatic and self._steps == 1 and updates > self._first_updates:
+            fit.resumed(self._first_updates // (updates - self._first_updates))
+        fit.end_step()
+        if not self._automatic and self._steps.bit_count() == 1:
+            self._plan(fit, trainer, batch_idx + 1)
+
+    @guarded
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.leave(Epoch)
+
+    @guarded
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.begin(Evaluation)
+        elif self._leading:
+            self._evaluation = evaluating()
+            self._evaluation.__enter__()
+
+    @guarded
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._leading:
+            _state_logged_values(trainer)
+            self._end_evaluation()
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+
+    @guarded
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            _state_logged_values(trainer)
+            self._end_fit(reason=progress.stop_reason(trainer))
+
+    @guarded
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_fit(exception)
+
+    @guarded
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end_fit()
+
+    def _end_fit(self, error: BaseException | None = None, reason: str | None = None) -> None:
+        if self._fit is None:
+            self._end_evaluation()
+        super()._end_fit(error, reason)
+
+    def _end_evaluation(self) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        if evaluation is not None:
+            evaluation.__exit__(None, None, None)
+        elif self._fit:
+            self._fit.leave(Evaluation)
+
+    def _plan(self, fit: Fit, trainer: Any, batches_done: int) -> None:
+        self._planned = True
+        if self._automatic:
+            fit.plan(progress.automatic_plan(trainer, batches_done))
+        elif self._steps:
+            rates = self._steps / self._batches_to_step, (self._updates - self._first_updates) / self._steps
+            fit.plan(progress.manual_plan(trainer, batches_done, *rates))
+
+
+@functools.cache
+def _joined(ours: type, *bases: type) -> type:
+    return type(
+        ours.__name__, (ours, *(base for base in bases if not issubclass(ours, base))), {"__module__": __name__}
+    )
+
+
+def _state_logged_values(trainer: Any) -> None:
+    # `trainer.callback_metrics` would compute them afresh, with a wait for the device and perhaps a collective.
+    state_scalars(trainer._logger_connector._callback_metrics)

@@ -1,0 +1,15 @@
+"""The instrumentor for Ray Train."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from otel_train.instrumentation.base import Instrumentor
+
+__all__ = ["RayTrainInstrumentor"]
+
+
+class RayTrainInstrumentor(Instrumentor):
+    """For the driver: has the workers of every Ray trainer report."""
+
+    _PROBES: ClassVar = {"ray.train": "driver.DriverProbe"}

@@ -1,0 +1,71 @@
+"""Passes over a dataset's shard: the wait for each batch, and its size."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from time import perf_counter
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from otel_train import failures
+from otel_train.core import facts
+from otel_train.instrumentation.base import FrameworkProbe
+from otel_train.session import local, session
+
+
+class ShardProbe(FrameworkProbe):
+    name = "watching dataset shards"
+
+    def install(self) -> None:
+        register_post_import_hook(self._watch, "ray.data.iterator")
+
+    def _watch(self, module: Any) -> None:
+        if (original := getattr(module.DataIterator, "_iter_batches", None)) is None:
+            return
+
+        @functools.wraps(original)
+        def _iter_batches(shard: Any, **options: Any) -> Any:
+            batches = original(shard, **options)
+            if self.on and (size := options.get("batch_size", 256)) and hasattr(batches, "iterator_gen"):
+                batches.iterator_gen = functools.partial(_timed, batches.iterator_gen, id(shard), size)
+            return batches
+
+        self.replace(module.DataIterator, "_iter_batches", _iter_batches)
+
+
+def _timed(start_pass: Callable[[], Iterator[Any]], shard: int, batch_size: int) -> Iterator[Any]:
+    thread, batches = local.thread, start_pass()
+    if thread.inside:  # a DataLoader is reading it, and is timed itself
+        yield from batches
+        return
+    data, exhausted = facts.Pass(shard, start := perf_counter()), False
+    try:
+        while True:
+            thread.inside, start = "data", perf_counter()
+            try:
+                batch = next(batches, batches)
+            finally:
+                thread.inside = False
+            if exhausted := batch is batches:
+                return
+            thread.append((facts.FETCH, data, start, perf_counter(), _rows(batch, batch_size)))
+            if thread.attention:
+                session.attend(thread)
+            yield batch
+            del batch
+    except BaseException as error:
+        failures.passing(error)
+        raise
+    finally:
+        end = perf_counter()
+        thread.append((facts.PASS_END, data, start if exhausted else end, end, exhausted))
+        getattr(batches, "close", int)()
+
+
+def _rows(batch: Any, batch_size: int) -> int | None:
+    """None unless all its columns agree: a `collate_fn` may have made anything of them."""
+    columns = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else [batch]
+    lengths = {shape[0] for column in columns if (shape := getattr(column, "shape", None))}
+    return int(max(lengths)) if len(lengths) == 1 and max(lengths) <= batch_size else None
