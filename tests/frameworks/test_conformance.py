@@ -13,7 +13,7 @@ CASES = {  # what it needs; its variables; the framework named; its evaluations;
     "fabric": (["lightning"], {}, "torch", 0, FLOPS),
     "transformers": (["accelerate"], {}, "transformers", 3, FLOPS),
     "accelerate": (["accelerate"], {}, "torch", 0, FLOPS),
-    "keras torch": (["keras"], {"KERAS_BACKEND": "torch"}, "keras", 3, None),
+    "keras torch": (["keras"], {"KERAS_BACKEND": "torch"}, "keras", 3, FLOPS),
     "keras jax": (["keras", "jax"], {"KERAS_BACKEND": "jax"}, "keras", 3, FLOPS),
     "keras tensorflow": (["keras", "tensorflow"], {"KERAS_BACKEND": "tensorflow"}, "keras", 3, None),
     "tensorflow": (["tensorflow"], {"KERAS_BACKEND": "tensorflow"}, None, 0, None),
@@ -41,8 +41,5 @@ def test_every_framework_gives_the_same_figures(run_script, receiver, case):
         assert all(0 < loss < 10 for loss in seen.step_values("training.loss"))
         assert (seen.state, seen.info.get("training.framework")) == ("completed", framework)
         assert sum(seen.phases.values()) == pytest.approx(seen.value("training.run.elapsed_time"))
-    assert all(
-        span["training.checkpoint.size"] > 2000
-        for span in ranks[0].spans("training.checkpoint")[:1]
-        if span["training.rank"] == 0
-    )
+    first = receiver.telemetry.where("training.rank", 0)
+    assert all(span["training.checkpoint.size"] > 2000 for span in first.spans("training.checkpoint"))

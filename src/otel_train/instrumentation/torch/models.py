@@ -15,6 +15,7 @@ import torch
 
 from otel_train.core import facts
 from otel_train.core.later import Reading
+from otel_train.instrumentation.fit import current
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, errors, inputs
 from otel_train.instrumentation.torch.flops.book import Book
@@ -209,7 +210,7 @@ class ModelProbe(Probe):
         return _Examined(info, shape, tensors, None) if thread in supervisor.audits else None
 
     def _why_unwatchable(self, call: facts.Call) -> str | None:
-        if not self._training.optimizers:
+        if not self._training.optimizers and current.fit is None:  # Keras has optimizers of its own
             return "no optimizer was seen"
         if call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
             return "operators can't be watched on this device"

@@ -1,0 +1,45 @@
+from support.frameworks import RAY, needs
+
+SCRIPT = """
+    import os, tempfile, time, ray, torch
+    from ray import train
+    from ray.train.torch import TorchTrainer
+    from otel_train.instrumentation.ray_train import RayTrainInstrumentor
+
+    def loop():
+        model, rank = torch.nn.Linear(2, 1), train.get_context().get_world_rank()
+        optimizer, first = torch.optim.SGD(model.parameters(), lr=0.1), train.get_checkpoint() is None
+        for _ in range(3):
+            model(torch.ones(4, 2)).sum().backward()
+            optimizer.step()
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save(model.state_dict(), f"{folder}/model.pt")
+            train.report({"val": {"accuracy": 0.5 + rank}, "note": "text"}, train.Checkpoint.from_directory(folder))
+        if first:
+            train.get_all_reported_checkpoints()  # waits until Ray has it
+            1 / 0 if rank else time.sleep(600)
+
+    RayTrainInstrumentor().instrument()
+    ray.init(address="local", num_cpus=2, include_dashboard=False)
+    restarting = train.RunConfig("job", os.path.abspath("store"), failure_config=train.FailureConfig(max_failures=1))
+    TorchTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2), run_config=restarting).fit()
+"""
+
+
+def test_workers_report_under_the_drivers_trace_and_a_restart_is_a_new_run(start_script, receiver, tmp_path):
+    needs("ray")
+    running = start_script(SCRIPT, instrumented=False, **RAY, **receiver.variables)
+    stderr = running.communicate(timeout=400)[1]
+    assert running.returncode == 0, stderr
+    seen = receiver.telemetry
+    launch, runs = seen.span("training.launch"), sorted(seen.spans("training.run"), key=lambda run: run.end)
+    assert {(run.trace, run.parent, run["training.run.name"]) for run in runs} == {(launch.trace, launch.id, "job")}
+    ids = [run["training.run.id"] for run in runs]
+    assert ids[0] == ids[1] != ids[2] == ids[3]
+    names = ("rank", "local_rank", "world_size", "steps", "run.state")
+    facts = [[run[f"training.{name}"] for name in names] for run in runs]
+    assert sorted(facts[:2]) == [[0, 0, 2, 3, "interrupted"], [1, 1, 2, 3, "failed"]]
+    assert sorted(facts[2:]) == [[0, 0, 2, 3, "completed"], [1, 1, 2, 3, "completed"]]
+    last = seen.where("training.run.id", ids[3]).where("training.rank", 1)
+    assert last.scalars == {"val/accuracy": 1.5}
+    assert (tmp_path / last.span("training.checkpoint")["training.checkpoint.path"] / "model.pt").exists()
