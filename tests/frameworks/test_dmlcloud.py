@@ -2,6 +2,7 @@ import pytest
 from support.frameworks import needs
 
 SCRIPT = """
+    from otel_train.instrumentation.dmlcloud import TelemetryCallback
     import sys, dmlcloud, torch
 
     class Training(dmlcloud.Stage):
@@ -23,7 +24,6 @@ SCRIPT = """
         for stage in stages:
             pipeline.append(Training(stage, epochs=2))
         if sys.argv[1] == "callback":
-            from otel_train.instrumentation.dmlcloud import TelemetryCallback
             pipeline.add_callback(TelemetryCallback())
         pipeline.run()
 """

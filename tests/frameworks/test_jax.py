@@ -2,11 +2,12 @@ import pytest
 from support.frameworks import needs, play
 
 HEAD = """
-    import functools, pickle, time, jax, numpy as np, optax, otel_train
+    import cloudpickle, functools, time, jax, numpy as np, optax, otel_train
     from jax import lax, numpy as jnp
 
     compiled, traced = [], []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: compiled.append("backend_compile" in name))
+    listen = jax.monitoring.register_event_duration_secs_listener
+    listen(lambda name, *_, **__: compiled.append("backend_compile" in name))
     X, W = jnp.ones((4, 8)), jnp.full((8, 8), 0.1)
 
     def loss_of(w, x):
@@ -67,7 +68,7 @@ SCENES = """
             return optax.apply_updates(w, updates), state
 
         w, state, losses = W, optimizer.init(W), []
-        for apply in update, update, update.__wrapped__:
+        for apply in [update] * 2 + [update.__wrapped__] * 2:
             parts = [gradients(w, X) for _ in range(2)]
             w, state = apply(w, state, parts[0][0] + parts[1][0])
             losses.append(float(parts[0][1]) + float(parts[1][1]))
@@ -96,8 +97,8 @@ SCENES = """
     def scene_still_a_jitted_function():
         jitted = jax.jit(loss_of)
         results = Holder().double(1), jax.grad(jitted)(W, X).sum(), jitted.lower(W, X).compile()(W, X)
-        again = pickle.loads(pickle.dumps(jitted))(W, X)
-        return [*map(float, results), float(again), jitted.__name__, isinstance(jitted, jax.stages.Wrapped)]
+        again = cloudpickle.loads(cloudpickle.dumps(jitted))(W, X)
+        return [*map(float, results), float(again), jitted.__name__, jitted.__module__, isinstance(jitted, jax.stages.Wrapped)]
 """
 SCAN = """
     optimizer = optax.sgd(0.1)
@@ -129,7 +130,7 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
     assert runs["late"].value("training.step.throughput") < 10.5
     assert (totals("marked"), runs["marked"].step_values("training.loss")) == ([3, 27, 12 * STEP_FLOPS], said["marked"])
     assert outcome.stderr.count("put @traced_step above @jax.jit") == 1
-    assert (totals("split")[:2], runs["split"].step_values("training.loss")) == ([3, 24], pytest.approx(said["split"]))
+    assert (totals("split")[:2], runs["split"].step_values("training.loss")) == ([4, 32], pytest.approx(said["split"]))
     assert (totals("flax"), runs["flax"].step_values("training.loss")) == ([3, 12, 12 * 4 * 8 * 2], said["flax"][0])
     assert runs["still_a_jitted_function"].all_spans == []
 

@@ -4,8 +4,8 @@ import pytest
 from support.frameworks import needs, play
 
 SCENES = """
-    import math, os, keras, numpy as np, otel_train
     from otel_train.instrumentation.keras import TelemetryCallback
+    import math, os, keras, numpy as np, otel_train
 
     def zero_model(**options):
         layer = keras.layers.Dense(1, kernel_initializer="zeros", use_bias=False)
@@ -30,9 +30,11 @@ SCENES = """
 
     def scene_weights():
         keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input([1]), keras.layers.Dense(9), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+        layers = keras.layers
+        model = keras.Sequential([keras.Input([1]), layers.Dense(9), layers.Dropout(0.5), layers.Dense(1)])
         model.compile("adam", "mse")
-        return fit(range(10), model, batch_size=4, epochs=2, shuffle=True), [each.tolist() for each in model.get_weights()]
+        history = fit(range(10), model, batch_size=4, epochs=2, shuffle=True)
+        return history, [each.tolist() for each in model.get_weights()]
 
     def scene_nan():
         fit([1, math.inf, 1])
@@ -50,7 +52,7 @@ SCENES = """
 
 
 @pytest.mark.parametrize(("backend", "own"), [("torch", ""), ("jax", ""), ("tensorflow", "xx"), ("jax", "x")])
-def test_keras_reports_each_steps_own_loss_and_trains_as_without_us(start_script, run_script, receiver, backend, own):
+def test_keras_reports_each_steps_own_loss_and_trains_as_without_us(run_script, receiver, backend, own):
     needs("keras", backend)
     options = {"KERAS_BACKEND": backend, "OWN": own, "instrumented": own != "x"}
     outcome, runs = play(run_script, receiver, SCENES, **options)

@@ -163,12 +163,16 @@ def test_an_endless_plan_gets_its_eta_from_max_time(on, finish, live):
 
 @pytest.mark.parametrize(("reason", "steps"), [("early_stopping", 8), ("max_time", 1)])
 def test_stopping_early_is_a_completed_run_with_the_reason(on, finish, capsys, reason, steps):
-    stopper = callbacks.EarlyStopping("score", patience=1) if reason != "max_time" else callbacks.Timer({"seconds": 0})
-    trainer(stopper, max_epochs=10, min_epochs=0).fit(Model())
+    timer = callbacks.Timer({"hours": 1})
+    hurry = callbacks.LambdaCallback(
+        on_train_batch_start=lambda *_: timer.load_state_dict({"time_elapsed": {"train": 3600}})
+    )
+    stoppers = [hurry, timer] if reason == "max_time" else [callbacks.EarlyStopping("score", patience=1)]
+    trainer(*stoppers, max_epochs=10).fit(Model())
     seen = finish()
     (end,) = seen.named("run.end")
     assert (seen.state, end["training.run.stop_reason"]) == ("completed", reason)
-    assert seen.value("training.steps") in (steps, 0 if reason == "max_time" else steps)
+    assert seen.value("training.steps") == steps
     assert f"completed ({reason})" in capsys.readouterr().err
 
 

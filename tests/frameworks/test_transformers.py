@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.training import counts
+from accelerate import Accelerator
+from support.training import counts, model_and_optimizer, regression
 from transformers import Trainer, TrainingArguments
 
 from otel_train.instrumentation.transformers import TelemetryCallback, TransformersInstrumentor
@@ -134,3 +135,22 @@ def test_early_stopping_is_a_completed_run_with_the_reason(on, finish):
     seen = finish()
     assert (seen.state, seen.value("training.steps")) == ("completed", 4)
     assert seen.span("training.run")["training.run.stop_reason"] == "early_stopping"
+
+
+@pytest.mark.parametrize(("batch_size", "steps"), [(4, 6), (10, 2)])
+def test_a_plain_accelerate_loop_whose_loaders_read_ahead(on, finish, batch_size, steps):
+    accelerator = Accelerator(cpu=True)
+    model, optimizer, training, held_out = accelerator.prepare(
+        *model_and_optimizer(), regression(10, batch_size), regression()
+    )
+    for _ in range(2):
+        model.train()
+        for x, y in training:
+            accelerator.backward((model(x) - y).square().mean())
+            optimizer.step()
+        model.eval()
+        with torch.no_grad():
+            for x, _ in held_out:
+                model(x)
+    seen = finish()
+    assert (counts(seen), seen.info["training.source.samples"]) == ((steps, 20, 2, 2), "loader")

@@ -158,6 +158,7 @@ class Pass:
         self.exhausted = False
         self.training: bool | None = None  # None until its batches show what they are for
         self.learning = False  # a model was called on it as in training
+        self.ahead = False  # each batch is fetched before the one before it is used, as under Accelerate
         self.waited = 0.0
         self.fetched_at = start
         self.since: float | None = start  # start of its activity that is not booked yet

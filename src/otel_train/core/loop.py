@@ -37,6 +37,7 @@ class Loop:
         self.calls: list[_Seen] = []
         self.feeding: list[Pass] = []  # passes with a batch that nothing has trained on yet
         self.fetched = False  # since the last micro-step
+        self.in_fit = False
         self._verdicts = verdicts
         self._current: Pass | None = None
         self._first: Call | None = None  # of this micro-step
@@ -53,6 +54,7 @@ class Loop:
                 work.began = start
         else:
             self._judge(data)
+            data.ahead = data.ahead or (data.fetches == 1 == len(data.batches) and not data.learning)
             made_earlier = not data.batches and start - data.start - data.waited > _PROMPT_SECONDS
             if data.since is None or made_earlier:
                 data.since, data.waited = start, 0.0
@@ -74,6 +76,12 @@ class Loop:
             self.work.data += end - start
             return
         self._judge(data)
+        if exhausted and data.training is False and data.ahead:  # its last batch is yet to be used
+            data.batches.append(None)
+            self.feeding += [] if data in self.feeding else [data]
+            return
+        if exhausted and data.training is None and data.batches and (self.in_fit or data.fetches == 1):
+            return  # read to its end before any of it is used
         if data.training is False:
             self._verdicts.evaluation_ended(data, end if exhausted else None)
         if self._current is data and (exhausted or not data.batches):

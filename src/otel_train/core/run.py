@@ -176,12 +176,14 @@ class Run:
 
     def _fit_begin(self, _: float, trainer: facts.Trainer) -> None:
         self.fits.begin(trainer, self.steps.done())
+        self._loop.in_fit = True
         self.subject.declared_parameters = self.subject.declared_parameters or trainer.parameters
         for name, value in trainer.hyperparameters.items():
             self.subject.hyperparameters.setdefault(name, value)
 
     def _fit_end(self, _: float, reason: str | None) -> None:
         self.fits.end(reason, self.steps.done())
+        self._loop.in_fit = False
         self.steps.trainer_left()
 
     def _scope_begin(self, scope: Stage | Epoch | Evaluation | Checkpoint) -> None:

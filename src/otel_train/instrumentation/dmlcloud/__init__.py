@@ -16,4 +16,4 @@ __getattr__ = lazy_callback(__name__)
 class DmlcloudInstrumentor(Instrumentor):
     """Watches every dmlcloud pipeline."""
 
-    _PROBES: ClassVar = {"dmlcloud": "callback.PipelineProbe"}
+    _PROBES: ClassVar = {"dmlcloud": "probe.PipelineProbe"}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import dmlcloud
@@ -12,9 +10,8 @@ from omegaconf import OmegaConf
 from otel_train.core.facts import FitPlan, Trainer
 from otel_train.core.records import Epoch, Stage
 from otel_train.hyperparameters import flatten
-from otel_train.instrumentation.base import FrameworkProbe, is_supported, switch_on
+from otel_train.instrumentation.base import is_supported, switch_on
 from otel_train.instrumentation.fit import Fit, FitCallback, guarded, state_scalars
-from otel_train.instrumentation.patches import Arguments
 from otel_train.session import session
 
 
@@ -24,7 +21,7 @@ class TelemetryCallback(FitCallback, dmlcloud.Callback):
     @guarded
     def pre_run(self, pipe: Any) -> None:
         switch_on("torch")
-        if is_supported(dmlcloud) and _ours_in(pipe) is self:
+        if is_supported(dmlcloud) and ours_in(pipe) is self:
             # Left unresolved: an interpolation may name a variable of the environment.
             settings = flatten(OmegaConf.to_container(pipe.config, resolve=False))
             self._fit = Fit(Trainer("dmlcloud", pipe.name, settings), marks_steps=False)
@@ -61,19 +58,5 @@ class TelemetryCallback(FitCallback, dmlcloud.Callback):
                 session.finish(wait=False)
 
 
-class PipelineProbe(FrameworkProbe):
-    name = "watching dmlcloud"
-
-    def install(self) -> None:
-        self.surround(self.module.Pipeline, "run", _with_callback)
-
-
-@contextlib.contextmanager
-def _with_callback(given: Arguments) -> Iterator[None]:
-    if _ours_in(given["self"]) is None:
-        given["self"].add_callback(TelemetryCallback())
-    yield
-
-
-def _ours_in(pipe: Any) -> TelemetryCallback | None:
+def ours_in(pipe: Any) -> TelemetryCallback | None:
     return next((each for each in pipe.callbacks if isinstance(each, TelemetryCallback)), None)

@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import Any
 
 import jax
-import wrapt
 
 from otel_train import failures, readings
 from otel_train.diagnostics import fault
@@ -73,16 +72,30 @@ class _Calls:
         return found
 
 
-class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _Jitted:
+    """Passes for the jitted function. Not wrapt's proxy, whose `__wrapped__` would hide the function's own."""
+
+    __slots__ = ("__dict__", "__weakref__", "_otel_train")
+
     def __init__(self, jitted: Any, probe: JitProbe) -> None:
-        super().__init__(jitted)
-        self._self_calls = _Calls(probe)
+        self._otel_train = jitted, _Calls(probe)
+        self.__dict__ = vars(jitted)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._otel_train[0])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._otel_train[0], name)
+
+    def __repr__(self) -> str:
+        return repr(self._otel_train[0])
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__wrapped__.__reduce_ex__(protocol)
+        return self._otel_train[0].__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
         return self
@@ -91,7 +104,7 @@ class _Jitted(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        jitted, calls, thread = self.__wrapped__, self._self_calls, local.thread
+        (jitted, calls), thread = self._otel_train, local.thread
         watched = calls.on and calls.probe.on and not thread.inside and not readings.is_inside_jit()
         start = perf_counter()
         try:

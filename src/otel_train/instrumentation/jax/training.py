@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from time import perf_counter
 from typing import Any
 
@@ -21,7 +22,6 @@ UNSEEN = (
     "Put @otel_train.traced_step(count=<steps in a call>) on the function that Python calls"
 )
 _NO_UPDATE = "gradients were taken, but optax.apply_updates was never called. Put @otel_train.traced_step on the step"
-_MAX_UPDATERS = 4
 
 
 class Updater:
@@ -29,13 +29,12 @@ class Updater:
 
     def __init__(self) -> None:
         self.optimizer = facts.Optimizer("jax", perf_counter(), loss_source="returned")
-        self.counted = False
 
 
 class Training:
     def __init__(self) -> None:
         self.has_optax_optimizer = False  # gradients are then only a part of a step
-        self._updaters = 0
+        self._updaters: weakref.WeakSet[Updater] = weakref.WeakSet()
         self._matrices: frozenset[tuple[int, ...]] = frozenset()  # of the weights that are being trained
 
     def called(self, signature: Signature, updater: Updater, result: Any, start: float) -> Reading | None:
@@ -76,10 +75,9 @@ class Training:
         thread = local.thread
         if thread.attention:
             session.attend(thread, training=True)
-        if not updater.counted:
-            updater.counted, self._updaters = True, min(self._updaters + 1, _MAX_UPDATERS)
+        self._updaters.add(updater)
         now = perf_counter()
-        thread.append((facts.UPDATE, now, now, updater.optimizer, self._updaters, []))
+        thread.append((facts.UPDATE, now, now, updater.optimizer, len(self._updaters), []))
         thread.steps += 1
 
     def _wait_for(self, signature: Signature, leaves: list[Any], has_loss: bool) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 from otel_train import checkpoint_files
 from otel_train.instrumentation.base import FrameworkProbe
@@ -21,6 +20,7 @@ class TrainerProbe(FrameworkProbe):
         package = self.module
         self.surround(package.Trainer, "_run", self._with_callback)
         self.surround(package.Trainer, "save_checkpoint", self._saving)
+        self.surround(package.plugins.TorchCheckpointIO, "save_checkpoint", checkpoint_files.at("save", "path"))
         for module, search in ("lr_finder", "_lr_find"), ("batch_size_finder", "_scale_batch_size"):
             self.surround(importlib.import_module(f"{package.__name__}.callbacks.{module}"), search, lambda _: aside())
 
@@ -45,10 +45,7 @@ class TrainerProbe(FrameworkProbe):
             trainer.callbacks[:] = [each for each in trainer.callbacks if each is not callback]
 
     def _saving(self, given: Arguments) -> AbstractContextManager[None]:
-        writer: Any = getattr(given["self"].strategy, "_checkpoint_io", None)
-        if isinstance(writer, self.module.plugins.AsyncCheckpointIO):
-            if writer.checkpoint_io is not None and not hasattr(writer.checkpoint_io.save_checkpoint, "__wrapped__"):
-                self.surround(type(writer.checkpoint_io), "save_checkpoint", checkpoint_files.at("save", "path"))
+        if isinstance(getattr(given["self"].strategy, "_checkpoint_io", None), self.module.plugins.AsyncCheckpointIO):
             return contextlib.nullcontext()  # the file is written later, on another thread
         return checkpoint_files.recorded("save", given["filepath"])
 

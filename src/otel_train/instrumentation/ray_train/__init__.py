@@ -12,4 +12,7 @@ __all__ = ["RayTrainInstrumentor"]
 class RayTrainInstrumentor(Instrumentor):
     """For the driver: has the workers of every Ray trainer report."""
 
-    _PROBES: ClassVar = {"ray.train": "driver.DriverProbe"}
+    _PROBES: ClassVar = {
+        "ray.train.v2.api.data_parallel_trainer": "driver.DriverProbe",
+        "ray.train.base_trainer": "driver.OldTrainerProbe",
+    }

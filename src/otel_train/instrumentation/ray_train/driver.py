@@ -25,25 +25,32 @@ class _Launching(threading.local):
     orders: dict[str, Any] | None = None
 
 
+class OldTrainerProbe(FrameworkProbe):
+    name = "watching Ray Train V1"
+
+    def install(self) -> None:
+        self.surround(self.module.BaseTrainer, "fit", self._warning)
+
+    def _warning(self, _: Arguments) -> contextlib.nullcontext[None]:
+        warn_once("Ray Train V1 is not supported, which leaves the PyTorch hooks and the explicit API")
+        return contextlib.nullcontext()
+
+
 class DriverProbe(FrameworkProbe):
     name = "watching Ray Train"
 
     def install(self) -> None:
-        if not self.module.is_v2_enabled():
-            warn_once("Ray Train V1 is not supported, which leaves the PyTorch hooks and the explicit API")
-            return
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
+        trainer_class = self.module.DataParallelTrainer
         self._launching = _Launching()
-        self.surround(DataParallelTrainer, "fit", self._fitting)
-        original = DataParallelTrainer._get_train_func
+        self.surround(trainer_class, "fit", self._fitting)
+        original = trainer_class._get_train_func
 
         @functools.wraps(original)
         def _get_train_func(trainer: Any) -> Any:
             orders = self._launching.orders
             return original(trainer) if orders is None else _reporting(original(trainer), orders)
 
-        self.replace(DataParallelTrainer, "_get_train_func", _get_train_func)
+        self.replace(trainer_class, "_get_train_func", _get_train_func)
 
     @contextlib.contextmanager
     def _fitting(self, given: Arguments) -> Iterator[None]:

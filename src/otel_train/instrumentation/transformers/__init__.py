@@ -17,7 +17,7 @@ class TransformersInstrumentor(Instrumentor):
     """Watches every Trainer, and the checkpoints of Transformers and Accelerate."""
 
     _PROBES: ClassVar = {
-        "transformers.trainer": "callback.TrainerProbe",
+        "transformers.trainer": "trainer.TrainerProbe",
         "transformers.modeling_utils": "checkpoints.PretrainedProbe",
         "accelerate.accelerator": "checkpoints.AccelerateProbe",
     }
