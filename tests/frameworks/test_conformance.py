@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.frameworks import RAY, needs
+from support.frameworks import RAY, REPEATED_SAVES, needs
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "frameworks"
 FLOPS = 288 * (4 * 16 * 32 + 6 * 32)  # the first layer's input needs no gradient
@@ -33,10 +33,11 @@ def test_every_framework_gives_the_same_figures(run_script, receiver, case):
     assert (len(ranks), len({run["training.run.id"] for run in runs})) == (2 if case == "ray" else 1, 1)
     assert sum(seen.value("training.samples") for seen in ranks) == 288
     assert sum(seen.value("training.flops") or 0 for seen in ranks) == (flops or 0)
+    saves = [12, 24, 36] + [36] * (REPEATED_SAVES if case == "transformers" else 0)
     for seen in ranks:
         assert (seen.value("training.steps"), seen.value("training.run.planned_steps")) == (36, 36)
         assert [span["training.steps"] for span in seen.spans("training.epoch")] == [12, 12, 12]
-        assert [span["training.step.number"] for span in seen.spans("training.checkpoint")] == [12, 24, 36]
+        assert [span["training.step.number"] for span in seen.spans("training.checkpoint")] == saves
         assert len(seen.spans("training.evaluation")) == evaluations
         assert all(0 < loss < 10 for loss in seen.step_values("training.loss"))
         assert (seen.state, seen.info.get("training.framework")) == ("completed", framework)

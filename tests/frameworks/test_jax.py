@@ -98,7 +98,8 @@ SCENES = """
         jitted = jax.jit(loss_of)
         results = Holder().double(1), jax.grad(jitted)(W, X).sum(), jitted.lower(W, X).compile()(W, X)
         again = cloudpickle.loads(cloudpickle.dumps(jitted))(W, X)
-        return [*map(float, results), float(again), jitted.__name__, jitted.__module__, isinstance(jitted, jax.stages.Wrapped)]
+        looks = jitted.__name__, jitted.__module__, isinstance(jitted, jax.stages.Wrapped)
+        return [*map(float, results), float(again), *looks]
 """
 SCAN = """
     optimizer = optax.sgd(0.1)

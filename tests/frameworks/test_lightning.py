@@ -182,10 +182,10 @@ def test_tuner_searches_are_not_training(on, finish):
     Tuner(fitting).scale_batch_size(model, max_trials=1, steps_per_trial=2)
     assert finish().all_spans == []
     model.batch_size = 4
-    trainer(callbacks.LearningRateFinder(num_training_steps=5, update_attr=False), max_epochs=1).fit(model)
+    (fitting := trainer(callbacks.LearningRateFinder(num_training_steps=5, update_attr=False), max_epochs=2)).fit(model)
     seen = finish()
-    assert (seen.step_values("training.step.number")[:1], seen.spans("training.checkpoint")) == ([1], [])
-    assert seen.value("training.samples") == 4 * seen.value("training.steps") <= 16
+    assert seen.step_values("training.step.number") == [*range(1, fitting.global_step + 1)] != []
+    assert (seen.value("training.samples"), seen.spans("training.checkpoint")) == (4 * fitting.global_step, [])
 
 
 def test_fits_of_one_model_are_one_run_with_its_test_and_another_model_begins_a_new_one(on, finish):

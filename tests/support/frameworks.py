@@ -1,5 +1,6 @@
 """For tests of frameworks that not every environment has."""
 
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -8,6 +9,9 @@ import textwrap
 import pytest
 
 RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+
+# Transformers 4.46 writes its last checkpoint twice.
+REPEATED_SAVES = int(importlib.metadata.version("transformers").startswith("4.46."))
 
 _SCENES = """
 import json, os, otel_train
