@@ -25,6 +25,7 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/callbacks.py
 	$(BIN)/python benchmarks/flop_counting.py
 	$(BIN)/python benchmarks/exit_delay.py
 	$(BIN)/python benchmarks/memory.py

@@ -22,12 +22,15 @@ def cpu_after(process, steps: int) -> float:
     return float(process.stdout.readline())
 
 
-def measure(url: str, turns: int, steps: int, device: str) -> dict[str, float]:
+def measure(
+    url: str, script: Path, variants: dict, argument: str, warm_up: int, turns: int, steps: int
+) -> dict[str, float]:
     """Microseconds a step for each variant, from one fresh set of processes."""
-    script = str(Path(__file__).with_name("tiny_step.py"))
-    processes = {name: sink.launch(url, [script, name, device], **variables) for name, variables in VARIANTS.items()}
+    processes = {
+        name: sink.launch(url, [str(script), name, argument], **variables) for name, variables in variants.items()
+    }
     for process in processes.values():
-        cpu_after(process, WARM_UP_STEPS)
+        cpu_after(process, warm_up)
     before = {name: cpu_after(process, 0) for name, process in processes.items()}
     for _ in range(turns):
         for process in processes.values():
@@ -51,7 +54,8 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     with sink.endpoint() as url:
-        results = [measure(url, options.turns, options.steps, options.device) for _ in range(options.repeats)]
+        script, lengths = Path(__file__).with_name("tiny_step.py"), (WARM_UP_STEPS, options.turns, options.steps)
+        results = [measure(url, script, VARIANTS, options.device, *lengths) for _ in range(options.repeats)]
 
     added = {name: [result[name] - result["bare"] for result in results] for name in ("by hand", "otel-train")}
     ratios = [ours / theirs for ours, theirs in zip(added["otel-train"], added["by hand"], strict=True)]
