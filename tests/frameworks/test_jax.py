@@ -43,12 +43,14 @@ SCENES = """
         repeat(jax.jit(functools.partial(sgd, loss_of=twice)), jnp.ones((3, 3, 2, 2)), [jnp.ones((5, 3, 8, 8))])
 
     def scene_late():
-        def slow(w, x):
-            return sgd(w, jax.pure_callback(lambda x: time.sleep(0.1) or x, x, x + w[0]))
-        step, w = jax.jit(slow), W
-        for _ in range(12):
-            w, loss = step(w, X)
+        step, large = jax.jit(sgd), jnp.ones((1000, 1000))
+        w, loss = jax.block_until_ready(step(large, large))
+        began = time.perf_counter()
+        for _ in range(20):
+            w, loss = step(w, large)
+        ran_ahead = not loss.is_ready()
         loss.block_until_ready()
+        return ran_ahead, 20 / (time.perf_counter() - began)
 
     def scene_marked():
         inside = jax.jit(otel_train.traced_step(sgd))
@@ -119,7 +121,8 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
         outcome.said,
         play(run_script, receiver, HEAD + SCENES, instrumented=False, OTEL_SDK_DISABLED="true")[0],
     )
-    assert said == bare.said
+    ran_ahead, true_rate = said.pop("late")
+    assert said == {name: result for name, result in bare.said.items() if name != "late"}
 
     def totals(name):
         return [runs[name].value(f"training.{figure}") for figure in ("steps", "samples", "flops")]
@@ -128,7 +131,8 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
     assert runs["by_hand"].step_values("training.loss") == said["by_hand"][0]
     assert totals("layers") == [1, 4, 12 * 4 * 6 * 8 * 8]
     assert totals("convolution") == [1, 5, 2 * 5 * (3 * 3 * 2 * 2) * (2 * 64 + 3 * 16)]
-    assert runs["late"].value("training.step.throughput") < 10.5
+    # The host's own times would give a hundred times as much.
+    assert (ran_ahead, 1 / 3 < runs["late"].value("training.step.throughput") / true_rate < 3) == (True, True)
     assert (totals("marked"), runs["marked"].step_values("training.loss")) == ([3, 27, 12 * STEP_FLOPS], said["marked"])
     assert outcome.stderr.count("put @traced_step above @jax.jit") == 1
     assert (totals("split")[:2], runs["split"].step_values("training.loss")) == ([4, 32], pytest.approx(said["split"]))

@@ -45,6 +45,9 @@ SCENES = """
     def scene_several_at_once():
         fit([1, 2, 3, 4, 5], zero_model(steps_per_execution=2))
 
+    def scene_hidden_by_another_step():
+        fit([1, 2, math.inf, 4, 5, 6], zero_model(steps_per_execution=2))
+
     def scene_by_hand():
         fit([1], model := zero_model())
         return [float(model.train_on_batch(np.ones((2, 1)), np.full((2, 1), y))) for y in (3.0, 4.0)]
@@ -75,4 +78,5 @@ def test_keras_reports_each_steps_own_loss_and_trains_as_without_us(run_script, 
     seen = runs["several_at_once"]
     assert (seen.step_values("training.step.number"), seen.step_values("training.loss")) == ([2, 4, 5], [2, 4, 5])
     assert (seen.step_values("training.step.count"), seen.value("training.steps")) == ([2, 2, None], 5)
+    assert [event["training.step.number"] for event in runs["hidden_by_another_step"].named("nonfinite")] == [4]
     assert runs["by_hand"].step_values("training.loss") == [1, 3, 4]

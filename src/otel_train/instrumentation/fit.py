@@ -79,8 +79,8 @@ class Fit:
             self.in_step, self._loss, self._updates = True, None, thread.steps
             session.tell((facts.FIT_STEP_BEGIN, perf_counter()))
 
-    def add_loss(self, loss: Any) -> None:
-        self._loss = add(self._loss, readings.read(loss))
+    def add_loss(self, loss: Reading | None) -> None:
+        self._loss = add(self._loss, loss)
 
     @property
     def has_updated(self) -> bool:

@@ -70,6 +70,8 @@ class Probe:
             entered = scope(given.arguments) if self.on else nullcontext()
             entered.__enter__()
             return entered
+        except NonFiniteError:
+            raise
         except Exception as error:
             self.fail(error)
             return nullcontext()

@@ -12,4 +12,9 @@ __all__ = ["JaxInstrumentor"]
 class JaxInstrumentor(Instrumentor):
     """Watches functions that are jitted from here on, optax's updates and Orbax's checkpoints."""
 
-    _PROBES: ClassVar = {"jax": "jit.JitProbe", "optax": "optax.OptaxProbe", "orbax.checkpoint": "orbax.OrbaxProbe"}
+    _PROBES: ClassVar = {
+        "jax": "jit.JitProbe",
+        "optax": "optax.OptaxProbe",
+        "orbax.checkpoint": "orbax.OrbaxProbe",
+        "orbax.checkpoint.experimental.v1": "orbax.SecondApiProbe",
+    }

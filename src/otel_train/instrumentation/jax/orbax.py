@@ -60,6 +60,23 @@ class OrbaxProbe(FrameworkProbe):
             stated.set()
 
 
+class SecondApiProbe(FrameworkProbe):
+    """The functions of `orbax.checkpoint.v1` that return when they are done."""
+
+    name = "watching Orbax's v1 functions"
+
+    def install(self) -> None:
+        for operation in ("save", "load"):
+            for name in operation, f"{operation}_pytree", f"{operation}_checkpointables":
+                if hasattr(self.module, name):
+                    self.surround(self.module, name, functools.partial(_at_first_argument, operation))
+
+
+def _at_first_argument(operation: str, given: Arguments) -> contextlib.AbstractContextManager[None]:
+    first = next(iter(given.values()))
+    return checkpoint_files.recorded(operation, first[0] if isinstance(first, tuple) and first else first)
+
+
 def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, stated: threading.Event) -> None:
     try:
         commit()

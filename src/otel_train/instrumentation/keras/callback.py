@@ -41,6 +41,7 @@ class TelemetryCallback(FitCallback, keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if (fit := self._fit) is not None:
             fit.steps_left = steps = self.params.get("steps")
+            fit.spoilt = []
             if self._first_epoch and (steps or not epoch):
                 fit.resumed(epoch * (steps or 0))
             self._first_epoch = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import keras
 
 from otel_train import failures
 from otel_train.core.facts import Trainer
+from otel_train.core.later import Later, Reading, is_ready, value_of
 from otel_train.instrumentation.fit import Fit, current
 from otel_train.model_size import count_parameters
 from otel_train.process.endings import error_name
@@ -22,8 +24,24 @@ _END_OF_DATA = ("StopIteration", "OutOfRangeError")
 
 
 class KerasFit(Fit):
+    spoilt: list[bool] | None = None  # a new one for each epoch: empty until its mean loss is not finite
     steps_left: int | None = None  # in the epoch
     params: object = None  # the one object that Keras gives all its callbacks
+
+
+class _FirstBadLoss(Later):
+    """Where not every step's own loss can be had, the epoch's mean still shows when one first is not finite."""
+
+    def __init__(self, own: Reading | None, mean: Reading, epoch: list[bool]) -> None:
+        self._own, self._mean, self._spoilt = own, mean, epoch
+
+    def poll(self) -> bool:
+        if not self.ready and is_ready(self._own) and is_ready(self._mean):
+            mean = value_of(self._mean)
+            first = mean is not None and not math.isfinite(mean) and not self._spoilt
+            self._spoilt += [True] * first
+            self.value, self.ready = mean if first else value_of(self._own), True
+        return self.ready
 
 
 @contextlib.contextmanager
@@ -83,18 +101,25 @@ class TrainFunction:
     def __init__(self, model: Any, is_on: Callable[[], bool]) -> None:
         self.__wrapped__, self._model, self._is_on = model.train_function, model, is_on
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
     def __call__(self, *args: Any) -> Any:
         fit = current.fit
         alone = not isinstance(fit, KerasFit) and self._is_on()
         if alone:  # `train_on_batch`
             fit = KerasFit(Trainer("keras", parameters=count_parameters(self._model)), begins_run=False)
         if not isinstance(fit, KerasFit):
-            return _without_ours(self.__wrapped__(*args))[0]
+            result, logs = _with_logs(self.__wrapped__(*args))
+            logs.pop(_LOSS, None), logs.pop(_ROWS, None)
+            return result
         fit.begin_step()
         try:
-            result, loss, rows = _without_ours(self.__wrapped__(*args))
+            result, logs = _with_logs(self.__wrapped__(*args))
+            loss, rows, count = read(logs.pop(_LOSS, None)), logs.pop(_ROWS, None), self._model.steps_per_execution
+            if (loss is None or count > 1) and (mean := read(logs.get("loss"))) is not None:
+                loss = _FirstBadLoss(loss, mean, [] if fit.spoilt is None else fit.spoilt)
             fit.add_loss(loss)
-            count = self._model.steps_per_execution
             if alone:
                 count = 1
             elif fit.steps_left is not None:
@@ -112,6 +137,6 @@ class TrainFunction:
         return result
 
 
-def _without_ours(result: Any) -> tuple[Any, Any, Any]:
+def _with_logs(result: Any) -> tuple[Any, dict[str, Any]]:
     logs = result[0] if isinstance(result, tuple) and result else result
-    return (result, logs.pop(_LOSS, None), logs.pop(_ROWS, None)) if isinstance(logs, dict) else (result, None, None)
+    return result, logs if isinstance(logs, dict) else {}

@@ -18,6 +18,7 @@ from otel_train.instrumentation.fit import Fit, FitCallback, guarded, state_scal
 from otel_train.instrumentation.lightning import progress
 from otel_train.instrumentation.lightning.probes import TrainerProbe
 from otel_train.intervals import evaluating
+from otel_train.readings import read
 from otel_train.session import session
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -100,7 +101,7 @@ class TelemetryCallback(FitCallback):
             return
         self._batches += 1
         if self._automatic and isinstance(outputs, Mapping):
-            fit.add_loss(outputs.get("loss"))
+            fit.add_loss(read(outputs.get("loss")))
         updates = trainer.global_step
         if updates == self._updates and not fit.has_updated:
             return

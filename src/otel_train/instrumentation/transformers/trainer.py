@@ -17,6 +17,7 @@ from otel_train.instrumentation.base import FrameworkProbe
 from otel_train.instrumentation.fit import Fit, current
 from otel_train.instrumentation.patches import Arguments
 from otel_train.intervals import evaluating
+from otel_train.readings import read
 
 _MAIN_ARGUMENTS = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs")
 
@@ -76,7 +77,7 @@ class TrainerProbe(FrameworkProbe):
                 failures.passing(error)
                 raise
             if type(trainer) is kind and self.on and current.fit is not None:
-                current.fit.add_loss(loss)
+                current.fit.add_loss(read(loss))
             return loss
 
         self.replace(kind, "training_step", training_step)
