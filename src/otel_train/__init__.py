@@ -1,6 +1,6 @@
 """OpenTelemetry instrumentation for model training.
 
-The names below and `otel_train.instrumentation.torch.TorchInstrumentor` are the whole public API.
+The names below and those that each package in `otel_train.instrumentation` exports are the whole public API.
 """
 
 from otel_train.api.runs import finish, init

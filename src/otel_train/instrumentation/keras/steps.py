@@ -46,11 +46,10 @@ class _FirstBadLoss(Later):
 
 @contextlib.contextmanager
 def with_own_loss(model: Any) -> Iterator[None]:
-    """While Keras builds its `train_function`, the model's step also returns the loss and size of its batch."""
+    """While Keras builds a `train_function` to be traced, the model's step also returns its batch's loss and size."""
     backend = keras.backend.backend()
-    compiled_by_torch = backend == "torch" and model.jit_compile and not model.run_eagerly
     replicated = backend == "tensorflow" and model.distribute_strategy.num_replicas_in_sync > 1
-    if compiled_by_torch or replicated or "train_step" in vars(model):
+    if backend == "torch" or replicated or "train_step" in vars(model):
         yield
         return
     vars(model)["train_step"] = _returning_loss(model, model.train_step, backend)
@@ -60,27 +59,36 @@ def with_own_loss(model: Any) -> Iterator[None]:
         del vars(model)["train_step"]
 
 
+def _loss_means(model: Any) -> list[Any]:
+    return [each for each in model.metrics if type(each) is keras.metrics.Mean and each.name == "loss"]
+
+
+def _call_noting_losses(means: list[Any], function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+    """The result, and the single numbers that the call has added to those means."""
+    losses: list[Any] = []
+    for mean in means:
+        vars(mean)["update_state"] = functools.partial(_noting, losses, mean)
+    try:
+        return function(*args), [loss for loss in losses if getattr(loss, "shape", None) == ()]
+    except BaseException as error:
+        failures.passing(error)
+        raise
+    finally:
+        for mean in means:
+            del vars(mean)["update_state"]
+
+
 def _returning_loss(model: Any, train_step: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    means = [each for each in model.metrics if type(each) is keras.metrics.Mean and each.name == "loss"]
+    means = _loss_means(model)
 
     @functools.wraps(train_step)
     def step(*args: Any) -> Any:
-        losses: list[Any] = []
-        for mean in means:
-            vars(mean)["update_state"] = functools.partial(_noting, losses, mean)
-        try:
-            result = train_step(*args)
-        except BaseException as error:
-            failures.passing(error)
-            raise
-        finally:
-            for mean in means:
-                del vars(mean)["update_state"]
+        result, losses = _call_noting_losses(means, train_step, args)
         logs = result[0] if backend == "jax" else result
         if not isinstance(logs, dict):
             return result
         logs = dict(logs)
-        if len(losses) == 1 and getattr(losses[0], "shape", None) == ():
+        if len(losses) == 1:
             logs[_LOSS] = losses[0]
         first = next((each for each in keras.tree.flatten(args[-1]) if each is not None), None)
         if model.steps_per_execution == 1 and keras.ops.is_tensor(first) and len(first.shape):  # type: ignore[union-attr]
@@ -100,6 +108,8 @@ class TrainFunction:
 
     def __init__(self, model: Any, is_on: Callable[[], bool]) -> None:
         self.__wrapped__, self._model, self._is_on = model.train_function, model, is_on
+        eager_torch = keras.backend.backend() == "torch" and (model.run_eagerly or not model.jit_compile)
+        self._means = _loss_means(model) if eager_torch else []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
@@ -110,22 +120,20 @@ class TrainFunction:
         if alone:  # `train_on_batch`
             fit = KerasFit(Trainer("keras", parameters=count_parameters(self._model)), begins_run=False)
         if not isinstance(fit, KerasFit):
-            result, logs = _with_logs(self.__wrapped__(*args))
-            logs.pop(_LOSS, None), logs.pop(_ROWS, None)
-            return result
+            return self._run(args)[0]
         fit.begin_step()
         try:
-            result, logs = _with_logs(self.__wrapped__(*args))
-            loss, rows, count = read(logs.pop(_LOSS, None)), logs.pop(_ROWS, None), self._model.steps_per_execution
-            if (loss is None or count > 1) and (mean := read(logs.get("loss"))) is not None:
-                loss = _FirstBadLoss(loss, mean, [] if fit.spoilt is None else fit.spoilt)
+            result, loss, rows, mean = self._run(args)
+            count = self._model.steps_per_execution
+            if (loss is None or count > 1) and (so_far := read(mean)) is not None:
+                loss = _FirstBadLoss(loss, so_far, [] if fit.spoilt is None else fit.spoilt)
             fit.add_loss(loss)
             if alone:
                 count = 1
             elif fit.steps_left is not None:
                 count = max(1, min(count, fit.steps_left))
                 fit.steps_left -= count
-            fit.end_step(read(rows), count)
+            fit.end_step(rows, count)
         except BaseException as error:
             if not isinstance(error, NonFiniteError):
                 fit.drop_step(None if type(error).__name__ in _END_OF_DATA else error_name(error))
@@ -136,7 +144,10 @@ class TrainFunction:
                 fit.end()
         return result
 
-
-def _with_logs(result: Any) -> tuple[Any, dict[str, Any]]:
-    logs = result[0] if isinstance(result, tuple) and result else result
-    return result, logs if isinstance(logs, dict) else {}
+    def _run(self, args: tuple[Any, ...]) -> tuple[Any, Reading | None, Reading | None, Any]:
+        """The result as without us, the last step's loss and samples, and the epoch's mean loss."""
+        result, losses = _call_noting_losses(self._means, self.__wrapped__, args)
+        logs = result[0] if isinstance(result, tuple) and result else result
+        logs = logs if isinstance(logs, dict) else {}
+        loss = logs.pop(_LOSS, losses[-1] if 0 < len(losses) <= self._model.steps_per_execution else None)
+        return result, read(loss), read(logs.pop(_ROWS, None)), logs.get("loss")
