@@ -43,3 +43,16 @@ def test_workers_report_under_the_drivers_trace_and_a_restart_is_a_new_run(start
     last = seen.where("training.run.id", ids[3]).where("training.rank", 1)
     assert last.scalars == {"val/accuracy": 1.5}
     assert (tmp_path / last.span("training.checkpoint")["training.checkpoint.path"] / "model.pt").exists()
+
+
+def test_the_training_function_still_runs_in_a_worker_that_lacks_this_package(run_script):
+    needs("ray")
+    script = """
+        import sys
+        from ray import cloudpickle
+        from otel_train.instrumentation.ray_train.driver import _reporting
+        sent = cloudpickle.dumps(_reporting(lambda: 7, {}))
+        sys.modules.update({name: None for name in sys.modules if name.startswith("otel_train")})
+        print(cloudpickle.loads(sent)())
+    """
+    assert run_script(script, instrumented=False).said == 7
