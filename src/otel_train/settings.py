@@ -35,6 +35,8 @@ class Settings:
     checkpoint_timeout: float | None = None
     idle_timeout: float = 300.0
     step_spans: str = "auto"
+    prometheus_port: int | None = None
+    prometheus_host: str = "127.0.0.1"
     summary: bool = True
     exit_timeout: float = 3.0
     strict: bool = False
@@ -102,6 +104,11 @@ TABLE = {
     "checkpoint_timeout": Setting(TIMEOUT, "The same in a checkpoint."),
     "idle_timeout": Setting(TIMEOUT, "How long after the script has left its loop a run with no `init()` is closed."),
     "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
+    "prometheus_port": Setting(
+        Form(parsing.count_within(1, 65_535), "a port from 1 to 65535"),
+        "Serve the metrics for Prometheus to scrape, on this port plus the local rank.",
+    ),
+    "prometheus_host": Setting(TEXT, "The address to serve them on. 0.0.0.0 lets anyone on the network read them."),
     "summary": Setting(SWITCH, "Whether rank 0 prints a summary on stderr at the end of a run."),
     "exit_timeout": Setting(DURATION, "The longest that telemetry may delay `finish()` and exit together."),
     "strict": Setting(SWITCH, "Raise this package's internal errors, for debugging it."),

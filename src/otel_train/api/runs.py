@@ -57,6 +57,8 @@ def init(
     checkpoint_timeout: float | str | None = None,
     idle_timeout: float | str | None = None,
     step_spans: Literal["auto", "all", "none"] | None = None,
+    prometheus_port: int | str | None = None,
+    prometheus_host: str | None = None,
     summary: bool | None = None,
     exit_timeout: float | str | None = None,
     strict: bool | None = None,

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from opentelemetry.context import Context
@@ -16,24 +14,23 @@ from opentelemetry.metrics import CallbackOptions, Observation
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.export.points import Attributes, Point
+from otel_train.export.points import Attributes
+from otel_train.export.sources import Sources
 from otel_train.version import __version__
 
-_LINGER_SECONDS = 300.0  # so that a scrape, or a collector that was down, still gets a run's last values
-_MAX_FINISHED_RUNS = 64
 # Not empty, or the SDK would fall back on the current context.
 _NO_SPAN = Context({"otel_train": True})
 
 _by_provider: dict[int, Instruments] = {}
 
 
-class Instruments:
+class Instruments(Sources):
     """One set for each provider: an observable instrument made twice ignores its second callback."""
 
     def __init__(self, provider: Any) -> None:
+        super().__init__()
         self._provider = provider
         self._process = os.getpid()
-        self._sources: dict[Callable[[], Iterable[Point]], tuple[Attributes, float]] = {}
         self._observations: dict[Metric, list[Observation]] = {}
         self._histograms: dict[Metric, Any] = {}
         meter = provider.get_meter("otel_train", __version__)
@@ -52,17 +49,6 @@ class Instruments:
                 "gauge": meter.create_observable_gauge,
             }[metric.kind]
             create(metric.name, [functools.partial(self._observe, metric)], metric.unit, metric.description)
-
-    def add(self, source: Callable[[], Iterable[Point]], common: Attributes) -> None:
-        now = time.monotonic()
-        kept = [(old, entry) for old, entry in self._sources.items() if entry[1] > now]
-        self._sources = {**dict(kept[-_MAX_FINISHED_RUNS:]), source: (common, math.inf)}
-
-    def retire(self, source: Callable[[], Iterable[Point]]) -> None:
-        self._sources = {
-            **self._sources,
-            source: (self._sources[source][0], time.monotonic() + _LINGER_SECONDS),
-        }
 
     def record(self, metric: Metric, value: float, attributes: Attributes) -> None:
         self._histograms[metric].record(value, attributes, _NO_SPAN)
@@ -83,10 +69,8 @@ class Instruments:
             while self._process != os.getpid():  # the SDK's fork handler, which starts this thread, runs before ours
                 time.sleep(0.001)
             observations = defaultdict(list)
-            for source, (common, until) in self._sources.items():
-                for each, value, attributes in source() if until > time.monotonic() else ():
-                    if value is not None:
-                        observations[each].append(Observation(value, {**common, **attributes}, _NO_SPAN))
+            for each, value, attributes in self.values():
+                observations[each].append(Observation(value, attributes, _NO_SPAN))
             self._observations = observations
         return self._observations.get(metric, [])
 

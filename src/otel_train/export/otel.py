@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -17,7 +18,7 @@ from otel_train.core.records import Checkpoint, Epoch, Interval, Record, Step
 from otel_train.core.run import Run
 from otel_train.export import context
 from otel_train.export.anomalies import event_of, in_words
-from otel_train.export.metrics import instruments_for
+from otel_train.export.metrics import Instruments, instruments_for
 from otel_train.export.points import (
     Attributes,
     Point,
@@ -32,7 +33,11 @@ from otel_train.export.spans import RunTrace, WallClock
 from otel_train.hardware.gpus import GpuMonitor
 from otel_train.hardware.host import HostMonitor
 from otel_train.process.identity import Identity
+from otel_train.settings import Settings
 from otel_train.version import __version__
+
+if TYPE_CHECKING:
+    from otel_train.export.prometheus import Endpoint
 
 ALL_DURATIONS_UP_TO_STEP = 1000
 DURATIONS_PER_SECOND = 5.0
@@ -48,11 +53,11 @@ class OtelSink:
         self._chance = random.Random().random
         self._steps = 0
         self._gpus: GpuMonitor | None = None
-        self._host: HostMonitor | None = HostMonitor() if providers.meter else None
         self._last_host_figures: dict[catalog.Metric, float] = {}
-        self._instruments = instruments_for(providers.meter) if providers.meter else None
-        if self._instruments:
-            self._instruments.add(self._points, self._common)
+        self._meters = _meters(providers, run.tally.settings, identity)
+        self._host: HostMonitor | None = HostMonitor() if self._meters else None
+        for meter in self._meters:
+            meter.add(self._points, self._common)
         self._logger = providers.logger.get_logger("otel_train", __version__) if providers.logger else None
         self.outer_span = context.outer_span(self._clock.nanoseconds(began))
         self._trace = None
@@ -66,22 +71,22 @@ class OtelSink:
         self._event(catalog.START_EVENT, self._began, {catalog.STEP_NUMBER: step_number})
 
     def add(self, records: Iterable[Record]) -> None:
-        run_trace, instruments, common = self._trace, self._instruments, self._common
+        run_trace, common = self._trace, self._common
         share = DURATIONS_PER_SECOND / (self._figures.recent.steps or 1e4)
         for record in records:
             if run_trace:
                 run_trace.add(record)
-            if not instruments or record.error:
+            if not self._meters or record.error:
                 continue
             if isinstance(record, Step):
                 self._steps += 1
                 if self._steps <= ALL_DURATIONS_UP_TO_STEP or self._chance() < share:
-                    instruments.record(catalog.STEP_DURATION, record.duration / record.count, common)
+                    self._record(catalog.STEP_DURATION, record.duration / record.count, common)
             elif isinstance(record, Epoch):
-                instruments.record(catalog.EPOCH_DURATION, record.end - record.start, common)
+                self._record(catalog.EPOCH_DURATION, record.end - record.start, common)
             elif isinstance(record, Checkpoint):
                 attributes = {**common, catalog.OPERATION: record.operation}
-                instruments.record(catalog.CHECKPOINT_DURATION, record.end - record.start, attributes)
+                self._record(catalog.CHECKPOINT_DURATION, record.end - record.start, attributes)
 
     def report(self, anomalies: Iterable[Anomaly]) -> None:
         for anomaly in anomalies:
@@ -92,7 +97,7 @@ class OtelSink:
     def show(self, figures: Figures) -> None:
         self._figures = figures
         self._clock.resync()
-        if self._instruments and figures.steps:
+        if self._meters and figures.steps:
             uuids = figures.devices.uuids if figures.devices else None
             if self._gpus is None or self._gpus.uuids != uuids:
                 if self._gpus:
@@ -109,8 +114,8 @@ class OtelSink:
             self._gpus.stop()
         if self._host:
             self._last_host_figures, self._host = self._host.read(), None
-        if self._instruments:
-            self._instruments.retire(self._points)
+        for meter in self._meters:
+            meter.retire(self._points)
         ending = known(
             {
                 catalog.RUN_STATE: run.state,
@@ -139,6 +144,10 @@ class OtelSink:
             }
             self._trace.close(end, attributes, run.error if run.state == "failed" else None)
 
+    def _record(self, metric: catalog.Metric, value: float, attributes: Attributes) -> None:
+        for meter in self._meters:
+            meter.record(metric, value, attributes)
+
     def _points(self) -> Iterable[Point]:
         yield from points(self._identity, self._figures)
         host = self._host.read() if self._host else self._last_host_figures
@@ -158,3 +167,13 @@ class OtelSink:
                 severity_text=severity,
                 attributes={**self._common, **attributes},
             )
+
+
+def _meters(providers: Providers, settings: Settings, identity: Identity) -> list[Instruments | Endpoint]:
+    meters: list[Instruments | Endpoint] = [instruments_for(providers.meter)] if providers.meter else []
+    if settings.prometheus_port is not None:
+        from otel_train.export.prometheus import endpoint_at
+
+        endpoint = endpoint_at(settings.prometheus_host, settings.prometheus_port + (identity.local_rank or 0))
+        meters += [endpoint] if endpoint else []
+    return meters

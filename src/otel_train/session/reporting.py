@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -24,6 +26,7 @@ from otel_train.process.time_limit import seconds_to_limit
 from otel_train.session.options import Providers, RunOptions
 
 _T = TypeVar("_T")
+_ENDPOINTS = "otel_train.export.prometheus"  # imported only where a port is set
 _delivery = Delivery()
 
 
@@ -57,7 +60,7 @@ class Reporting:
 
     def _open_sink(self, options: RunOptions, now: float, look_up: Callable[[], Span | None]) -> None:
         chosen = adopted_providers(options.providers)
-        if not any(chosen):
+        if not any(chosen) and self._settings.prometheus_port is None:
             return
         run = self._run
         sink = self._sink = OtelSink(chosen, self._identity, run, self._reader.read(now), run.work_began or now)
@@ -153,13 +156,18 @@ def wait_for_flush(seconds: float) -> None:
 
 
 def shut_down(seconds: float) -> None:
+    began = time.monotonic()
     _delivery.flush(closing=True)
     if not _delivery.wait(seconds, give_up=sdk_guards.there_is_no_collector):
         timeout = settings.variable("exit_timeout")
         diagnostics.warn_once(f"the collector did not take the last telemetry within {timeout}", key="export")
+    if (served := sys.modules.get(_ENDPOINTS)) is not None:
+        served.wait_for_last_scrape(began, began + seconds)
 
 
 def forget_after_fork() -> None:
     global _delivery
     _delivery = Delivery()
     metrics.forget_after_fork()
+    if (served := sys.modules.get(_ENDPOINTS)) is not None:
+        served.forget_after_fork()

@@ -1,0 +1,49 @@
+# docker compose -f deploy/compose.yaml up -d
+name: otel-train
+
+services:
+  collector:
+    image: otel/opentelemetry-collector-contrib:0.165.0
+    command: [--config=/etc/otelcol/config.yaml]
+    user: "0" # a new volume belongs to root
+    cap_drop: [ALL]
+    environment:
+      LISTEN_HOST: 0.0.0.0
+      OTLP_BACKEND: ${OTLP_BACKEND:-http://jaeger:4318}
+    volumes: ["./collector/config.yaml:/etc/otelcol/config.yaml:ro", "collector:/var/lib/otelcol"]
+    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
+    restart: unless-stopped
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    ports: ["127.0.0.1:9090:9090"]
+    restart: unless-stopped
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    volumes: ["./prometheus/alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro"]
+    ports: ["127.0.0.1:9093:9093"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/fleet.json
+    volumes: ["./grafana/provisioning:/etc/grafana/provisioning:ro", "./grafana/dashboards:/etc/grafana/dashboards:ro"]
+    ports: ["127.0.0.1:3000:3000"]
+    restart: unless-stopped
+
+  jaeger:
+    image: jaegertracing/jaeger:2.12.0
+    command: [--config=/etc/jaeger/config.yaml]
+    environment:
+      LISTEN_HOST: 0.0.0.0
+    volumes: ["./jaeger/config.yaml:/etc/jaeger/config.yaml:ro"]
+    ports: ["127.0.0.1:16686:16686"]
+    restart: unless-stopped
+
+volumes:
+  collector:
+  prometheus:

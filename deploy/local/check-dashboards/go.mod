@@ -1,0 +1,3 @@
+module otel-train/check-dashboards
+
+go 1.26.8

@@ -1,0 +1,133 @@
+# `rank:` figures have a run's id and name and the rank; `run:` figures are the whole job's.
+groups:
+  - name: training
+    rules:
+      - record: rank:training_last_seen:timestamp
+        expr: max by (training_run_id, training_run_name, training_rank) (timestamp(training_run_elapsed_time_seconds))
+      - record: rank:training_live:bool
+        expr: |
+          max by (training_run_id, training_run_name, training_rank) (training_run_status{training_run_state="running"}) == 1
+            and time() - rank:training_last_seen:timestamp < 3 * 60
+      # A rank that has ended stays for a moment, so that even the shortest run is recorded.
+      - record: rank:training_current:timestamp
+        expr: |
+          rank:training_last_seen:timestamp
+            and (rank:training_live:bool or time() - rank:training_last_seen:timestamp < 1 * 60)
+
+      # Prometheus repeats a gauge's last value for five minutes. One that was not in its rank's latest export, such as
+      # the loss while it is NaN, is left out here.
+      - record: rank:training_idle_seconds:max
+        expr: |
+          max by (training_run_id, training_run_name, training_rank) (training_run_idle_time_seconds and timestamp(training_run_idle_time_seconds)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: rank:training_stall_threshold_seconds:max
+        expr: |
+          max by (training_run_id, training_run_name, training_rank) (training_run_stall_threshold_seconds and timestamp(training_run_stall_threshold_seconds)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: rank:training_loss:max
+        expr: |
+          max by (training_run_id, training_run_name, training_rank) (training_loss and timestamp(training_loss)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_gradient_norm:mean
+        expr: |
+          avg by (training_run_id, training_run_name) (training_gradient_norm and timestamp(training_gradient_norm)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_steps_per_second:mean
+        expr: |
+          avg by (training_run_id, training_run_name) (training_step_throughput_per_second and timestamp(training_step_throughput_per_second)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_samples_per_second:sum
+        expr: |
+          sum by (training_run_id, training_run_name) (training_sample_throughput_per_second and timestamp(training_sample_throughput_per_second)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_tokens_per_second:sum
+        expr: |
+          sum by (training_run_id, training_run_name) (training_token_throughput_per_second and timestamp(training_token_throughput_per_second)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_flops_per_second:sum
+        expr: |
+          sum by (training_run_id, training_run_name) (training_flop_throughput_per_second and timestamp(training_flop_throughput_per_second)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_mfu:mean
+        expr: |
+          avg by (training_run_id, training_run_name) (training_mfu_ratio and timestamp(training_mfu_ratio)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_planned_steps:max
+        expr: |
+          max by (training_run_id, training_run_name) (training_run_planned_steps and timestamp(training_run_planned_steps)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_remaining_seconds:max
+        expr: |
+          max by (training_run_id, training_run_name) (training_run_remaining_time_seconds and timestamp(training_run_remaining_time_seconds)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_seconds_to_limit:max
+        expr: |
+          max by (training_run_id, training_run_name) (training_run_time_to_limit_seconds and timestamp(training_run_time_to_limit_seconds)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_projected_cost:sum
+        expr: |
+          sum by (training_run_id, training_run_name) (training_run_projected_cost and timestamp(training_run_projected_cost)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_checkpoint_age_seconds:min
+        expr: |
+          min by (training_run_id, training_run_name) (training_checkpoint_age_seconds and timestamp(training_checkpoint_age_seconds)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_loss:mean
+        expr: |
+          avg by (training_run_id, training_run_name) (rank:training_loss:max)
+            unless on (training_run_id) (rank:training_current:timestamp
+              and on (training_run_id, training_rank) training_nonfinite_steps_total > 0 unless rank:training_loss:max)
+
+      - record: run:training_step:max
+        expr: max by (training_run_id, training_run_name) (training_run_step)
+      - record: run:training_elapsed_seconds:max
+        expr: max by (training_run_id, training_run_name) (training_run_elapsed_time_seconds)
+      - record: run:training_samples:sum
+        expr: sum by (training_run_id, training_run_name) (training_samples_total)
+      - record: run:training_tokens:sum
+        expr: sum by (training_run_id, training_run_name) (training_tokens_total)
+      - record: run:training_cost:sum
+        expr: sum by (training_run_id, training_run_name) (training_cost_total)
+      - record: run:training_device_seconds:sum
+        expr: sum by (training_run_id, training_run_name) (training_device_time_seconds_total)
+      - record: run:training_progress:ratio
+        expr: run:training_step:max / run:training_planned_steps:max
+      - record: rank:training_phase:rate5m
+        expr: |
+          sum by (training_run_id, training_run_name, training_rank, training_phase_name) (rate(training_phase_time_seconds_total[5m]))
+            and on (training_run_id, training_rank) rank:training_live:bool
+      # Ranks wait for each other in the backward pass, so a slow one shows in its own data and forward time.
+      - record: rank:training_phase_excess:rate5m
+        expr: |
+          rank:training_phase:rate5m{training_phase_name=~"data|forward"}
+            - on (training_run_id, training_phase_name) group_left ()
+          quantile by (training_run_id, training_phase_name) (0.25, rank:training_phase:rate5m)
+
+      - record: rank:training_stalled:seconds
+        expr: rank:training_idle_seconds:max > rank:training_stall_threshold_seconds:max and rank:training_live:bool
+      # Not `increase`, which would miss a count that is already in the first sample.
+      - record: rank:training_nonfinite_steps:recent
+        expr: |
+          max by (training_run_id, training_run_name, training_rank) (training_nonfinite_steps_total > 0
+            unless training_nonfinite_steps_total == training_nonfinite_steps_total offset 10m)
+      - record: rank:training_lost:seconds
+        expr: |
+          time() - max_over_time(rank:training_last_seen:timestamp[30m]) > 3 * 60
+            unless on (training_run_id) max_over_time(training_run_status{training_run_state!="running"}[45m]) > 0
+            unless on () min_over_time(up{job="otel-collector"}[4m]) == 0
+      - record: rank:training_restarted:bool
+        expr: |
+          rank:training_live:bool
+            and on (training_run_id, training_rank) training_run_info{training_restart_count=~"[1-9].*"}
+      # 1 completed, 2 running, 3 interrupted, 4 stalled, 5 not finite, 6 lost, 7 failed.
+      - record: run:training_state:max
+        expr: |
+          max by (training_run_id, training_run_name) (
+            7 * (training_run_status{training_run_state="failed"} == 1)
+            or 3 * (training_run_status{training_run_state="interrupted"} == 1)
+            or training_run_status{training_run_state="completed"} == 1
+            or 6 * sgn(rank:training_lost:seconds)
+            or 5 * sgn(rank:training_nonfinite_steps:recent unless rank:training_loss:max) and rank:training_live:bool
+            or 4 * sgn(rank:training_stalled:seconds)
+            or 2 * rank:training_live:bool
+          )
