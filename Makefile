@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # An environment is reused for as long as the requirements and this folder's path stay the same.
 READY := $(VENV)/.ready-$(shell (pwd; cat pyproject.toml requirements/*.txt) | cksum | cut -d' ' -f1)
 
-.PHONY: demo test test-install lint benchmark reference
+.PHONY: demo test test-install lint benchmark reference stack dashboards
 
 demo: $(READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
@@ -33,6 +33,12 @@ benchmark: $(READY)
 
 reference: $(READY)
 	$(BIN)/python docs/make_reference.py > docs/reference.md
+
+dashboards: $(READY)
+	$(BIN)/python deploy/grafana/generate.py
+
+stack:
+	$(PYTHON) deploy/local/stack.py
 
 $(READY):
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

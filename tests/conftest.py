@@ -147,6 +147,17 @@ def program():
     return find
 
 
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory, program):
+    """Variables that put a stand-in in place of NVIDIA's library."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in is built for Linux")
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).parent / "hardware" / "nvml_stand_in.c"
+    subprocess.run([program("cc"), "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
 @pytest.fixture
 def live():
     """The figures of the run that is going on in this process, as the next export would have them."""

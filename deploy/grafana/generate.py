@@ -184,7 +184,8 @@ def ranks() -> dashboard.Dashboard:
         return Column(phase.title(), f"{seconds} / ignoring (training_phase_name) {elapsed}", "percentunit")
 
     excess = f"rank:training_phase_excess:rate5m{RUN}"
-    hosts = f"* on (training_rank) group_left (host_name) max by (training_rank, host_name) ({latest(f'training_run_info{RUN}')})"
+    info, clocks = latest(f"training_run_info{RUN}"), 'training_gpu_clock_hertz{training_gpu_clock_domain="sm", ' + RUN[1:]
+    hosts = f"* on (training_rank) group_left (host_name) max by (training_rank, host_name) ({info})"
     slowest = listing(
         "Who is slow, and in what",
         "Share of its time that a rank spends in a phase, above what the quicker ranks do. From 15% it is a straggler.",
@@ -226,7 +227,7 @@ def ranks() -> dashboard.Dashboard:
             "The 16 slowest.",
             "hertz",
             {
-                GPU: 'bottomk(16, min by (hw_id) (training_gpu_clock_hertz{training_run_id="$run", training_gpu_clock_domain="sm"}))'
+                GPU: f"bottomk(16, min by (hw_id) ({clocks}))"
             },
         ),
         listing(

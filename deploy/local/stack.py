@@ -1,4 +1,4 @@
-"""Runs the Collector, Prometheus, Alertmanager and Jaeger on loopback with no Docker, from the shipped configuration."""
+"""Runs the Collector, Prometheus, Alertmanager and Jaeger on loopback with no Docker, as they are configured."""
 
 import argparse
 import contextlib

@@ -11,16 +11,6 @@ from otel_train.hardware.nvml import visible
 UUIDS = ["GPU-00ab", "GPU-10ab", "GPU-20ab", "GPU-30ab"]
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory, program):
-    if sys.platform != "linux":
-        pytest.skip("the stand-in is built for Linux")
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("nvml_stand_in.c")
-    subprocess.run([program("cc"), "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True)
-    return {"LD_LIBRARY_PATH": str(folder)}
-
-
 # Steps until the third GPU has been polled twice.
 POLLED = """
     import time, otel_train

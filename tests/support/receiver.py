@@ -1,6 +1,7 @@
 """A real OTLP receiver on loopback, over gRPC and HTTP, and a plain view of what reached it."""
 
 import contextlib
+import gzip
 import socket
 import threading
 import time
@@ -190,7 +191,8 @@ class Receiver:
             def do_POST(self):
                 body = self.rfile.read(length := int(self.headers["Content-Length"]))
                 with contextlib.suppress(ConnectionError):  # the sender has been killed
-                    self.send_response(200 if len(body) == length and accept(self.path, body) else 503)
+                    unpack = gzip.decompress if self.headers["Content-Encoding"] == "gzip" else bytes
+                    self.send_response(200 if len(body) == length and accept(self.path, unpack(body)) else 503)
                     self.send_header("Content-Length", "0")
                     self.end_headers()
 

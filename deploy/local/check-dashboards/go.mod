@@ -1,3 +1,5 @@
 module otel-train/check-dashboards
 
 go 1.26.8
+
+require github.com/grafana/grafana-foundation-sdk/go v0.0.22

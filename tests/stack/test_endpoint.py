@@ -1,0 +1,87 @@
+"""Metrics served by the training itself."""
+
+import socket
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+from support.monitoring import eventually, fetch, free_ports
+
+from otel_train import catalog
+
+STEPS = """
+    import sys, otel_train
+    print(flush=True)
+    for line in sys.stdin:
+        otel_train.traced_step(float, samples=2)(line)
+        otel_train.log({'a "quoted"\\\\ name': 1.5})
+        print(flush=True)
+"""
+EVERY_METRIC = """
+    import otel_train
+    from otel_train import catalog
+    from otel_train.session import session
+    otel_train.traced_step(float)(1)
+    sink = session.reporting._sink
+    for meter in sink._meters:
+        meter.add(lambda: [(each, 1, {}) for each in catalog.METRICS if each.kind != "histogram"], {**sink._common, "x.y": 1})
+        for each in catalog.METRICS:
+            if each.kind == "histogram":
+                meter.record(each, 0.2, sink._common)
+    input()
+"""
+
+
+def samples(port):
+    families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port}/metrics"))
+    return [(family.type, sample) for family in families for sample in family.samples]
+
+
+def scraped(port, name):
+    return [(sample.labels, sample.value) for _, sample in samples(port) if sample.name == name]
+
+
+def is_open(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+def test_every_metric_has_the_name_type_and_labels_that_the_collector_gives_it(stack, start_script):
+    stack.start("collector")
+    (port,) = free_ports(1)
+    start_script(EVERY_METRIC, OTEL_TRAIN_PROMETHEUS_PORT=str(port), OTEL_TRAIN_STALL_TIMEOUT="1h", **stack.variables)
+
+    def shapes(port):
+        return {
+            (kind, sample.name, frozenset(sample.labels.keys() - {"job", "instance"}), sample.labels.get("le"))
+            for kind, sample in samples(port)
+            if sample.name != "target_info" and ("x_y" in sample.labels or kind == "histogram")
+        }
+
+    whole = len(catalog.METRICS) + 3 * (len(catalog.DURATION_BUCKETS) + 2)
+    eventually(lambda: len(shapes(stack.ports["SCRAPE_PORT"])) >= whole)
+    assert shapes(port) == shapes(stack.ports["SCRAPE_PORT"])
+
+
+def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_values_are_scraped(start_script):
+    (port,) = free_ports(1)
+    rank = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
+    running = start_script(STEPS, instrumented=False, OTEL_TRAIN_PROMETHEUS_PORT=str(port - 1), **rank)
+    running.read_line()
+    assert not is_open(port)
+    running.say(3), running.read_line()
+    ((labels, loss),) = eventually(lambda: scraped(port, "training_loss"))
+    assert (labels["training_rank"], loss, is_open(port, "127.0.0.2")) == ("5", 3, False)
+    assert scraped(port, "training_scalar")[0][0]["training_scalar_name"] == 'a "quoted"\\ name'
+    running.say("nan"), running.read_line()
+    eventually(lambda: not scraped(port, "training_loss"))
+    running.stdin.close()
+    time.sleep(2)
+    states = eventually(lambda: [each for each, on in scraped(port, "training_run_status") if on and each["training_run_state"] != "running"])
+    assert (states[0]["training_run_state"], running.wait(60)) == ("completed", 0)
+
+
+def test_a_taken_port_is_one_warning(run_script):
+    script = "import otel_train\nfor _ in range(2): otel_train.traced_step(int)(); otel_train.finish()"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        said = run_script(script, instrumented=False, OTEL_TRAIN_PROMETHEUS_PORT=str(taken.getsockname()[1])).stderr
+    assert (said.count("Address already in use"), said.count("completed")) == (1, 2)

@@ -1,0 +1,128 @@
+"""The alerts at their shipped timings, under promtool."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+from stack import DEPLOY
+
+RULES = DEPLOY / "prometheus"
+MINUTES = 500
+
+
+def rank(number=0, run="a", since=0, until=MINUTES, state=None, **series):
+    """A sample a minute. Each keyword is a metric, as a function of the minute; None leaves it out of that export."""
+    usual = {
+        "training_run_elapsed_time_seconds": lambda at: 60 * (at - since),
+        "training_run_idle_time_seconds": lambda at: 0.5,
+        "training_run_stall_threshold_seconds": lambda at: 8,
+        "training_nonfinite_steps_total": lambda at: 0,
+        "training_step_throughput_per_second": lambda at: 10,
+        "training_checkpoint_age_seconds": lambda at: 60 * (at % 30),
+        'training_checkpoint_duration_seconds_count,training_checkpoint_operation="save"': lambda at: at // 30 or None,
+        **phases(data=3, forward=19, backward=38),
+    }
+    for each in ("running", "completed", "failed", "interrupted"):
+        usual[f'training_run_status,training_run_state="{each}"'] = lambda at, each=each: int(
+            each == (state if state and at == until else "running")
+        )
+    found = []
+    for key, value in {**usual, **series}.items():
+        name, _, own = key.partition(",")
+        labels = f'training_run_id="{run}",training_run_name="job",training_rank="{number}",{own}'.rstrip(",")
+        samples = [value(at) if since <= at <= until else None for at in range(MINUTES + 1)]
+        found.append({"series": f"{name}{{{labels}}}", "values": " ".join("_" if x is None else str(x) for x in samples)})
+    return found
+
+
+def phases(**seconds_a_minute):
+    return {
+        f'training_phase_time_seconds_total,training_phase_name="{phase}"': lambda at, seconds=seconds: at * seconds
+        for phase, seconds in seconds_a_minute.items()
+    }
+
+
+def after(minute, value, before=0):
+    return lambda at: value if at >= minute else before
+
+
+def down(since, until):
+    return [{"series": 'up{job="otel-collector"}', "values": f"1x{since - 1} 0x{until - since} 1x{MINUTES}"}]
+
+
+RESTARTED = {'training_run_info,training_restart_count="1"': after(0, 1)}
+EVALUATING = {
+    "training_run_idle_time_seconds": after(10, 100),
+    "training_run_stall_threshold_seconds": after(10, 300, 8),
+    **{key: lambda at, grown=grown: grown(min(at, 10)) for key, grown in phases(data=3, forward=19, backward=38).items()},
+}
+LEFT_LOOP = {"training_run_idle_time_seconds": after(10, 200), "training_run_stall_threshold_seconds": after(10, None, 8)}
+QUIET = {
+    "healthy": rank(0) + rank(1),
+    "finished": rank(0, until=10, state="completed") + rank(1, until=10, state="completed"),
+    "long evaluation": rank(0, **EVALUATING),
+    "other work after the loop": rank(0, **LEFT_LOOP),
+    "preempted and resumed": rank(0, until=10, state="interrupted") + rank(1, until=9) + rank(0, "b", since=25),
+    "elastic restart": rank(0, until=10, state="failed") + rank(0, "b", since=11, **RESTARTED),
+    "at its power cap": rank(0, **{'training_gpu_throttled,training_gpu_throttle_reason="power"': after(0, 1)}),
+}
+NO_SAVES = {
+    "training_checkpoint_age_seconds": lambda at: 60 * (at - 30) if at >= 30 else None,
+    'training_checkpoint_duration_seconds_count,training_checkpoint_operation="save"': after(30, 1, None),
+}
+TOO_LATE = {"training_run_remaining_time_seconds": after(10, 900, 10), "training_run_time_to_limit_seconds": after(0, 600)}
+FIRING = {  # the series; a minute at which it is not firing yet, and one at which it is; the rank
+    "LossNotFinite": (rank(1, since=5, training_nonfinite_steps_total=after(0, 3)), 4, 5, "1"),
+    "ValueNotFinite": (rank(1, training_nonfinite_values_total=after(5, 1)), 4, 5, "1"),
+    "Stalled": (rank(0) + rank(1, training_run_idle_time_seconds=after(10, 30)), 10, 11, "1"),
+    "Failed": (rank(0, until=10, state="interrupted") + rank(1, until=10, state="failed"), 11, 12, "1"),
+    "Lost": (rank(1, until=10), 14, 15, "1"),
+    "Straggler": (rank(0) + rank(1, **phases(data=25, backward=16)), 6, 10, "1"),
+    "LossSpike": (rank(1, training_loss_spikes_total=after(5, 1)), 4, 5, "1"),
+    "ThroughputDrop": (rank(0, training_step_throughput_per_second=after(70, 5, 10)), 79, 80, ""),
+    "InputBound": (rank(0, **phases(data=30, backward=11)) + rank(1, **phases(data=30, backward=11)), 10, 15, ""),
+    "CheckpointOverdue": (rank(0, **NO_SAVES), 125, 126, ""),
+    "WillMissTimeLimit": (rank(0, **TOO_LATE), 19, 20, ""),
+    "GpuHot": (rank(1, hw_temperature_celsius=after(10, 90, 70)), 14, 15, "1"),
+    "GpuThrottled": (rank(1, **{'training_gpu_throttled,training_gpu_throttle_reason="thermal"': after(10, 1)}), 14, 15, "1"),
+    "GpuMemoryErrors": (rank(1, **{'hw_errors_total,error_type="uncorrected"': after(10, 1)}), 9, 10, "1"),
+    "CollectorDown": (rank(0, until=10) + down(10, 40), 10, 20, ""),
+}
+
+
+@pytest.fixture
+def promtool(program, tmp_path):
+    def check(series, *expectations):
+        tests = [{"expr": expr, "eval_time": f"{minute}m", "exp_samples": samples} for expr, minute, samples in expectations]
+        files = [str(RULES / name) for name in ("recording_rules.yml", "alerts.yml")]
+        case = {"interval": "1m", "input_series": series, "promql_expr_test": tests}
+        order = {"group_eval_order": ["training", "training-alerts"], "evaluation_interval": "1m"}
+        (tmp_path / "test.yml").write_text(json.dumps({"rule_files": files, **order, "tests": [case]}))
+        result = subprocess.run([program("promtool"), "test", "rules", tmp_path / "test.yml"], capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    return check
+
+
+@pytest.mark.parametrize("case", QUIET)
+def test_nothing_fires(promtool, case):
+    promtool(QUIET[case], ('count_over_time(ALERTS{alertstate="firing"}[10h])', 400, []))
+
+
+@pytest.mark.parametrize("alert", FIRING)
+def test_it_fires_alone_and_on_time(promtool, alert):
+    series, early, due, number = FIRING[alert]
+    firing = 'count by (alertname, training_rank) (ALERTS{alertstate="firing"})'
+    labels = f'{{alertname="Training{alert}"' + (f', training_rank="{number}"}}' if number else "}")
+    promtool(series, (firing, early, []), (firing, due, [{"labels": labels, "value": 1}]))
+
+
+def test_every_alert_is_tested_and_has_a_severity_a_summary_and_a_runbook():
+    alerts = yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]
+    assert [alert["alert"] for alert in alerts] == [f"Training{name}" for name in FIRING]
+    for alert in alerts:
+        page, _, anchor = alert["annotations"]["runbook"].partition("#")
+        assert (anchor, alert["labels"]["severity"] in ("critical", "warning")) == (alert["alert"].lower(), True)
+        assert f"### {alert['alert']}\n" in (DEPLOY.parent / page).read_text()
+        assert "rank" in alert["annotations"]["summary"]
