@@ -182,7 +182,7 @@ def test_the_api_works_around_and_inside_compiled_functions(finish, order):
         return (x * 2).sum()
 
     for decorate in order:
-        function = decorate(function, backend=backend) if decorate is torch.compile else decorate(function)
+        function = decorate(function) if decorate is otel_train.traced_step else decorate(function, backend=backend)
     assert [function(torch.full([2], float(number))).item() for number in range(12)] == list(range(0, 48, 4))
     seen = finish()
     assert (seen.step_values("training.loss"), seen.scalars) == (list(range(0, 48, 4)), {"top": 11})
