@@ -184,7 +184,10 @@ def ranks() -> dashboard.Dashboard:
         return Column(phase.title(), f"{seconds} / ignoring (training_phase_name) {elapsed}", "percentunit")
 
     excess = f"rank:training_phase_excess:rate5m{RUN}"
-    info, clocks = latest(f"training_run_info{RUN}"), 'training_gpu_clock_hertz{training_gpu_clock_domain="sm", ' + RUN[1:]
+    info, clocks = (
+        latest(f"training_run_info{RUN}"),
+        'training_gpu_clock_hertz{training_gpu_clock_domain="sm", ' + RUN[1:],
+    )
     hosts = f"* on (training_rank) group_left (host_name) max by (training_rank, host_name) ({info})"
     slowest = listing(
         "Who is slow, and in what",
@@ -226,9 +229,7 @@ def ranks() -> dashboard.Dashboard:
             "GPU clock",
             "The 16 slowest.",
             "hertz",
-            {
-                GPU: f"bottomk(16, min by (hw_id) ({clocks}))"
-            },
+            {GPU: f"bottomk(16, min by (hw_id) ({clocks}))"},
         ),
         listing(
             "All ranks",

@@ -1,8 +1,5 @@
 """The real `pynvml` binding, against a stand-in for the driver's library."""
 
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 

@@ -22,8 +22,9 @@ EVERY_METRIC = """
     from otel_train.session import session
     otel_train.traced_step(float)(1)
     sink = session.reporting._sink
+    points = [(each, 1, {"x.y": 1}) for each in catalog.METRICS if each.kind != "histogram"]
     for meter in sink._meters:
-        meter.add(lambda: [(each, 1, {}) for each in catalog.METRICS if each.kind != "histogram"], {**sink._common, "x.y": 1})
+        meter.add(lambda: points, sink._common)
         for each in catalog.METRICS:
             if each.kind == "histogram":
                 meter.record(each, 0.2, sink._common)
@@ -76,7 +77,11 @@ def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_valu
     eventually(lambda: not scraped(port, "training_loss"))
     running.stdin.close()
     time.sleep(2)
-    states = eventually(lambda: [each for each, on in scraped(port, "training_run_status") if on and each["training_run_state"] != "running"])
+    states = eventually(
+        lambda: [
+            each for each, on in scraped(port, "training_run_status") if on and each["training_run_state"] != "running"
+        ]
+    )
     assert (states[0]["training_run_state"], running.wait(60)) == ("completed", 0)
 
 

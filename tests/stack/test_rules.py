@@ -32,7 +32,9 @@ def rank(number=0, run="a", since=0, until=MINUTES, state=None, **series):
         name, _, own = key.partition(",")
         labels = f'training_run_id="{run}",training_run_name="job",training_rank="{number}",{own}'.rstrip(",")
         samples = [value(at) if since <= at <= until else None for at in range(MINUTES + 1)]
-        found.append({"series": f"{name}{{{labels}}}", "values": " ".join("_" if x is None else str(x) for x in samples)})
+        found.append(
+            {"series": f"{name}{{{labels}}}", "values": " ".join("_" if x is None else str(x) for x in samples)}
+        )
     return found
 
 
@@ -55,9 +57,15 @@ RESTARTED = {'training_run_info,training_restart_count="1"': after(0, 1)}
 EVALUATING = {
     "training_run_idle_time_seconds": after(10, 100),
     "training_run_stall_threshold_seconds": after(10, 300, 8),
-    **{key: lambda at, grown=grown: grown(min(at, 10)) for key, grown in phases(data=3, forward=19, backward=38).items()},
+    **{
+        key: lambda at, grown=grown: grown(min(at, 10))
+        for key, grown in phases(data=3, forward=19, backward=38).items()
+    },
 }
-LEFT_LOOP = {"training_run_idle_time_seconds": after(10, 200), "training_run_stall_threshold_seconds": after(10, None, 8)}
+LEFT_LOOP = {
+    "training_run_idle_time_seconds": after(10, 200),
+    "training_run_stall_threshold_seconds": after(10, None, 8),
+}
 QUIET = {
     "healthy": rank(0) + rank(1),
     "finished": rank(0, until=10, state="completed") + rank(1, until=10, state="completed"),
@@ -71,7 +79,10 @@ NO_SAVES = {
     "training_checkpoint_age_seconds": lambda at: 60 * (at - 30) if at >= 30 else None,
     'training_checkpoint_duration_seconds_count,training_checkpoint_operation="save"': after(30, 1, None),
 }
-TOO_LATE = {"training_run_remaining_time_seconds": after(10, 900, 10), "training_run_time_to_limit_seconds": after(0, 600)}
+TOO_LATE = {
+    "training_run_remaining_time_seconds": after(10, 900, 10),
+    "training_run_time_to_limit_seconds": after(0, 600),
+}
 FIRING = {  # the series; a minute at which it is not firing yet, and one at which it is; the rank
     "LossNotFinite": (rank(1, since=5, training_nonfinite_steps_total=after(0, 3)), 4, 5, "1"),
     "ValueNotFinite": (rank(1, training_nonfinite_values_total=after(5, 1)), 4, 5, "1"),
@@ -85,7 +96,12 @@ FIRING = {  # the series; a minute at which it is not firing yet, and one at whi
     "CheckpointOverdue": (rank(0, **NO_SAVES), 125, 126, ""),
     "WillMissTimeLimit": (rank(0, **TOO_LATE), 19, 20, ""),
     "GpuHot": (rank(1, hw_temperature_celsius=after(10, 90, 70)), 14, 15, "1"),
-    "GpuThrottled": (rank(1, **{'training_gpu_throttled,training_gpu_throttle_reason="thermal"': after(10, 1)}), 14, 15, "1"),
+    "GpuThrottled": (
+        rank(1, **{'training_gpu_throttled,training_gpu_throttle_reason="thermal"': after(10, 1)}),
+        14,
+        15,
+        "1",
+    ),
     "GpuMemoryErrors": (rank(1, **{'hw_errors_total,error_type="uncorrected"': after(10, 1)}), 9, 10, "1"),
     "CollectorDown": (rank(0, until=10) + down(10, 40), 10, 20, ""),
 }
@@ -94,12 +110,16 @@ FIRING = {  # the series; a minute at which it is not firing yet, and one at whi
 @pytest.fixture
 def promtool(program, tmp_path):
     def check(series, *expectations):
-        tests = [{"expr": expr, "eval_time": f"{minute}m", "exp_samples": samples} for expr, minute, samples in expectations]
+        tests = [
+            {"expr": expr, "eval_time": f"{minute}m", "exp_samples": samples} for expr, minute, samples in expectations
+        ]
         files = [str(RULES / name) for name in ("recording_rules.yml", "alerts.yml")]
         case = {"interval": "1m", "input_series": series, "promql_expr_test": tests}
         order = {"group_eval_order": ["training", "training-alerts"], "evaluation_interval": "1m"}
         (tmp_path / "test.yml").write_text(json.dumps({"rule_files": files, **order, "tests": [case]}))
-        result = subprocess.run([program("promtool"), "test", "rules", tmp_path / "test.yml"], capture_output=True, text=True)
+        result = subprocess.run(
+            [program("promtool"), "test", "rules", tmp_path / "test.yml"], capture_output=True, text=True
+        )
         assert result.returncode == 0, result.stdout + result.stderr
 
     return check

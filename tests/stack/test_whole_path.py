@@ -41,12 +41,20 @@ def panel(board, title):
 
 def options_of(stack, variable, name, run):
     series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"], name, run)).groups()
-    return json.loads(fetch(f"{stack.url('PROMETHEUS_PORT')}/api/v1/label/{label}/values", **{"match[]": series}))["data"]
+    return json.loads(fetch(f"{stack.url('PROMETHEUS_PORT')}/api/v1/label/{label}/values", **{"match[]": series}))[
+        "data"
+    ]
 
 
 def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, webhook, start_script, driver, tmp_path):
     stack.start()
-    settings = {"PRICE_PER_HOUR": "3600", "PEAK_FLOPS": "1M", "TOTAL_STEPS": "5000", "EXIT_TIMEOUT": "60", "STALL_TIMEOUT": "6"}
+    settings = {
+        "PRICE_PER_HOUR": "3600",
+        "PEAK_FLOPS": "1M",
+        "TOTAL_STEPS": "5000",
+        "EXIT_TIMEOUT": "60",
+        "STALL_TIMEOUT": "6",
+    }
     variables = {
         **stack.variables,
         **{f"OTEL_TRAIN_{name}": value for name, value in settings.items()},
@@ -61,7 +69,9 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     with_gpu.say(5)
     eventually(lambda: all(webhook.of(run).items() >= alerts.items() for run, alerts in EXPECTED.items()), 200)
     eventually(lambda: values(stack, 'run:training_step:max{training_run_name="healthy"} > 60'))
-    ids = {labels["training_run_name"]: labels["training_run_id"] for labels, _ in query(stack, "run:training_step:max")}
+    ids = {
+        labels["training_run_name"]: labels["training_run_id"] for labels, _ in query(stack, "run:training_step:max")
+    }
 
     def headline(title, run, board="run"):
         return values(stack, filled(panel(board, title), run, ids[run]))
@@ -71,9 +81,14 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
             assert any(query(stack, filled(expression, *run)) for run in ids.items()), expression
     assert [headline("State", run) for run in RUNS] == [[2], [5], [4], [2], [6]]
     assert values(stack, 'run:training_loss:mean{training_run_name=~"healthy|nan"}') == [1.5]
-    (left,), (rate,) = headline("Time left", "slow"), values(stack, 'run:training_steps_per_second:mean{training_run_name="slow"}')
+    (left,), (rate,) = (
+        headline("Time left", "slow"),
+        values(stack, 'run:training_steps_per_second:mean{training_run_name="slow"}'),
+    )
     assert left == pytest.approx((5000 - headline("Step", "slow")[0]) / rate, rel=0.3)
-    slowest = max(query(stack, filled(panel("ranks", "Who is slow, and in what"), "", ids["slow"])), key=lambda row: row[1])
+    slowest = max(
+        query(stack, filled(panel("ranks", "Who is slow, and in what"), "", ids["slow"])), key=lambda row: row[1]
+    )
     assert (slowest[0]["training_rank"], slowest[0]["training_phase_name"]) == ("1", "data")
     (straggler, *_) = [alert for alert in webhook.alerts if alert["labels"]["alertname"] == "TrainingStraggler"]
     assert re.fullmatch(r"Run slow \(\w+\), rank 1: .* in data than the others", straggler["annotations"]["summary"])
@@ -84,7 +99,9 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     time.sleep(5 * MINUTE)  # long enough for a finished run to be taken for a lost or stalled one
     assert {run: webhook.of(run) for run in RUNS} == EXPECTED
 
-    for variable in (each for board in BOARDS.values() for each in board["templating"]["list"] if each["type"] == "query"):
+    for variable in (
+        each for board in BOARDS.values() for each in board["templating"]["list"] if each["type"] == "query"
+    ):
         wanted = {"name": "healthy", "run": ids["healthy"], "service": "training"}[variable["name"]]
         assert wanted in options_of(stack, variable, "healthy", ids["healthy"])
     assert [headline(title, "healthy") for title in ("Step", "Progress", "Time left")] == [[steps], [steps / 5000], []]
@@ -97,7 +114,9 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     tags = json.dumps({"training.run.id": ids["healthy"], "training.rank": "0"})
     (trace,) = json.loads(fetch(f"{stack.url('JAEGER_PORT')}/api/traces", service="training", tags=tags))["data"]
     names = {span["spanID"]: span["operationName"] for span in trace["spans"]}
-    tree = Counter((names[ref["spanID"]], span["operationName"]) for span in trace["spans"] for ref in span["references"])
+    tree = Counter(
+        (names[ref["spanID"]], span["operationName"]) for span in trace["spans"] for ref in span["references"]
+    )
     assert tree.pop(("training.epoch", "training.step")) >= min(steps, 100)
     assert tree == {("training.run", f"training.{name}"): steps // 10 for name in ("epoch", "evaluation", "checkpoint")}
 
@@ -121,6 +140,8 @@ def test_a_collector_restart_loses_no_counts_and_none_of_its_queue(stack, webhoo
     running.outcome()
     eventually(lambda: values(stack, "run:training_state:max") == [1])
     assert (values(stack, "training_steps_total"), values(stack, "run:training_samples:sum")) == ([517], [1034])
-    backend.wait_for(lambda seen: {*range(1, 11)} <= {*seen.step_values("training.step.number")} and seen.named("run.start"))
+    backend.wait_for(
+        lambda seen: {*range(1, 11)} <= {*seen.step_values("training.step.number")} and seen.named("run.start")
+    )
     assert webhook.of("train") == {}
     backend.stop()

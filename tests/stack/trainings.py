@@ -70,7 +70,9 @@ def train(fault, rank, stopping, results):
 if __name__ == "__main__":
     context = multiprocessing.get_context("fork")
     stopping, results = context.Event(), context.SimpleQueue()
-    ranks = [context.Process(target=train, args=(fault, n, stopping, results)) for fault in sys.argv[1:] for n in (0, 1)]
+    ranks = [
+        context.Process(target=train, args=(fault, n, stopping, results)) for fault in sys.argv[1:] for n in (0, 1)
+    ]
     for process in ranks:
         process.start()
     sys.stdin.read()
