@@ -6,13 +6,17 @@ BIN := $(VENV)/bin
 # An environment is reused for as long as the requirements and this folder's path stay the same.
 READY := $(VENV)/.ready-$(shell (pwd; cat pyproject.toml requirements/*.txt) | cksum | cut -d' ' -f1)
 
+# Other tests' load would rightly fire its alerts for a slow run.
+ALONE := tests/stack/test_whole_path.py
+
 .PHONY: demo test test-install lint benchmark reference stack dashboards
 
 demo: $(READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore $(ALONE)
+	$(BIN)/python -m pytest -q -n 2 $(ALONE)
 
 test-install: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m install

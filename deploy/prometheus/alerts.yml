@@ -33,7 +33,7 @@ groups:
 
       - alert: TrainingFailed
         expr: |
-          max by (training_run_id, training_run_name, training_rank) (training_run_status{training_run_state="failed"}) == 1
+          max without (training_run_state) (rank:training_ended:bool{training_run_state="failed"})
             unless on (training_run_name) rank:training_restarted:bool
         for: 2m
         labels: { severity: critical }

@@ -115,6 +115,11 @@ groups:
           time() - max_over_time(rank:training_last_seen:timestamp[30m]) > 3 * 60
             unless on (training_run_id) max_over_time(training_run_status{training_run_state!="running"}[45m]) > 0
             unless on () min_over_time(up{job="otel-collector"}[4m]) == 0
+      # A rank that is scraped directly shows its end only once.
+      - record: rank:training_ended:bool
+        expr: |
+          max by (training_run_id, training_run_name, training_rank, training_run_state)
+            (last_over_time(training_run_status{training_run_state!="running"}[5m])) == 1
       - record: rank:training_restarted:bool
         expr: |
           rank:training_live:bool
@@ -123,9 +128,9 @@ groups:
       - record: run:training_state:max
         expr: |
           max by (training_run_id, training_run_name) (
-            7 * (training_run_status{training_run_state="failed"} == 1)
-            or 3 * (training_run_status{training_run_state="interrupted"} == 1)
-            or training_run_status{training_run_state="completed"} == 1
+            7 * rank:training_ended:bool{training_run_state="failed"}
+            or 3 * rank:training_ended:bool{training_run_state="interrupted"}
+            or rank:training_ended:bool{training_run_state="completed"}
             or 6 * sgn(rank:training_lost:seconds)
             or 5 * sgn(rank:training_nonfinite_steps:recent unless rank:training_loss:max) and rank:training_live:bool
             or 4 * sgn(rank:training_stalled:seconds)

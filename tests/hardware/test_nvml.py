@@ -1,6 +1,5 @@
 """The real `pynvml` binding, against a stand-in for the driver's library."""
 
-
 import pytest
 
 from otel_train.hardware.nvml import visible

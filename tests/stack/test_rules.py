@@ -138,6 +138,15 @@ def test_it_fires_alone_and_on_time(promtool, alert):
     promtool(series, (firing, early, []), (firing, due, [{"labels": labels, "value": 1}]))
 
 
+def test_a_failure_is_seen_though_a_rank_that_is_scraped_directly_is_gone_at_once(promtool):
+    series = [
+        {**each, "values": " ".join([*each["values"].split()[:11], "stale"])} for each in rank(until=10, state="failed")
+    ]
+    state = {"labels": 'run:training_state:max{training_run_id="a", training_run_name="job"}', "value": 7}
+    failed = {"labels": '{alertname="TrainingFailed"}', "value": 1}
+    promtool(series, ("count by (alertname) (ALERTS)", 12, [failed]), ("run:training_state:max", 12, [state]))
+
+
 def test_every_alert_is_tested_and_has_a_severity_a_summary_and_a_runbook():
     alerts = yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]
     assert [alert["alert"] for alert in alerts] == [f"Training{name}" for name in FIRING]

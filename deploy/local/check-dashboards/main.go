@@ -2,6 +2,7 @@
 package main
 
 import (
+	"encoding/json"
 	"log"
 	"os"
 
@@ -9,19 +10,21 @@ import (
 	"github.com/grafana/grafana-foundation-sdk/go/dashboard"
 )
 
+// The SDK reports success as an empty list of errors.
+func check(file string, err error) {
+	if err != nil && err.Error() != "" {
+		log.Fatalf("%s: %v", file, err)
+	}
+}
+
 func main() {
 	plugins.RegisterDefaultPlugins()
 	for _, file := range os.Args[1:] {
-		var board dashboard.Dashboard
 		text, err := os.ReadFile(file)
-		if err == nil {
-			err = board.UnmarshalJSONStrict(text)
-		}
-		if err == nil {
-			err = board.Validate()
-		}
-		if err != nil {
-			log.Fatalf("%s: %v", file, err)
-		}
+		check(file, err)
+		check(file, new(dashboard.Dashboard).UnmarshalJSONStrict(text))
+		var board dashboard.Dashboard
+		check(file, json.Unmarshal(text, &board))
+		check(file, board.Validate())
 	}
 }

@@ -97,8 +97,8 @@ class Pauses:
             self._count(self._staged.pop(0), placed=True)
 
     def _report(self, pause: Evaluation | Checkpoint, placed: bool) -> None:
-        saved = isinstance(pause, Checkpoint) and pause.operation == "save" and not (pause.error or pause.gathers)
-        if self.staging and saved and not pause.background and isinstance(pause, Checkpoint):
+        staging = self.staging and not (pause.background or pause.error)
+        if staging and isinstance(pause, Checkpoint) and pause.operation == "save" and not pause.gathers:
             self._staged.append(pause)
         else:
             self._count(pause, placed)

@@ -31,7 +31,7 @@ _endpoints: dict[tuple[str, int], Endpoint] = {}
 def name_of(metric: Metric) -> str:
     """Without a counter's `_total`."""
     unit = "per_second" if metric.unit.endswith("/s") else _UNITS.get(metric.unit)
-    if metric.unit == "1" and metric.kind != "counter":
+    if metric.unit == "1" and metric.kind == "gauge":
         unit = "ratio"
     return "_".join(filter(None, [metric.name.replace(".", "_"), unit]))
 

@@ -41,4 +41,4 @@ class OptaxProbe(FrameworkProbe):
         for module in self.module, sys.modules["optax._src.combine"]:  # every optimizer is a chain
             self.surround(module, "chain", making)
         self.surround(self.module, "apply_updates", applying)
-        self._undo.append(training.__init__)  # type: ignore[misc]
+        self._undo.append(training.reset)

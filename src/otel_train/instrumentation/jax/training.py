@@ -33,6 +33,9 @@ class Updater:
 
 class Training:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.has_optax_optimizer = False  # gradients are then only a part of a step
         self._updaters: weakref.WeakSet[Updater] = weakref.WeakSet()
         self._matrices: frozenset[tuple[int, ...]] = frozenset()  # of the weights that are being trained
