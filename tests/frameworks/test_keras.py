@@ -48,6 +48,14 @@ SCENES = """
     def scene_hidden_by_another_step():
         fit([1, 2, math.inf, 4, 5, 6], zero_model(steps_per_execution=2))
 
+    def scene_traced_within():
+        model = zero_model()
+        if keras.backend.backend() != "torch":
+            framework = __import__(keras.backend.backend())
+            inner = (getattr(framework, "function", None) or framework.jit)(model.train_step)
+            model.__class__ = type("Within", (keras.Sequential,), {"train_step": lambda _, *args: inner(*args)})
+        return fit([1, 3], model)
+
     def scene_by_hand():
         fit([1], model := zero_model())
         return [float(model.train_on_batch(np.ones((2, 1)), np.full((2, 1), y))) for y in (3.0, 4.0)]
@@ -79,4 +87,5 @@ def test_keras_reports_each_steps_own_loss_and_trains_as_without_us(run_script, 
     assert (seen.step_values("training.step.number"), seen.step_values("training.loss")) == ([2, 4, 5], [2, 4, 5])
     assert (seen.step_values("training.step.count"), seen.value("training.steps")) == ([2, 2, None], 5)
     assert [event["training.step.number"] for event in runs["hidden_by_another_step"].named("nonfinite")] == [4]
+    assert runs["traced_within"].value("training.steps") == 2
     assert runs["by_hand"].step_values("training.loss") == [1, 3, 4]

@@ -20,6 +20,7 @@ from otel_train.readings import read
 from otel_train.session import NonFiniteError
 
 _LOSS, _ROWS = "otel_train/loss", "otel_train/rows"
+_TRACES = ("graph", "_trace")  # where TensorFlow and JAX keep what a tensor is being traced into
 _END_OF_DATA = ("StopIteration", "OutOfRangeError")
 
 
@@ -87,15 +88,23 @@ def _returning_loss(model: Any, train_step: Callable[..., Any], backend: str) ->
         logs = result[0] if backend == "jax" else result
         if not isinstance(logs, dict):
             return result
-        logs = dict(logs)
-        if len(losses) == 1:
-            logs[_LOSS] = losses[0]
-        first = next((each for each in keras.tree.flatten(args[-1]) if each is not None), None)
-        if model.steps_per_execution == 1 and keras.ops.is_tensor(first) and len(first.shape):  # type: ignore[union-attr]
-            logs[_ROWS] = keras.ops.shape(first)[0]
+        try:
+            logs = {**logs, **_own_figures(losses, args[-1], model.steps_per_execution == 1)}
+        except Exception:  # data of a kind or shape that can't be looked into
+            return result
         return (logs, *result[1:]) if backend == "jax" else logs
 
     return step
+
+
+def _own_figures(losses: list[Any], data: Any, with_rows: bool) -> dict[str, Any]:
+    first, figures = next(each for each in keras.tree.flatten(data) if each is not None), {}
+    # A tensor from an inner `tf.function`, branch or gradient can't be returned from this one.
+    if len(losses) == 1 and all(getattr(losses[0], name, None) is getattr(first, name, None) for name in _TRACES):
+        figures[_LOSS] = losses[0]
+    if with_rows and keras.ops.is_tensor(first) and len(first.shape):
+        figures[_ROWS] = keras.ops.shape(first)[0]
+    return figures
 
 
 def _noting(losses: list[Any], mean: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +118,7 @@ class TrainFunction:
     def __init__(self, model: Any, is_on: Callable[[], bool]) -> None:
         self.__wrapped__, self._model, self._is_on = model.train_function, model, is_on
         eager_torch = keras.backend.backend() == "torch" and (model.run_eagerly or not model.jit_compile)
+        self._alone: Trainer | None = None
         self._means = _loss_means(model) if eager_torch else []
 
     def __getattr__(self, name: str) -> Any:
@@ -118,7 +128,8 @@ class TrainFunction:
         fit = current.fit
         alone = not isinstance(fit, KerasFit) and self._is_on()
         if alone:  # `train_on_batch`
-            fit = KerasFit(Trainer("keras", parameters=count_parameters(self._model)), begins_run=False)
+            self._alone = self._alone or Trainer("keras", parameters=count_parameters(self._model))
+            fit = KerasFit(self._alone, begins_run=False)
         if not isinstance(fit, KerasFit):
             return self._run(args)[0]
         fit.begin_step()
