@@ -131,10 +131,13 @@ groups:
           rank:training_live:bool
             and on (training_run_id, training_rank) training_run_info{training_restart_count=~"[1-9].*"}
       # 1 completed, 2 running, 3 interrupted, 4 stalled, 5 not finite, 6 lost, 7 failed.
+      # The rank that failed ends first, and its series expire before those of the ranks that its launcher then stops.
       - record: run:training_state:max
         expr: |
           max by (training_run_id, training_run_name) (
             7 * rank:training_ended:bool{training_run_state="failed"}
+            or 7 * rank:training_ended:bool
+              and on (training_run_id) last_over_time(training_run_status{training_run_state="failed"}[45m]) == 1
             or 3 * rank:training_ended:bool{training_run_state="interrupted"}
             or rank:training_ended:bool{training_run_state="completed"}
             or 6 * sgn(rank:training_lost:seconds)

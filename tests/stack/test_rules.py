@@ -147,6 +147,13 @@ def test_a_failure_is_seen_though_a_rank_that_is_scraped_directly_is_gone_at_onc
     promtool(series, ("count by (alertname) (ALERTS)", 12, [failed]), ("run:training_state:max", 12, [state]))
 
 
+def test_a_failed_run_stays_failed_when_its_launcher_stops_the_other_ranks(promtool):
+    failed, stopped = rank(0, until=10, state="failed"), rank(1, until=13, state="interrupted")
+    state = {"labels": 'run:training_state:max{training_run_id="a", training_run_name="job"}', "value": 7}
+    ever_less = "min_over_time(run:training_state:max[3h]) < 7"
+    promtool(failed + stopped, ("run:training_state:max", 14, [state]), (ever_less, 192, []))
+
+
 def test_every_alert_is_tested_and_has_a_severity_a_summary_and_a_runbook():
     alerts = yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]
     assert [alert["alert"] for alert in alerts] == [f"Training{name}" for name in FIRING]
