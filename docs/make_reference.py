@@ -14,7 +14,7 @@ A figure whose inputs are unknown is absent: never zero, and never a guess.
 SETTINGS = """Each is an environment variable, a flag (`opentelemetry-instrument --train_total_steps 2000 ...`) and an
 argument (`otel_train.init(total_steps=2000)`), which outranks the other two. They are read at a run's first step.
 Letter case, spaces and quotes around a value don't matter, and an empty value is unset. A malformed or unknown
-variable gets one warning and is ignored.
+variable gets one warning and is ignored. A list can also be written as `[a, b]` or `a b`.
 
 Standard `OTEL_*` variables work as everywhere. `OTEL_SDK_DISABLED=true` turns everything off, the summary included.
 `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS=torch` turns off only the PyTorch hooks."""

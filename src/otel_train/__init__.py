@@ -25,7 +25,12 @@ __all__ = [
     "traced_step",
 ]
 
-if _typing.TYPE_CHECKING or "opentelemetry.instrumentation.auto_instrumentation" not in _sys.modules:
+# It is on the path of the script that `opentelemetry-instrument` starts, and imported by that command itself.
+_INSTRUMENTED = any(str(each).endswith("auto_instrumentation") for each in _sys.path) or (
+    "opentelemetry.instrumentation.auto_instrumentation" in _sys.modules
+)
+
+if _typing.TYPE_CHECKING or not _INSTRUMENTED:
     from otel_train.api import (
         NonFiniteError,
         TransformerFlops,

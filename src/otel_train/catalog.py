@@ -59,7 +59,7 @@ SKIPPED_STEPS = _metric("training.skipped_steps", "counter", "{step}", "maximum"
 STALLS = _metric("training.stalls", "counter", "{stall}", "maximum", "Stalls so far, with any that is going on.")
 STEP_DURATION = _metric("training.step.duration", "histogram", "s", "sum",
     "From one step's end to the next one's, less evaluation and checkpoints. "
-    "After 1,000 steps, a uniform sample of about 5 steps a second at most.")
+    "After 1,000 steps, a uniform sample of about 5 steps a second at most, and every stalled step.")
 EPOCH_DURATION = _metric("training.epoch.duration", "histogram", "s", "sum", "Length of an epoch.")
 CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", "sum",
     "Length of a checkpoint that succeeded, by training.checkpoint.operation.")

@@ -7,24 +7,39 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import PurePath
 from time import perf_counter
 from typing import Any
 
+from otel_train import catalog
 from otel_train.core.records import Checkpoint
-from otel_train.diagnostics import printable, without_credentials
+from otel_train.diagnostics import printable
 from otel_train.intervals import marked
+from otel_train.redaction import is_allowed, redacted, without_credentials
 from otel_train.session import local, session
 
 _MAX_FILES = 10_000
+_PATH_LIBRARIES = ("etils", "upath", "cloudpathlib", "py", "_pytest")
 
 
-def path_of(target: object) -> str | None:
-    return os.fsdecode(target) if isinstance(target, str | bytes | os.PathLike) else None
+def path_of(target: Any) -> str | None:
+    """None for a kind of path that is the script's own, whose `__fspath__` may choose a new name each time."""
+    kind = type(target)
+    if issubclass(kind, PurePath):
+        return PurePath.__str__(target)
+    if issubclass(kind, str | bytes):
+        return os.fsdecode(target)
+    return str(target) if hasattr(kind, "__fspath__") and kind.__module__.partition(".")[0] in _PATH_LIBRARIES else None
 
 
 def starting(operation: str, path: str | None) -> Checkpoint:
-    shown = None if path is None else printable(without_credentials(path), 1024)
+    shown = None if path is None else printable(_shown(path), 1024)
     return Checkpoint(perf_counter(), operation=operation, path=shown, background=local.thread is not session.owner)
+
+
+def _shown(path: str) -> str:
+    safe = redacted(path)
+    return without_credentials(path) if safe != path and is_allowed(catalog.PATH, session.settings().allow) else safe
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}([, ])[0-9]{3}(?:\1[0-9]{3})*(?![0-9,])")
 _SCALED = re.compile(rf"({_NUMBER}) ?([kmbgtp]?)")
 _SCALES = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "p": 15}
 _TIMED = re.compile(rf"({_NUMBER}) ?([a-z]*) ?")
+_CLOCK = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])")  # perhaps with days, as in Slurm
 _SECONDS = {
     **dict.fromkeys(["ms", "msec"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
@@ -33,8 +34,11 @@ _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 
 
 def unquoted(typed: str) -> str:
+    """The quotes of `"a" vs "b"` are not around it, and stay."""
     typed = typed.strip()
     while len(typed) >= 2 and typed[0] in _QUOTES and typed[-1] in _QUOTES:
+        if {typed[0], typed[-1]} & set(typed.strip(f"{_QUOTES} ")):
+            break
         typed = typed[1:-1].strip()
     return typed
 
@@ -139,6 +143,10 @@ def duration(value: object) -> float:
     typed = _folded(value)
     if re.fullmatch(_NUMBER, typed):
         return _real(float(typed))
+    if clock := _CLOCK.fullmatch(typed):
+        return float(
+            sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86_400, 3600, 60, 1), strict=True))
+        )
     parts = _TIMED.findall(typed)
     if _TIMED.sub("", typed) or any(unit not in _SECONDS for _, unit in parts):
         raise ValueError
@@ -168,10 +176,16 @@ def count_within(lowest: int, highest: int) -> Callable[[object], int]:
     return parse
 
 
+def _unbracketed(typed: str) -> str:
+    """A list as Python, JSON or YAML writes it. The brackets of the pattern `[ab]_loss` stay."""
+    inside = typed[:1] + typed[-1:] in ("[]", "()", "{}") and not re.match(r"[^\[({]*[\])}]", typed[1:-1])
+    return typed[1:-1] if inside else typed
+
+
 def names(value: object) -> tuple[str, ...]:
     if isinstance(value, str):
-        value = [part for part in re.split("[,;]", value) if part.strip()]
-        return tuple(text(part.strip().strip(_QUOTES)) for part in value)
+        words = (word.strip(_QUOTES) for word in re.split(r"[,;\s]", _unbracketed(text(value))))
+        return tuple(filter(None, words))
     if not isinstance(value, list | tuple | set | frozenset):
         raise TypeError
     return tuple(map(text, value))
@@ -182,7 +196,7 @@ def _items(value: object) -> list[str]:
         return [part for item in value for part in _items(item)]
     if isinstance(value, range):
         return [f"{value[0]}-{value[-1]}"] if value and value.step == 1 else _items(list(value[:1000]))
-    typed = _folded(value) if isinstance(value, str) else str(whole_number(value))
+    typed = _unbracketed(_folded(value)) if isinstance(value, str) else str(whole_number(value))
     if re.search(r"[0-9],0[0-9]", typed):  # 1,000 is not two steps
         raise ValueError
     return [part for part in re.split("[,; ]+", re.sub(" ?(?:[-\u2013]|\\.\\.) ?", "-", typed)) if part]
@@ -202,14 +216,25 @@ def profile_triggers(value: object) -> tuple[str, ...]:
     return tuple(triggers)
 
 
+def doubt_about_steps(value: object) -> str | None:
+    found = re.search(r"(?<![0-9-])[1-9][0-9]{0,2}[, ][0-9]{3}(?![0-9-])", value) if isinstance(value, str) else None
+    if found is None:
+        return None
+    first, second = re.split("[, ]", found[0])
+    return (
+        f"{found[0]} is taken as steps {first} and {second}; "
+        f"write {first}{second} if it is one step, or '{first}, {second}' if it is two"
+    )
+
+
 def ranks(value: object) -> tuple[str, ...]:
     items = _items(list(value) if isinstance(value, range) else value)
     return tuple(item if item == "all" else str(whole_number(item)) for item in items)
 
 
 def switch(value: object) -> bool:
-    if isinstance(value, bool):
-        return value
+    if isinstance(value, numbers.Integral):
+        value = str(int(value))
     if (state := _SWITCH.get(_folded(value))) is None:
         raise ValueError
     return state

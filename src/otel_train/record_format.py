@@ -13,6 +13,7 @@ FORMAT = "otel-train record"
 VERSION = 1
 MAX_LINE_BYTES = 2**20
 FILES = "rank-*.jsonl"
+SAVES_SUFFIX = ".saves"  # of the file beside a record that has its latest saves, while they are past their budget
 
 # The bounds keep a damaged number out of the arithmetic.
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=1e9)]
@@ -39,6 +40,8 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     job: str | None = None
     restarts: Count | None = None
     launch: str | None = None
+    group: str | None = None  # tells apart jobs that were given one id
+    begun_again: Seconds | None = None  # when, after the file had been deleted
 
 
 class Progress(NamedTuple):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from otel_train import parsing
+from otel_train.diagnostics import warn_once
+from otel_train.redaction import redacted
 
 PREFIX = "OTEL_TRAIN_"
+_LIKE_PREFIX = re.compile(r"OTEL[_-]?TR(AI|IA|A)N(ING|ER|S)?[_-]", re.IGNORECASE)
 SIGNALS = ("TRACES", "METRICS", "LOGS")
 NOWHERE = "none"
 
@@ -42,6 +46,7 @@ class Settings:
     evaluation_timeout: float | None = None
     checkpoint_timeout: float | None = None
     idle_timeout: float = 300.0
+    allow: tuple[str, ...] | None = None
     step_spans: str = "auto"
     dir: str = ".otel-train"
     profile: tuple[str, ...] | None = None
@@ -58,6 +63,7 @@ class Settings:
 class Form(NamedTuple):
     parse: Callable[[object], object]
     accepted: str
+    doubt: Callable[[object], str | None] = lambda _: None  # for a value that could be meant in two ways
 
 
 class Setting(NamedTuple):
@@ -70,8 +76,8 @@ WHOLE_NUMBER = Form(parsing.whole_number, "a whole number from 0")
 COUNT = Form(parsing.count, "a whole number from 1, such as 20000, 20_000, 2e4 or 20k")
 FLOPS = Form(parsing.flops, "a positive number, such as 6e9 or 6G")
 PEAK = Form(parsing.peak_flops, "a number of FLOP/s from 1e6, such as 312e12 or 312T")
-DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms or 5m")
-TIMEOUT = Form(parsing.positive_duration, "a duration above 0, such as 90, 90s or 5m")
+DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms, 5m or 01:30:00")
+TIMEOUT = Form(parsing.positive_duration, "a duration above 0, such as 90, 90s, 5m or 01:30:00")
 SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
 
 TABLE = {
@@ -115,6 +121,10 @@ TABLE = {
     "evaluation_timeout": Setting(TIMEOUT, "The same in an evaluation."),
     "checkpoint_timeout": Setting(TIMEOUT, "The same in a checkpoint."),
     "idle_timeout": Setting(TIMEOUT, "How long after the script has left its loop a run with no `init()` is closed."),
+    "allow": Setting(
+        Form(parsing.names, "names or patterns with commas between, such as notes,prompt.*"),
+        "Hyperparameters that are no secret, and are [not to be withheld](secrets.md).",
+    ),
     "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
     "dir": Setting(
         Form(parsing.folder, "a path, or none"),
@@ -122,7 +132,9 @@ TABLE = {
     ),
     "profile": Setting(
         Form(
-            parsing.profile_triggers, "step numbers, ranges, signal, SIGUSR1, SIGUSR2 or slow, such as 100,500-509,slow"
+            parsing.profile_triggers,
+            "step numbers, ranges, signal, SIGUSR1, SIGUSR2 or slow, such as 100,500-509,slow",
+            parsing.doubt_about_steps,
         ),
         "When to capture a few steps with `torch.profiler`.",
     ),
@@ -149,35 +161,49 @@ def variable(name: str) -> str:
 
 
 def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """The settings, and one complaint for each variable that is left out as malformed or unknown."""
+    """The settings, and one complaint for each variable that is malformed or unknown, and so left out, or in doubt."""
     values: dict[str, Any] = {}
     complaints = []
-    for key, typed in sorted(environ.items()):
-        if not key.upper().startswith(PREFIX) or not parsing.unquoted(typed):
+    for key in sorted(environ):
+        if not (prefix := _LIKE_PREFIX.match(key)) or not parsing.unquoted(typed := environ.get(key, "")):
             continue
-        name = key[len(PREFIX) :].lower()
-        if name not in TABLE:
-            import difflib
-
-            guesses = difflib.get_close_matches(name, TABLE, n=1)
-            hint = f"; did you mean {variable(guesses[0])}?" if guesses else ""
+        name = key[prefix.end() :].lower()
+        if name not in TABLE or prefix[0].upper() != PREFIX:
+            hint = f"; did you mean {variable(guess)}?" if (guess := _likeliest(name)) else ""
             complaints.append(f"ignoring {key}: there is no such setting{hint}")
             continue
         form = TABLE[name].form
         try:
             values[name] = form.parse(typed)
         except ValueError:
-            complaints.append(f"ignoring {key}={typed[:60]!r}: expected {form.accepted}")
+            complaints.append(f"ignoring {key}={redacted(typed)[:60]!r}: expected {form.accepted}")
+            continue
+        if doubt := form.doubt(typed):
+            complaints.append(f"{key}: {doubt}")
     return Settings(**values), complaints
+
+
+def _likeliest(name: str) -> str | None:
+    """The first setting that has all its words, or else the closest in spelling."""
+    import difflib
+
+    words = set(re.split("[_-]+", name))
+    containing = [each for each in TABLE if words <= set(each.split("_"))]
+    return next(iter([name] * (name in TABLE) or containing or difflib.get_close_matches(name, TABLE, n=1)), None)
 
 
 def checked_argument(name: str, value: object, form: Form, function: str = "init") -> Any:
     """The parsed value of an argument; raises with a message that names it."""
+    if value is None or (isinstance(value, str) and not parsing.unquoted(value)):
+        return None
     try:
-        return None if value is None else form.parse(value)
+        parsed = form.parse(value)
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"otel_train.{function}({name}={value!r}): expected {form.accepted}") from None
+    if doubt := form.doubt(value):
+        warn_once(f"{function}({name}=...): {doubt}")
+    return parsed
 
 
 def records_folder(settings: Settings) -> Path | None:

@@ -11,7 +11,8 @@ from typing import Any, Literal
 from otel_train import settings
 from otel_train.api.open_step import forget_open_steps
 from otel_train.api.transformer_flops import TransformerFlops
-from otel_train.hyperparameters import flatten
+from otel_train.core.facts import Attribute
+from otel_train.hyperparameters import flatten, is_configuration
 from otel_train.model_size import count_parameters
 from otel_train.session import RunOptions, session
 
@@ -57,6 +58,7 @@ def init(
     evaluation_timeout: float | str | None = None,
     checkpoint_timeout: float | str | None = None,
     idle_timeout: float | str | None = None,
+    allow: str | Collection[str] | None = None,
     step_spans: Literal["auto", "all", "none"] | None = None,
     dir: str | os.PathLike[str] | None = None,
     profile: int | str | Collection[int | str] | None = None,
@@ -65,9 +67,9 @@ def init(
     profiler: Any = None,
     prometheus_port: int | str | None = None,
     prometheus_host: str | None = None,
-    summary: bool | None = None,
+    summary: bool | int | str | None = None,
     exit_timeout: float | str | None = None,
-    strict: bool | None = None,
+    strict: bool | int | str | None = None,
     tracer_provider: Any = None,
     meter_provider: Any = None,
     logger_provider: Any = None,
@@ -80,7 +82,7 @@ def init(
     Args:
         start_step: Steps taken before this run; its first step has the next number.
         model: Anything with `parameters()` or `count_params()`, for the parameter count.
-        hyperparameters: A mapping, a dataclass or an argparse namespace. Secrets are left out.
+        hyperparameters: A mapping, a dataclass or an argparse namespace. What may be a secret is withheld.
         profiler: A running profiler of the script's own, whose `step()` is to be called after each step.
     """
     given = dict(locals())
@@ -93,7 +95,7 @@ def init(
         rank=settings.checked_argument("rank", rank, settings.WHOLE_NUMBER),
         world_size=settings.checked_argument("world_size", world_size, settings.COUNT),
         parameters=None if model is None else count_parameters(model),
-        hyperparameters={} if hyperparameters is None else flatten(hyperparameters),
+        hyperparameters=_hyperparameters(hyperparameters, checked["allow"]),
         profiler=profiler,
         providers=(
             _provider("tracer", tracer_provider),
@@ -105,9 +107,9 @@ def init(
         raise ValueError(f"otel_train.init(rank={rank}, world_size={world_size}): rank must be below world_size")
     if profiler is not None and not callable(getattr(profiler, "step", None)):
         raise TypeError(f"otel_train.init(profiler=...): expected one with a step(), not {type(profiler).__name__}")
-    if flops_per_step is not None and flops_per_token is not None:
+    if checked["flops_per_step"] is not None and checked["flops_per_token"] is not None:
         raise ValueError("otel_train.init: give flops_per_step or flops_per_token, not both")
-    if flops_per_token is not None:
+    if checked["flops_per_token"] is not None:
         options.settings["flops_per_step"] = None  # the environment's would outrank the argument
     if isinstance(flops_per_token, TransformerFlops):
         options.settings["hardware_factor"] = flops_per_token.hardware / flops_per_token.model
@@ -120,6 +122,17 @@ def finish() -> None:
     """End the run, print its summary and send its telemetry. A later step begins a new run."""
     forget_open_steps()
     session.finish()
+
+
+def _hyperparameters(configuration: object, allow: tuple[str, ...] | None) -> dict[str, Attribute]:
+    if configuration is None:
+        return {}
+    if not is_configuration(configuration):
+        raise TypeError(
+            "otel_train.init(hyperparameters=...): expected a mapping, a dataclass or an argparse namespace, "
+            f"not {type(configuration).__name__}"
+        )
+    return flatten(configuration, allowed=allow or settings.from_environment(os.environ)[0].allow or ())
 
 
 def _provider(kind: str, provider: Any) -> Any:

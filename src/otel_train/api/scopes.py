@@ -39,10 +39,10 @@ def checkpoint(
         yield
         return
     if operation not in ("save", "load"):
-        warn_once(f"checkpoint(operation={operation!r}) is not recorded: expected save or load")
+        warn_once(f"checkpoint(operation={operation!r}) is not recorded: expected save or load", "operation")
         yield
         return
-    location = checkpoint_files.path_of(path)
+    location = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else None
     if location is None and path is not None:
         warn_once(f"checkpoint() takes a path, not a {type(path).__name__}; recording it without one")
     with checkpoint_files.recorded(operation, location):

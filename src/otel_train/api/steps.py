@@ -16,8 +16,9 @@ from otel_train import failures, settings
 from otel_train.api.open_step import OpenStep, innermost
 from otel_train.core.facts import ABANDONED, DROPPED
 from otel_train.core.later import Later, Reading
-from otel_train.diagnostics import warn_once
+from otel_train.diagnostics import described, warn_once
 from otel_train.process.endings import error_name
+from otel_train.process.wrappers import skipped_by_warnings
 from otel_train.readings import is_inside_jit, read
 from otel_train.session import session
 
@@ -55,6 +56,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
     if inspect.iscoroutinefunction(function):
 
         @functools.wraps(function)
+        @skipped_by_warnings
         async def traced_coroutine(*args: Any, **kwargs: Any) -> Any:
             current = _begin(samples, tokens, args, kwargs)
             current.count = count
@@ -70,6 +72,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
 
     # A callable object's attributes are not copied: those of a compiled function would let it be unwrapped.
     @functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isfunction(function) else ())
+    @skipped_by_warnings
     def traced(*args: Any, **kwargs: Any) -> Any:
         current = _begin(samples, tokens, args, kwargs)
         current.count = count
@@ -148,6 +151,7 @@ class _StepIterable(Generic[_Item]):
         # A generator that only the loop holds is closed as soon as the loop is left.
         return self._by_next or self._steps()
 
+    @skipped_by_warnings
     def _steps(self) -> Iterator[_Item]:
         waited_from = perf_counter()
         for item in self._iterable:
@@ -210,7 +214,7 @@ def _count(name: str, given: Any, args: tuple[Any, ...] = (), kwargs: dict[str, 
         try:
             given = given(*args, **(kwargs or {}))
         except Exception as error:
-            warn_once(f"the function given for {name} raised {type(error).__name__}: {error}", name)
+            warn_once(f"the function given for {name} raised {described(error)}", name)
             return None
     reading = read(given)
     if isinstance(reading, Later) or (reading is not None and 0 <= reading < 2**53):

@@ -27,9 +27,11 @@ class TransformerFlops:
 
     def __post_init__(self) -> None:
         for name in "parameters", "layers", "heads", "head_size", "sequence_length":
-            if (value := getattr(self, name)) is None:
-                raise TypeError(f"otel_train.TransformerFlops({name}=None): expected {settings.COUNT.accepted}")
-            object.__setattr__(self, name, settings.checked_argument(name, value, settings.COUNT, "TransformerFlops"))
+            value = getattr(self, name)
+            if (count := settings.checked_argument(name, value, settings.COUNT, "TransformerFlops")) is None:
+                kind = TypeError if value is None else ValueError
+                raise kind(f"otel_train.TransformerFlops({name}={value!r}): expected {settings.COUNT.accepted}")
+            object.__setattr__(self, name, count)
         share = self.rematerialization
         if not isinstance(share, numbers.Real) or not 0 <= float(share) <= 1:
             raise ValueError(f"otel_train.TransformerFlops(rematerialization={share!r}): expected a share from 0 to 1")

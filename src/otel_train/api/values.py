@@ -27,7 +27,7 @@ def log(
     if not session.enabled:
         return
     if reduction is not None and not (isinstance(reduction, str) and reduction in REDUCTIONS):
-        warn_once(f"log(reduction={reduction!r}) is skipped: expected one of {', '.join(REDUCTIONS)}")
+        warn_once(f"log(reduction={reduction!r}) is skipped: expected one of {', '.join(REDUCTIONS)}", "reduction")
         return
     if isinstance(values, Mapping):
         _log_all(values, reduction)

@@ -18,6 +18,7 @@ from rich.console import RenderableType
 
 from otel_train import releases, settings
 from otel_train.command import matmul, otlp
+from otel_train.diagnostics import described
 from otel_train.hardware import gpus, nvml
 from otel_train.hardware.peaks import COMPUTE_TYPES, peak_flops
 from otel_train.report import terminal
@@ -192,7 +193,7 @@ def _measured_peaks() -> Iterator[Check]:
             use = f"the table has {flop_rate(listed)}" if listed else f"{settings.variable('peak_flops')}={rate:.3g}"
             yield Check(f"{device}, {kind}: {flop_rate(rate)}; {use}")
     except Exception as error:  # whatever a framework or its driver raises
-        yield Check(f"the measurement failed: {type(error).__name__}: {error}", "free the device, and try again")
+        yield Check(f"the measurement failed: {described(error)}", "free the device, and try again")
         return
     if measured:
         yield Check("a measured rate is below the datasheet's peak, so an MFU against it comes out higher")

@@ -20,20 +20,25 @@ _REFUSED, _INTERRUPTED = 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    module, _, function = options.command.partition(":")
     try:
-        return int(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
+        try:
+            options = _parser().parse_args(arguments)
+            module, _, function = options.command.partition(":")
+            return int(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
+        finally:
+            print(end="", flush=True)
     except RecordError as error:
         diagnostics.say(diagnostics.printable(str(error), 2000))
         return _REFUSED
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # as under `head`; the interpreter would fail again in flushing
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    except OSError as error:  # a record's own are RecordErrors
+        if not isinstance(error, BrokenPipeError):  # as under `head`
+            diagnostics.say(f"the output can't be written: {error.strerror}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the interpreter would try again at exit
+        return _REFUSED
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,20 +52,20 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         added.set_defaults(command=function)
         if name != "doctor":
-            added.add_argument("--dir", type=Path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
+            added.add_argument("--dir", type=_path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
         return added
 
     report = command("report", "reading:report", "Say how a run went, and what to try next.")
-    report.add_argument("run", nargs="?", metavar="RUN", help=f"{_RUN}; by default the latest")
-    report.add_argument("--html", type=Path, metavar="FILE", help="also write it as one page, with plots")
+    report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
+    report.add_argument("--html", type=_path, metavar="FILE", help="also write it as one page, with plots")
     manner = report.add_mutually_exclusive_group()
     manner.add_argument("--json", action="store_true", help="print JSON")
     manner.add_argument("--watch", action="store_true", help="follow the run until it ends")
 
     listing = command("list", "reading:list_runs", "List the runs, oldest first.")
-    listing.add_argument("runs", nargs="*", metavar="RUN", help=f"{_RUN}; by default all")
+    listing.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default all")
     compare = command("compare", "reading:compare", "Set runs side by side, against the first.")
-    compare.add_argument("runs", nargs="*", metavar="RUN", help=f"{_RUN}; the latest make up two")
+    compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; the latest make up two")
     percent, count = (
         _typed(parsing.percentage, "a percentage, such as 5%"),
         _typed(parsing.count, settings.COUNT.accepted),
@@ -75,10 +80,19 @@ def _parser() -> argparse.ArgumentParser:
         form.add_argument("--csv", action="store_true", help="print CSV")
 
     replay = command("replay", "replay:replay", "Send a run to the OTLP endpoint, with its original times.")
-    replay.add_argument("run", nargs="?", metavar="RUN", help=f"{_RUN}; by default the latest")
+    replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     doctor = command("doctor", "doctor:doctor", "Check the frameworks, GPUs, settings and endpoint.")
     doctor.add_argument("--measure-peak", action="store_true", help="time a matrix product on each kind of device")
     return parser
+
+
+def _path(text: str) -> Path:
+    """The shell leaves the `~` of `--dir=~/runs` as it is."""
+    return Path(os.path.expanduser(text))
+
+
+def _run(text: str) -> str:
+    return str(_path(text)) if os.path.exists(_path(text)) and text.startswith("~") else text
 
 
 def _typed(parse: Callable[[object], Any], accepted: str) -> Callable[[str], Any]:

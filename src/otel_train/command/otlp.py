@@ -18,7 +18,7 @@ from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
-from otel_train.diagnostics import without_credentials
+from otel_train.redaction import redacted
 from otel_train.settings import exports_otlp, otlp_variable
 
 GRPC, HTTP = "grpc", "http/protobuf"
@@ -37,7 +37,7 @@ _MAX_ANSWER_BYTES = 2**16
 
 class NotAccepted(Exception):
     def __init__(self, cause: str, status: object = None) -> None:
-        super().__init__(" ".join(without_credentials(cause).split())[:300])
+        super().__init__(" ".join(redacted(cause).split())[:300])
         self.busy, self.denied, self.unknown_there = status in _BUSY, status in _DENIED, status in _UNKNOWN_THERE
 
 
@@ -55,7 +55,7 @@ class Endpoint:
         self._address = self._setting("ENDPOINT")
         if self.protocol == HTTP and not environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"):
             self._address = f"{self._address.rstrip('/')}/v1/{signal.lower()}"
-        self.shown = without_credentials(self._address) if "://" in self._address else self._address.rpartition("@")[2]
+        self.shown = redacted(self._address) if "://" in self._address else self._address.rpartition("@")[2]
         self._channel: Any = None
 
     def send(self, request: bytes, timeout: float | None = None) -> None:

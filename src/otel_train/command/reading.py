@@ -12,7 +12,8 @@ from typing import Any
 from otel_train.diagnostics import printable, say
 from otel_train.report import tables, terminal
 from otel_train.report.contents import Report
-from otel_train.report.folders import Launch, Shelf, find, find_all
+from otel_train.report.folders import Shelf, find, find_all
+from otel_train.report.launches import Launch
 from otel_train.report.lines import Lines, RecordError, Unreadable
 from otel_train.report.overview import Overview, overview
 from otel_train.report.runs import RecordedRun
@@ -43,7 +44,7 @@ def list_runs(options: Namespace) -> int:
     runs = []
     for launch in launches:
         try:
-            runs.append(overview(RecordedRun(launch.files, skim=launch.files)))
+            runs.append(overview(RecordedRun(launch, skim=launch.files)))
         except RecordError as error:
             if len(launches) == 1:
                 raise
@@ -56,7 +57,7 @@ def list_runs(options: Namespace) -> int:
 def compare(options: Namespace) -> int:
     runs = []
     for launch in _to_compare(options.runs, Shelf(options.dir)):
-        recorded = RecordedRun(launch.files)
+        recorded = RecordedRun(launch)
         for each in recorded.missing():
             _tell(f"{launch.header.run_id}: {each}")
         run = overview(recorded)

@@ -20,7 +20,7 @@ _WAITS_SECONDS = 0.5, 1.0, 2.0
 
 
 def replay(options: Namespace) -> int:
-    run = RecordedRun(find(options.run, Shelf(options.dir)).files)  # whole, so that none of a bad record is sent
+    run = RecordedRun(find(options.run, Shelf(options.dir)))  # whole, so that none of a bad record is sent
     if not (endpoints := otlp.endpoints(os.environ)):
         raise RecordError("there is nowhere to send it; set OTEL_EXPORTER_OTLP_ENDPOINT")
     for each in run.missing():

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from typing import NamedTuple
 
+from otel_train.core.facts import DeviceTimes
+from otel_train.core.later import PARTS_AT_ONCE, is_ready
 from otel_train.core.ledger import Ledger
 from otel_train.core.records import Step
 
@@ -64,6 +67,17 @@ class DeviceTimeline:
         self._samples.append(sample)
         self._shares = _shares([each.phases for each in self._samples])
         self._hidden_wait = sum(each.hidden_wait for each in self._samples) / len(self._samples)
+
+
+def fewer_device_times(times: tuple[DeviceTimes, ...]) -> tuple[DeviceTimes, ...]:
+    """With the oldest as one, in a step that goes on and on."""
+    arrived = [] if len(times) < PARTS_AT_ONCE else list(itertools.takewhile(is_ready, times))
+    if not arrived:
+        return times
+    oldest, known = DeviceTimes(), [each.value for each in arrived if each.value is not None]
+    oldest.value = sum(known) if len(known) == len(arrived) else None
+    oldest.lag, oldest.ready = arrived[-1].lag, True
+    return oldest, *times[len(arrived) :]
 
 
 def _shares(samples: list[dict[str, float]]) -> dict[str, float]:

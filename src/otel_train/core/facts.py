@@ -51,6 +51,7 @@ Attribute: TypeAlias = str | bool | int | float
 ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
 DROPPED = "<dropped>"  # it never ended
 
+MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
 UNCOUNTABLE = -1  # for BACKWARD: the graph holds work that the FLOP count cannot see
 
 

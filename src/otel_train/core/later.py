@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TypeAlias
+
+PARTS_AT_ONCE = 64
+_MAX_PARTS = 8192
 
 
 class Later:
@@ -43,6 +47,18 @@ class _Derived(Later):
             self.ready = True
         return self.ready
 
+    def fewer_parts(self) -> list[Reading]:
+        """With the oldest combined: a loop that never updates its weights is one step that never ends."""
+        parts = self.parts
+        if len(parts) % PARTS_AT_ONCE:
+            return parts
+        # The latest are left alone: to look at some frameworks' arrays is to wait for them.
+        arrived = list(itertools.takewhile(is_ready, parts[: -PARTS_AT_ONCE // 2]))
+        if len(parts) - len(arrived) >= _MAX_PARTS:
+            return [UNKNOWN]
+        oldest = value_of(type(self)(arrived)) if arrived else None
+        return [UNKNOWN if oldest is None else oldest] * bool(arrived) + parts[len(arrived) :]
+
 
 class _Sum(_Derived):
     def combine(self, values: list[float]) -> float:
@@ -72,7 +88,7 @@ def add(total: Reading | None, part: Reading | None) -> Reading | None:
     if total is UNKNOWN or part is UNKNOWN:
         return UNKNOWN
     if isinstance(total, Later) or isinstance(part, Later):
-        return _Sum([*total.parts, part] if isinstance(total, _Sum) else [total, part])
+        return _Sum([*total.fewer_parts(), part] if isinstance(total, _Sum) else [total, part])
     return total + part
 
 
@@ -80,7 +96,7 @@ def replace_unless_nonfinite(earlier: Reading | None, later: Reading) -> Reading
     if earlier is None or earlier is UNKNOWN:
         return later
     if isinstance(earlier, Later) or isinstance(later, Later):
-        return _Replacement([*earlier.parts, later] if isinstance(earlier, _Replacement) else [earlier, later])
+        return _Replacement([*earlier.fewer_parts(), later] if isinstance(earlier, _Replacement) else [earlier, later])
     return later if math.isfinite(earlier) else earlier
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from fnmatch import fnmatchcase
 from math import isfinite
 
 from otel_train.core.anomalies import Anomalies, NonFinite, Spike
@@ -11,6 +10,7 @@ from otel_train.core.later import value_of
 from otel_train.core.records import Checkpoint, Step
 from otel_train.core.scalars import MAX_NAMES
 from otel_train.core.spikes import SpikeDetector
+from otel_train.core.watched import WatchedNames
 from otel_train.diagnostics import printable
 from otel_train.settings import Settings
 
@@ -31,14 +31,8 @@ class Numerics:
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        self._patterns = settings.watch or ()
-        self._watched: dict[str, bool] = {}
+        self.watched = WatchedNames(settings.watch or ())
         self._detector = SpikeDetector(settings.spike_window, settings.spike_tolerance)
-
-    def watches(self, name: str) -> bool:
-        if self._patterns and name not in self._watched and len(self._watched) < MAX_NAMES:
-            self._watched[name] = any(name == each or fnmatchcase(name, each) for each in self._patterns)
-        return self._watched.get(name, False)
 
     def finite_loss(self, step: Step, loss: float) -> None:
         if self._still_bad and step.number > self._bad_until:
@@ -73,6 +67,8 @@ class Numerics:
 
     def watched_value(self, name: str, value: float, number: int, at: float) -> None:
         name = printable(name)
+        if name not in self.nonfinite_values and len(self.nonfinite_values) >= MAX_NAMES:
+            return
         if isfinite(value):
             self.nonfinite_values[name] += 0
             self._bad_names.discard(name)

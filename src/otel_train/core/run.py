@@ -263,5 +263,5 @@ class Run:
             self._loop.when_decided(lambda: self.tally.waiting.append(logged))
 
     def _watch(self, name: str, value: Reading) -> None:
-        if self.numerics.watches(name):
+        if self.numerics.watched.include(name):
             self.tally.waiting.append(Watched(name, value, self.steps.latest_number, self.watchdog.last_progress))

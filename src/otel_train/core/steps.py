@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from otel_train.core import facts
+from otel_train.core.device_time import fewer_device_times
 from otel_train.core.epochs import Epochs
 from otel_train.core.facts import Call, Optimizer, Pass
 from otel_train.core.fits import TRAINER
@@ -292,7 +293,8 @@ class Steps:
             self.start_step, self.start_source = steps, source
 
     def device_times(self, times: facts.DeviceTimes) -> None:
-        self.loop.work.device_times += (times,)
+        work = self.loop.work
+        work.device_times = (*fewer_device_times(work.device_times), times)
 
     def scaled_update(self, skipped: Reading | None) -> None:
         parts = self._groups.parts

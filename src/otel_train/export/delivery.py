@@ -10,31 +10,44 @@ import atexit
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from otel_train import own_time
+from otel_train import background, own_time
+from otel_train.diagnostics import warn_once
+from otel_train.export.parts import parts_of
 from otel_train.export.recovery import Recovery
 
 _POLL_SECONDS = 0.005
+_MAX_UNSENT = 10_000
 
 
 class _Courier:
     def __init__(self, provider: Any) -> None:
         self.provider = provider
+        self.synchronous = _exports_synchronously(provider)
+        self.unsent: deque[Callable[[], None]] = deque()
+        self.earlier: list[Any] = []  # providers of finished runs, to be shut down after this one
         self._asked = self._done = 0
-        self._closing = False
+        self._closing = self._leaving = False
         self._wake = threading.Event()
         self._recovery = Recovery(provider)
-        self._shuts_down = any(getattr(provider, name, None) for name in ("_atexit_handler", "_at_exit_handler"))
-        if self._shuts_down:
+        if _wants_shutdown(provider):
             atexit.unregister(provider.shutdown)  # done here instead, against our deadline
         # Started now: from Python 3.12, no thread can be started at exit.
-        threading.Thread(target=self._serve, name="otel-train-flush", daemon=True).start()
+        background.start(self._serve, "otel-train-flush")
 
     @property
     def busy(self) -> bool:
         return self._done < self._asked
+
+    def send(self, export: Callable[[], None]) -> None:
+        if len(self.unsent) >= _MAX_UNSENT:
+            warn_once("spans or events are dropped, since their exporter is too slow; give it a batch processor")
+            return
+        self.unsent.append(export)
+        self._wake.set()
 
     def ask(self, closing: bool) -> None:
         if self._closing:
@@ -45,36 +58,83 @@ class _Courier:
         self._asked += 1
         self._wake.set()
 
+    def leave(self) -> None:
+        """The thread ends, once it has done what it was asked."""
+        self._leaving = True
+        self._wake.set()
+
     def _serve(self) -> None:
-        while self._wake.wait():
+        leaving = False
+        while not leaving and self._wake.wait():
             self._wake.clear()
-            asked, closing = self._asked, self._closing
-            with own_time.counted(), contextlib.suppress(Exception):  # the exporters have logged the cause
+            leaving, asked, closing = self._leaving, self._asked, self._closing
+            with own_time.counted():
+                while self.unsent:
+                    _quietly(self.unsent[0])
+                    self.unsent.popleft()
                 if self._done < asked:
-                    self.provider.force_flush()
-                    if closing and self._shuts_down:
-                        self._shuts_down = False
-                        self.provider.shutdown()
+                    _quietly(self.provider.force_flush)
+                    for provider in filter(_wants_shutdown, [self.provider, *self.earlier] if closing else ()):
+                        _quietly(provider.shutdown)
             self._done = asked
 
 
 class Delivery:
     def __init__(self) -> None:
         self._couriers: dict[int, _Courier] = {}
+        self._leaving: list[_Courier] = []
 
-    def adopt(self, provider: Any) -> None:
-        if hasattr(provider, "force_flush") and id(provider) not in self._couriers:
-            self._couriers[id(provider)] = _Courier(provider)
+    def adopt(self, providers: Iterable[Any]) -> None:
+        """Those of the next run. A sweep may give each run its own, so the threads of any others end."""
+        wanted = {id(each): each for each in providers if hasattr(each, "force_flush")}
+        if not wanted:
+            return
+        before = self._couriers
+        self._couriers = {key: before.get(key) or _Courier(each) for key, each in wanted.items()}
+        earlier = [each for courier in before.values() for each in (courier.provider, *courier.earlier)]
+        for courier in before.values():
+            courier.earlier = []
+        heir = next(iter(self._couriers.values()))
+        heir.earlier = [each for each in earlier if id(each) not in wanted and _wants_shutdown(each)]
+        unwanted = [courier for key, courier in before.items() if key not in wanted]
+        for courier in unwanted:
+            courier.leave()
+        self._leaving = [courier for courier in self._leaving + unwanted if courier.busy]
+
+    def send(self, provider: Any, export: Callable[[], None]) -> None:
+        """End a span or emit an event: on the provider's thread, if that would wait for its exporter."""
+        courier = self._couriers.get(id(provider))
+        if courier is not None and courier.synchronous:
+            courier.send(export)
+        else:
+            export()
 
     def flush(self, closing: bool = False) -> None:
-        for courier in list(self._couriers.values()):
+        for courier in self._couriers.values():
             courier.ask(closing)
 
     def wait(self, seconds: float, give_up: Callable[[], bool]) -> bool:
         """Whether every flush ended in time."""
         deadline = time.monotonic() + seconds
-        while any(courier.busy for courier in list(self._couriers.values())):
-            if time.monotonic() >= deadline or give_up():
+        while busy := [courier for courier in (*self._couriers.values(), *self._leaving) if courier.busy]:
+            # What has not reached its exporter yet may be for the console, whatever the collector does.
+            if time.monotonic() >= deadline or (give_up() and not any(courier.unsent for courier in busy)):
                 return False
             time.sleep(_POLL_SECONDS)
         return True
+
+
+def _quietly(action: Callable[[], object]) -> None:
+    with contextlib.suppress(Exception):  # the exporters have logged the cause
+        action()
+
+
+def _wants_shutdown(provider: Any) -> bool:
+    return any(getattr(provider, name, None) for name in ("_atexit_handler", "_at_exit_handler"))
+
+
+def _exports_synchronously(provider: Any) -> bool:
+    """Any processor but the SDK's batching ones may."""
+    names = "_span_processors", "_log_record_processors"
+    processors = [each for part in parts_of(provider) for name in names for each in vars(part).get(name, ())]
+    return any(type(each).__name__ not in ("BatchSpanProcessor", "BatchLogRecordProcessor") for each in processors)

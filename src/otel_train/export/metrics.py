@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import time
+import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -21,7 +22,7 @@ from otel_train.version import __version__
 # Not empty, or the SDK would fall back on the current context.
 _NO_SPAN = Context({"otel_train": True})
 
-_by_provider: dict[int, Instruments] = {}
+_by_provider: weakref.WeakKeyDictionary[Any, Instruments] = weakref.WeakKeyDictionary()
 
 
 class Instruments(Sources):
@@ -29,7 +30,7 @@ class Instruments(Sources):
 
     def __init__(self, provider: Any) -> None:
         super().__init__()
-        self._provider = provider
+        self._provider = weakref.proxy(provider)
         self._process = os.getpid()
         self._observations: dict[Metric, list[Observation]] = {}
         self._histograms: dict[Metric, Any] = {}
@@ -76,11 +77,11 @@ class Instruments(Sources):
 
 
 def instruments_for(provider: Any) -> Instruments:
-    if id(provider) not in _by_provider:
-        _by_provider[id(provider)] = Instruments(provider)
-    return _by_provider[id(provider)]
+    if provider not in _by_provider:
+        _by_provider[provider] = Instruments(provider)
+    return _by_provider[provider]
 
 
 def forget_after_fork() -> None:
-    for instruments in _by_provider.values():
+    for instruments in list(_by_provider.values()):
         instruments.forget_after_fork()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from otel_train.core.records import Checkpoint, Epoch, Interval, Record, Step
 from otel_train.core.run import Run
 from otel_train.export import context
 from otel_train.export.anomalies import EVENT_NAMES, event_of, in_words
+from otel_train.export.delivery import Delivery
 from otel_train.export.gauges import Gauges
 from otel_train.export.metrics import Instruments, instruments_for
 from otel_train.export.points import Attributes, common_attributes, hyperparameters_of, info_attributes, known
@@ -35,7 +37,10 @@ DURATIONS_PER_SECOND = 5.0
 
 
 class OtelSink:
-    def __init__(self, providers: Providers, gauges: Gauges, run: Run, clock: WallClock, began: float) -> None:
+    def __init__(
+        self, providers: Providers, delivery: Delivery, gauges: Gauges, run: Run, clock: WallClock, began: float
+    ) -> None:
+        self._send_event = functools.partial(delivery.send, providers.logger)
         self._identity, self._gauges, self._clock = gauges.identity, gauges, clock
         self._common = common_attributes(gauges.identity)
         self._chance = random.Random().random
@@ -51,11 +56,12 @@ class OtelSink:
             parent = context.parent_span(self.outer_span)
             step_spans = run.tally.settings.step_spans
             quiet = step_spans != "all" and is_quiet(self._identity.rank, self._identity.world_size)
-            self._trace = RunTrace(providers.tracer, self._common, self._clock, run.start, parent, step_spans, quiet)
+            send = functools.partial(delivery.send, providers.tracer)
+            self._trace = RunTrace(providers.tracer, self._common, clock, run.start, parent, step_spans, quiet, send)
 
     def add(self, records: Iterable[Record]) -> None:
-        run_trace, common = self._trace, self._common
-        share = DURATIONS_PER_SECOND / (self._gauges.figures.recent.steps or 1e4)
+        run_trace, common, figures = self._trace, self._common, self._gauges.figures
+        share = DURATIONS_PER_SECOND / (figures.recent.steps or figures.overall.steps or 1e4)
         for record in records:
             if run_trace:
                 run_trace.add(record)
@@ -63,7 +69,7 @@ class OtelSink:
                 continue
             if isinstance(record, Step):
                 self._steps += 1
-                if self._steps <= ALL_DURATIONS_UP_TO_STEP or self._chance() < share:
+                if self._steps <= ALL_DURATIONS_UP_TO_STEP or record.stalled or self._chance() < share:
                     self._record(catalog.STEP_DURATION, record.duration / record.count, common)
             elif isinstance(record, Epoch):
                 self._record(catalog.EPOCH_DURATION, record.end - record.start, common)
@@ -121,7 +127,8 @@ class OtelSink:
             if (at_once := self._gauges.figures.steps_at_once) > 1:
                 attributes = {**attributes, catalog.STEP_COUNT: at_once}
             span = self._trace.run_span if self._trace else trace.INVALID_SPAN
-            self._logger.emit(
+            emit = functools.partial(
+                self._logger.emit,
                 event_name=name,
                 body=body or name,
                 timestamp=self._clock.nanoseconds(moment),
@@ -130,6 +137,7 @@ class OtelSink:
                 severity_text=severity,
                 attributes={**self._common, **attributes},
             )
+            self._send_event(emit)
 
 
 def _meters(providers: Providers, settings: Settings, identity: Identity) -> list[Instruments | Endpoint]:

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.core.facts import Attribute, Memory
+from otel_train.core.facts import MAX_HYPERPARAMETERS, Attribute, Memory
 from otel_train.core.figures import Figures
 from otel_train.core.run import Run
 from otel_train.process.identity import Identity
 
 if TYPE_CHECKING:
     from otel_train.hardware.gpus import GpuReading
-
-_MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
 
 Attributes: TypeAlias = dict[str, Attribute]
 Point: TypeAlias = tuple[Metric, float | None, Attributes]
@@ -118,4 +116,4 @@ def gpu_points(gpu: GpuReading, attributes: Attributes) -> Iterator[Point]:
 
 
 def hyperparameters_of(run: Run) -> Attributes:
-    return dict(itertools.islice(run.subject.hyperparameters.items(), _MAX_HYPERPARAMETERS))
+    return dict(itertools.islice(run.subject.hyperparameters.items(), MAX_HYPERPARAMETERS))

@@ -13,6 +13,7 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.utils import floatToGoString
 
 from otel_train import catalog
+from otel_train.background import signals_blocked
 from otel_train.catalog import Metric
 from otel_train.diagnostics import warn_once
 from otel_train.export.durations import Buckets
@@ -44,7 +45,8 @@ class Endpoint(Sources):
         self._histograms: dict[tuple[Metric, Any], Buckets] = {}
         registry = CollectorRegistry()
         registry.register(self)
-        self.server, _ = start_http_server(port, host, registry)
+        with signals_blocked():
+            self.server, _ = start_http_server(port, host, registry)
         self.server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper that hangs up
 
     def record(self, metric: Metric, value: float, attributes: Attributes) -> None:

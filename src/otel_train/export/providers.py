@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opentelemetry import metrics, trace
 
-from otel_train.diagnostics import warn_once
-from otel_train.process import grpc_switch
+from otel_train.background import signals_blocked
+from otel_train.diagnostics import described, warn_once
+from otel_train.export.parts import parts_of
+from otel_train.process import grpc_forks, grpc_start
 from otel_train.settings import SIGNALS, exports_otlp, otlp_variable
 
 # `opentelemetry.logs` is public from 1.46, which deprecates the old name.
@@ -31,11 +34,16 @@ class Providers(NamedTuple):
 
 def choose(given: Providers) -> Providers:
     """For each signal: the one given, else the global one, else our own if an endpoint is named."""
-    return Providers(
+    chosen = Providers(
         given.tracer or _real(trace.get_tracer_provider()) or _own_provider("TRACES", _tracer_provider),
         given.meter or _real(metrics.get_meter_provider()) or _own_provider("METRICS", _meter_provider),
         given.logger or _real(logs.get_logger_provider()) or _own_provider("LOGS", _logger_provider),
     )
+    automatic = "opentelemetry.instrumentation.auto_instrumentation" in sys.modules
+    for provider, theirs in zip(chosen, given, strict=True):
+        if theirs is None and (automatic or provider in _own.values()):
+            grpc_forks.protect(parts_of(provider))
+    return chosen
 
 
 def endpoint_named(*signals: str) -> bool:
@@ -53,16 +61,15 @@ def _own_provider(signal: str, build: Callable[[Any], Any]) -> Any:
         if transport is None:
             warn_once(f"not exporting: OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; expected grpc or http/protobuf")
             return None
-        if transport == "grpc":
-            grpc_switch.turn_off_handlers()
         from opentelemetry.util._importlib_metadata import entry_points
 
         group = f"opentelemetry_{signal.lower()}_exporter"
         try:
             exporter = next(iter(entry_points(group=group, name=f"otlp_proto_{transport}"))).load()
-            _own[signal] = build(exporter())
+            with signals_blocked(), grpc_start.channels_deferred():
+                _own[signal] = build(exporter())
         except Exception as error:
-            warn_once(f"not exporting: check the OTEL_* variables ({type(error).__name__}: {error})", "exporter")
+            warn_once(f"not exporting: check the OTEL_* variables ({described(error)})", "exporter")
     return _own.get(signal)
 
 

@@ -10,16 +10,18 @@ import re
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
-from otel_train import own_time
+from otel_train import background, own_time
 from otel_train.diagnostics import warn_once
+from otel_train.record_format import SAVES_SUFFIX
 from otel_train.settings import variable
 
 _MAX_UNWRITTEN_BYTES = 8 * 2**20
 _LEAST_WAIT_SECONDS = 0.05
 
-_closing: list[threading.Thread] = []
+_closing: list[threading.Event] = []
 
 
 def folder_name(run_id: str) -> str:
@@ -47,8 +49,10 @@ class RecordFile:
         self._path: Path | None = None
         self._closed = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="otel-train-record", daemon=True)
-        self._thread.start()
+        self.new_beginning: Callable[[], list[bytes]] = list
+        self.unwritten_saves: Callable[[], bytes] = bytes
+        self._saves_written = b""
+        self._ended = background.start(self._serve, "otel-train-record")
 
     def append(self, lines: bytes) -> None:
         if self._given - self._written < _MAX_UNWRITTEN_BYTES:
@@ -61,12 +65,12 @@ class RecordFile:
     def close(self) -> None:
         self._closed = True
         self._wake.set()
-        _closing[:] = [*filter(threading.Thread.is_alive, _closing), self._thread]
+        _closing[:] = [*(each for each in _closing if not each.is_set()), self._ended]
 
     def has_failed(self, seconds: float) -> bool:
         """For after `close`. In a very short run the first write is still to come, and gets that long."""
         if not self._written:
-            self._thread.join(seconds)
+            self._ended.wait(seconds)
         return self._failed
 
     def _serve(self) -> None:
@@ -78,6 +82,7 @@ class RecordFile:
             try:
                 with own_time.counted():
                     self._write()
+                    self._write_saves()
             except (OSError, ValueError) as error:
                 self._complain(getattr(error, "strerror", None) or str(error))
         if self._descriptor is not None and self._is_still_ours(self._descriptor):
@@ -88,6 +93,8 @@ class RecordFile:
 
     def _write(self) -> None:
         chunks = self._chunks
+        if self._path is not None and self._was_deleted(self._path):
+            self._begin_again()
         while chunks:
             if self._descriptor is None or not self._is_still_ours(self._descriptor):
                 self._descriptor = self._open()
@@ -95,6 +102,32 @@ class RecordFile:
             self._written += done
             if rest := chunks.popleft()[done:]:
                 chunks.appendleft(rest)
+
+    def _write_saves(self) -> None:
+        if self._path is None or (saves := self.unwritten_saves()) == self._saves_written:
+            return
+        path = self._path.with_suffix(SAVES_SUFFIX)
+        if saves:
+            (draft := path.with_suffix(".draft")).write_bytes(saves)
+            draft.replace(path)
+        else:
+            path.unlink(missing_ok=True)
+        self._saves_written = saves
+
+    def _was_deleted(self, path: Path) -> bool:
+        """One that has only been moved is still written to."""
+        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+            return not os.fstat(self._descriptor).st_nlink
+        return not path.exists()
+
+    def _begin_again(self) -> None:
+        warn_once(f"the run's record in {self.folder} was deleted; it is begun again, with the totals so far")
+        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+            os.close(self._descriptor)
+        self._descriptor, self._path, self._saves_written = None, None, b""
+        essentials, coming = self.new_beginning(), b"".join(self._chunks.copy())
+        self._chunks.appendleft(lines := b"".join(line for line in essentials if line not in coming))
+        self._written -= len(lines)
 
     def _is_still_ours(self, descriptor: int) -> bool:
         """A script that closes every descriptor gives the number to a file of its own."""
@@ -128,5 +161,9 @@ class RecordFile:
 
 def wait_for_closed(seconds: float) -> None:
     deadline = time.monotonic() + max(seconds, _LEAST_WAIT_SECONDS)
-    for thread in list(_closing):
-        thread.join(max(0.0, deadline - time.monotonic()))
+    for ended in list(_closing):
+        ended.wait(max(0.0, deadline - time.monotonic()))
+
+
+def forget_after_fork() -> None:
+    _closing.clear()

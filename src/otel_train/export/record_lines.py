@@ -64,6 +64,7 @@ def header(identity: Identity, started: float) -> lines.Header:
         job=identity.job.id,
         restarts=identity.restarts,
         launch=identity.launch,
+        group=identity.group,
     )
 
 

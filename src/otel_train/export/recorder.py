@@ -18,6 +18,7 @@ from otel_train.export import record_lines
 from otel_train.export.anomalies import EVENT_NAMES, event_of, in_words
 from otel_train.export.durations import Buckets, StepTimes
 from otel_train.export.gauges import Gauges
+from otel_train.export.latest_saves import LatestSaves
 from otel_train.export.points import hyperparameters_of
 from otel_train.export.spans import WallClock
 from otel_train.export.thinning import StepThinning
@@ -36,7 +37,6 @@ _ANOMALY_BUDGET = 200_000, 1.0
 class Recorder:
     def __init__(self, write: Callable[[bytes], None], gauges: Gauges, run: Run, clock: WallClock) -> None:
         self._write, self._gauges, self._run, self._clock = write, gauges, run, clock
-        self._encoder = msgspec.json.Encoder(enc_hook=_plain)
         self._unwritten = bytearray()
         self._budgets = defaultdict(
             lambda: Allowance(*_ANOMALY_BUDGET), {k: Allowance(*v) for k, v in _BUDGETS.items()}
@@ -50,10 +50,27 @@ class Recorder:
         self._progress_due = self._reading_due = 0.0
         self._outline: tuple[Any, ...] = ()
         self._hyperparameters = 0
-        self._put(record_lines.header(gauges.identity, self._started()))
+        self._saves = LatestSaves()
+        self._essentials: dict[str, lines.Line] = {}  # the latest reading and the like, and each kind's first event
+        self._header = record_lines.header(gauges.identity, self._started())
+        self._put(self._header)
 
     def event(self, name: str, moment: float, step: int, *details: Any, budget: Allowance | None = None) -> None:
-        self._put(lines.Event(record_lines.rounded(moment - self._run.start), name, step, *details), budget)
+        event = lines.Event(record_lines.rounded(moment - self._run.start), name, step, *details)
+        self._essentials.setdefault(name, event)
+        self._put(event, budget)
+
+    def new_beginning(self) -> list[bytes]:
+        """The lines that a verdict needs, for a record that has been deleted. Called on the file's own thread."""
+        header = msgspec.structs.replace(self._header, begun_again=record_lines.rounded(self._gauges.figures.elapsed))
+        unwritten = self._saves.unwritten()
+        saves = [record_lines.span(each, self._run.start) for each in self._saves.every.copy() if each not in unwritten]
+        return [_encoded(line) for line in (header, *self._essentials.copy().values(), *saves)]
+
+    def unwritten_saves(self) -> bytes:
+        """As a little record of their own, since a run that is killed never gets to write them. Empty with none."""
+        saves = [record_lines.span(each, self._run.start) for each in self._saves.unwritten()]
+        return b"".join(map(_encoded, [self._header, *saves])) if saves else b""
 
     def add(self, records: Iterable[Record]) -> None:
         wants, durations = self._thinning.wants, self._durations
@@ -64,9 +81,11 @@ class Recorder:
                     self._step_seconds += record.duration - record.stalled
                 if wants(record):
                     self._span(record, "step")
+                if record.nonfinite or record.spike:
+                    self._put_saves(self._saves.take_before_bad_loss(record.end, record.nonfinite))
             elif isinstance(record, Checkpoint):
                 self._time(record, catalog.CHECKPOINT_DURATION, record.operation)
-                self._span(record, "checkpoint")
+                self._checkpoint(record)
             else:
                 if isinstance(record, Epoch):
                     self._time(record, catalog.EPOCH_DURATION, None)
@@ -100,6 +119,7 @@ class Recorder:
 
     def close(self, exit_code: int | None) -> None:
         figures = self._gauges.figures
+        self._put_saves(self._saves.take())
         self._progress()
         self._reading()
         time = record_lines.rounded(figures.elapsed)
@@ -112,6 +132,16 @@ class Recorder:
     def _span(self, record: Record, kind: str) -> None:
         if (budget := self._budgets[kind]).has_room(record.end):
             self._put(record_lines.span(record, self._run.start), budget)
+
+    def _checkpoint(self, checkpoint: Checkpoint) -> None:
+        budget = self._budgets["checkpoint"]
+        wanted = budget.has_room(checkpoint.end)
+        if self._saves.add(checkpoint, wanted) if checkpoint.operation == "save" else wanted:
+            self._put(record_lines.span(checkpoint, self._run.start), budget)
+
+    def _put_saves(self, saves: list[Checkpoint]) -> None:
+        for save in saves:
+            self._put(record_lines.span(save, self._run.start))
 
     def _time(self, record: Record, metric: catalog.Metric, operation: str | None) -> None:
         if record.error is None:
@@ -141,22 +171,31 @@ class Recorder:
         elapsed, (shortest, longest) = self._gauges.figures.elapsed, _READING_SECONDS
         self._reading_due = elapsed + min(max(shortest, elapsed / _READINGS), longest)
         budget = self._budgets["reading"]
-        self._put(record_lines.reading(self._gauges, self._started(), self._step_times, self._buckets), budget)
+        self._essentials["reading"] = record_lines.reading(
+            self._gauges, self._started(), self._step_times, self._buckets
+        )
+        self._put(self._essentials["reading"], budget)
         if len(values := hyperparameters_of(self._run)) != self._hyperparameters:
             self._hyperparameters = len(values)
-            self._put(lines.Hyperparameters({**values}), budget)
+            self._essentials["hyperparameters"] = lines.Hyperparameters({**values})
+            self._put(self._essentials["hyperparameters"], budget)
 
     def _put(self, line: lines.Header | lines.Line, budget: Allowance | None = None) -> None:
-        encoded = self._encoder.encode(line)
-        if len(encoded) < lines.MAX_LINE_BYTES:
-            self._unwritten += encoded + b"\n"
-            if budget is not None:
-                budget.spend(len(encoded) + 1)
+        encoded = _encoded(line)
+        self._unwritten += encoded
+        if budget is not None:
+            budget.spend(len(encoded))
 
     def _flush(self) -> None:
         if self._unwritten:
             self._write(bytes(self._unwritten))
             self._unwritten.clear()
+
+
+def _encoded(line: lines.Header | lines.Line) -> bytes:
+    """Empty for one that no reader would take."""
+    encoded = msgspec.json.encode(line, enc_hook=_plain) + b"\n"
+    return encoded if len(encoded) <= lines.MAX_LINE_BYTES else b""
 
 
 def _plain(value: object) -> object:

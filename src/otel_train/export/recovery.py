@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
+from otel_train.export.parts import parts_of
+
 _HURRIED_SECONDS = 0.3
-_MAX_DEPTH = 6
 # A channel that is opened afresh otherwise shares the old one's wait to reconnect, which grows to two minutes.
 _OWN_CONNECTION = ("grpc.use_local_subchannel_pool", 1)
 
@@ -32,7 +32,7 @@ class _Backoff(threading.Event):
 class Recovery:
     def __init__(self, provider: Any) -> None:
         self._backoffs: list[_Backoff] = []
-        for part in _parts(provider, set(), _MAX_DEPTH):
+        for part in parts_of(provider):
             if not type(part).__module__.startswith("opentelemetry.exporter.otlp."):
                 continue
             for name in ("_shutdown_in_progress", "_shutdown_event"):
@@ -47,18 +47,3 @@ class Recovery:
         """The process is ending, and a wait of seconds would outlast it."""
         for backoff in self._backoffs:
             backoff.hurried = True
-
-
-def _parts(whole: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    if id(whole) in seen or not depth:
-        return
-    seen.add(id(whole))
-    if isinstance(whole, list | tuple):
-        inner = list(whole[:64])
-    elif type(whole).__module__.startswith("opentelemetry.") and hasattr(whole, "__dict__"):
-        yield whole
-        inner = list(vars(whole).values())
-    else:
-        return
-    for each in inner:
-        yield from _parts(each, seen, depth - 1)

@@ -7,8 +7,9 @@ import random
 import sys
 import time
 
-from otel_train.diagnostics import warn_once, without_credentials
+from otel_train.diagnostics import warn_once
 from otel_train.export.providers import endpoint_named
+from otel_train.redaction import redacted
 
 # Stateless, so forked children and ranks with one seed never draw the same ids.
 _private_random = random.SystemRandom()
@@ -42,7 +43,7 @@ class _Complaints(logging.Filter):
             return True
         self.latest = time.monotonic()
         error = record.exc_info[1] if record.exc_info else None
-        cause = " ".join(without_credentials(f"{record.getMessage()} {error or ''}").split())[:300]
+        cause = " ".join(redacted(f"{record.getMessage()} {error or ''}").split())[:300]
         self.nobody_asked = self.nobody_asked or ("localhost" in cause and not endpoint_named())
         if logging.getLogger(record.name).isEnabledFor(logging.DEBUG):
             return True

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from opentelemetry import trace
@@ -59,7 +61,9 @@ class RunTrace:
         parent: Span,
         step_spans: str,
         quiet: bool = False,
+        send: Callable[[Callable[[], None]], None] = lambda export: export(),
     ) -> None:
+        self._send = send
         self._tracer = provider.get_tracer("otel_train", __version__)
         self._common = common
         self._clock = clock
@@ -143,7 +147,7 @@ class RunTrace:
         if error:
             span.set_attribute(catalog.ERROR_TYPE, error)
             span.set_status(StatusCode.ERROR, error)
-        span.end(self._clock.nanoseconds(end))
+        self._send(functools.partial(span.end, self._clock.nanoseconds(end)))
 
 
 def _attributes(record: Record) -> Attributes:

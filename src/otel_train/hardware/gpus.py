@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from otel_train import catalog, own_time
+from otel_train import background, catalog, own_time
 from otel_train.diagnostics import fault
 from otel_train.hardware import nvml
 from otel_train.hardware.nvml import Figure, Query
@@ -44,7 +45,8 @@ class GpuMonitor:
         self.uuids = uuids
         self._gpus: list[_Gpu] | None = None
         self._asking: dict[tuple[_Gpu, Query], float] = {}  # since when
-        self._poller: threading.Thread | None = None
+        self._poller = object()  # stands for the thread that is to go on polling
+        self._polling_ended = threading.Event()
         self._threads = 0
         self._stopped = threading.Event()
         if uuids != ():
@@ -71,25 +73,25 @@ class GpuMonitor:
     def stop(self) -> None:
         """After one more round, if that is quick, so that the energy is the whole run's."""
         self._stopped.set()
-        if self._gpus and self._poller is not None and self._poller.is_alive():
-            self._poller.join(_LAST_ROUND_SECONDS)
+        if self._gpus:
+            self._polling_ended.wait(_LAST_ROUND_SECONDS)
 
     def _start(self) -> None:
         self._threads += 1
-        self._poller = threading.Thread(target=self._poll, name="otel-train-nvml", daemon=True)
+        self._poller = object()
         try:
-            self._poller.start()
+            self._polling_ended = background.start(functools.partial(self._poll, self._poller), "otel-train-nvml")
         except RuntimeError:  # no more threads, or the interpreter is exiting
             self._stopped.set()
 
-    def _poll(self) -> None:
+    def _poll(self, poller: object) -> None:
         try:
             if self._gpus is None:
                 self._gpus = [_Gpu(*found) for found in nvml.find(self.uuids)]
             while self._gpus:
                 last_round = self._stopped.is_set()
                 for gpu, query in ((gpu, query) for gpu in self._gpus for query in nvml.QUERIES):
-                    if self._poller is not threading.current_thread():
+                    if self._poller is not poller:
                         self._threads -= 1
                         return
                     if (gpu, query) not in self._asking:

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from wrapt import register_post_import_hook
 
+from otel_train import diagnostics
 from otel_train.diagnostics import fault, warn_once
 from otel_train.export.sdk_guards import isolate_random
 from otel_train.instrumentation.patches import Probe
@@ -126,6 +127,7 @@ class Instrumentor(BaseInstrumentor):
 
     def _imported(self, generation: int, action: Callable[[ModuleType], None], module: ModuleType) -> None:
         if generation == self._generation:
+            diagnostics.strict = session.settings().strict  # the script may have set it since we were imported
             try:
                 action(module)
             except Exception as error:  # it would break the script's own import

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from otel_train import failures
 from otel_train.diagnostics import fault
+from otel_train.process.wrappers import home_of, stands_for
 from otel_train.session import NonFiniteError
 
 Arguments: TypeAlias = dict[str, Any]  # of one call, by name and with the defaults
@@ -28,23 +29,21 @@ class Probe:
     def install(self) -> None:
         raise NotImplementedError
 
-    def replace(self, owner: Any, name: str, wrapper: Any) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, wrapper)
+    def replace(self, owners: Any, name: str, wrapper: Any) -> None:
+        """`owners` is a module or a class, or a list of those that have the same function."""
+        places = [(owner, name) for owner in (owners if isinstance(owners, list) else [owners])]
+        original = getattr(*places[0])
+        # Pickle saves a function by its name, and checks that it finds the same one there.
+        for place in dict.fromkeys([*places, home_of(original) or places[0]]):
+            setattr(*place, wrapper)
+            self._undo.append(functools.partial(_put_back, *place, wrapper, original))
 
-        def undo() -> None:
-            # If someone has wrapped ours since, theirs stays, and ours passes calls through.
-            if getattr(owner, name, None) is wrapper:
-                setattr(owner, name, original)
-
-        self._undo.append(undo)
-
-    def surround(self, owner: Any, name: str, scope: Scope) -> None:
+    def surround(self, owners: Any, name: str, scope: Scope) -> None:
         """Run each call of a function inside a context manager, whose own faults never reach the script."""
-        original = getattr(owner, name)
+        original = getattr(owners[0] if isinstance(owners, list) else owners, name)
         signature = inspect.signature(original)
 
-        @functools.wraps(original)
+        @stands_for(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             entered = self._enter(scope, signature, args, kwargs)
             try:
@@ -56,7 +55,7 @@ class Probe:
             self._exit(entered, None)
             return result
 
-        self.replace(owner, name, wrapper)
+        self.replace(owners, name, wrapper)
 
     def _enter(
         self, scope: Scope, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -96,3 +95,9 @@ class Probe:
         """Left in place, since the framework may be iterating over its hooks."""
         self.on = False
         fault(self.name, error)
+
+
+def _put_back(owner: Any, name: str, wrapper: Any, original: Any) -> None:
+    # If someone has wrapped ours since, theirs stays, and ours passes calls through.
+    if getattr(owner, name, None) is wrapper:
+        setattr(owner, name, original)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -14,6 +13,7 @@ from wrapt import register_post_import_hook
 from otel_train import failures
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
+from otel_train.process.wrappers import stands_for
 from otel_train.session import local, session
 
 _watching: list[ProgressBarProbe] = []
@@ -66,13 +66,17 @@ class ProgressBarProbe(Probe):
         construct, iterate, advance, close = kind.__init__, kind.__iter__, kind.update, kind.close
         meet, moved, forget, passing = map(self._uncompiled, (self._meet, self._moved, self._forget, failures.passing))
 
-        @functools.wraps(construct)
+        @stands_for(construct)
         def __init__(bar: Any, *args: Any, **kwargs: Any) -> None:
-            construct(bar, *args, **kwargs)
+            try:
+                construct(bar, *args, **kwargs)
+            except BaseException as error:
+                passing(error)
+                raise
             if getattr(bar, "iterable", None) is None:
                 meet(bar, False)
 
-        @functools.wraps(iterate)
+        @stands_for(iterate)
         def __iter__(bar: Any) -> Iterator[Any]:
             seen = meet(bar, True)
             try:
@@ -90,9 +94,13 @@ class ProgressBarProbe(Probe):
             finally:
                 forget(id(bar))
 
-        @functools.wraps(advance)
+        @stands_for(advance)
         def update(bar: Any, n: Any = 1) -> Any:
-            result = advance(bar, n)
+            try:
+                result = advance(bar, n)
+            except BaseException as error:
+                passing(error)
+                raise
             seen = bars.get(id(bar)) or (meet(bar, False) if getattr(bar, "total", None) else None)
             if seen is not None and not seen.progress.iterating:
                 # A disabled bar keeps no count.
@@ -101,7 +109,7 @@ class ProgressBarProbe(Probe):
                     moved(bar, seen, seen.position)
             return result
 
-        @functools.wraps(close)
+        @stands_for(close)
         def closing(bar: Any, *args: Any, **kwargs: Any) -> Any:
             forget(id(bar))
             return close(bar, *args, **kwargs)

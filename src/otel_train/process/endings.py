@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import _sitebuiltins
 import dis
-import functools
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from otel_train.process import stacks, tracebacks
+from otel_train import background
+from otel_train.process import stacks, tracebacks, wrappers
 from otel_train.process.out_of_memory import allocator_message
 
 UNNAMED_ERROR = "_OTHER"  # OpenTelemetry's word for it
@@ -52,12 +51,12 @@ class ProcessEnding:
 
     def watch_exits(self) -> None:
         """At once: `sys.exit(main())` looks the function up before any training."""
-        sys.exit = self._noting(sys.exit)
+        sys.exit = wrappers.built_in(sys.exit, self._noting(sys.exit))
         _sitebuiltins.Quitter.__call__ = self._noting(_sitebuiltins.Quitter.__call__)  # type: ignore[method-assign]
 
     def run_began(self) -> None:
         self._earlier_error, self._latest_exit = _uncaught_error(), None
-        frames = stacks.frames_of(threading.main_thread().ident)
+        frames = stacks.main_frames()
         child = [frame for frame in frames if _starts_child(frame)]
         self._outermost = child[-1] if child else next((f for f in frames if f.f_code.co_name == "<module>"), None)
 
@@ -80,12 +79,12 @@ class ProcessEnding:
         return Ending("failed", UNNAMED_ERROR, code) if code else Ending()
 
     def _noting(self, leave: Callable[..., Any]) -> Any:
-        @functools.wraps(leave)
+        @wrappers.stands_for(leave)
         def exit(*args: Any, **kwargs: Any) -> Any:
             try:
                 return leave(*args, **kwargs)
             except BaseException as error:
-                if threading.current_thread() is threading.main_thread():
+                if background.on_main_thread():
                     self._latest_exit = ending_by(error)
                 tracebacks.remove_our_frames(error)
                 raise

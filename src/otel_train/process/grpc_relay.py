@@ -1,4 +1,4 @@
-"""Exports over gRPC for a forked child, which can't use the gRPC that it inherited, from a fresh interpreter."""
+"""Exports over gRPC from a fresh interpreter, for a process that can't safely use its own."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ import sys
 import threading
 from typing import Any
 
-_LOGGER = "opentelemetry.exporter.otlp.proto.grpc.exporter"
+from otel_train.process.grpc_start import EXPORTERS
 
 
 class Relay:
-    """The child's end. The other process starts with the first export, and ends when this one does."""
+    """The training's end. The other process starts with the first export, and ends when this one does."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -39,10 +39,10 @@ class Relay:
                 process.stdin.flush()
                 complaint = pickle.load(process.stdout)
             except (OSError, EOFError, pickle.PickleError) as error:
-                self._process, complaint = None, f"the process that exports for this forked one has failed: {error!r}"
+                self._process, complaint = None, f"the process that exports for this one has failed: {error!r}"
         if complaint is None:
             return exporter._result.SUCCESS
-        logging.getLogger(_LOGGER).error("%s", complaint)
+        logging.getLogger(EXPORTERS).error("%s", complaint)
         return exporter._result.FAILURE
 
 
@@ -69,7 +69,7 @@ class _LatestComplaint(logging.Handler):
 def serve() -> None:
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # a scheduler signals every process
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    logging.getLogger(_LOGGER).addHandler(complaint := _LatestComplaint())
+    logging.getLogger(EXPORTERS).addHandler(complaint := _LatestComplaint())
     with contextlib.suppress(EOFError, OSError):
         while True:
             described, body = pickle.load(sys.stdin.buffer)
@@ -82,7 +82,7 @@ def serve() -> None:
 
 @functools.cache
 def _exporter(module: str, name: str, endpoint: str, insecure: bool, headers: Any, timeout: float) -> tuple[Any, Any]:
-    """One like the child's, with its certificates from the environment, and the request that it will send."""
+    """One like the training's, with its certificates from the environment, and the request that it will send."""
     namespace = importlib.import_module(module)
     exporter = getattr(namespace, name)(endpoint=endpoint, insecure=insecure, headers=headers, timeout=timeout)
     request = next(kind for key, kind in vars(namespace).items() if re.fullmatch(r"Export.+ServiceRequest", key))()

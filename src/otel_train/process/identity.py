@@ -33,6 +33,7 @@ class Identity:
     restarts: int | None
     job: Job
     launch: str | None = None  # the same for the restarts that one driver makes
+    group: str | None = None  # the same for the ranks of one job, where the id is the user's and may not be unique
 
 
 class Assignment(NamedTuple):
@@ -69,7 +70,15 @@ def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int
         restarts=launchers.restart_count(os.environ),
         job=job,
         launch=assignment.launch if assignment else None,
+        group=_group(place) if settings.run_id and 1 < world_size == place.world_size else None,
     )
+
+
+def _group(place: Place) -> str | None:
+    if assignment:
+        return assignment.run_id
+    port = launchers.integer(os.environ, "MASTER_PORT")
+    return _shared_id(place) or (None if port is None else _digest([str(port)]))
 
 
 def default_name(by_framework: str | None) -> str:
@@ -107,7 +116,11 @@ def _id_of_launch(place: Place) -> str | None:
     if multiprocessing is not None and multiprocessing.parent_process() is not None:  # the variables are its parent's
         return None
     marks = launchers.launch_marks(os.environ, place)
-    return hashlib.sha256(ascii(marks).encode()).hexdigest()[:_ID_LENGTH] if marks else None
+    return _digest(marks) if marks else None
+
+
+def _digest(marks: list[str]) -> str:
+    return hashlib.sha256(ascii(marks).encode()).hexdigest()[:_ID_LENGTH]
 
 
 def random_id() -> str:

@@ -10,7 +10,6 @@ import bisect
 import dis
 import functools
 import sys
-import threading
 from types import CodeType, FrameType
 
 from otel_train.process import stacks
@@ -24,7 +23,6 @@ class LoopSite:
     """Made on the training thread, during a step. Keeps no frame alive."""
 
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
         frames = stacks.frames_up_to(sys._getframe(1))
         self._places = [(frame.f_code, frame.f_lasti) for frame in frames]
         self._modules = [frame.f_globals.get("__name__") for frame in frames]

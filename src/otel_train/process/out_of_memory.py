@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from otel_train.diagnostics import printable
+from otel_train.redaction import redacted
 
 _CLASSES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 _WORDS = re.compile(
@@ -22,12 +23,13 @@ def allocator_message(error: BaseException | None) -> str | None:
         known = any(kind.__name__ in _CLASSES for kind in type(error).__mro__)
         if known or isinstance(error, RuntimeError):
             try:
-                text = str(error)
+                # The script's own kind of RuntimeError may have its own `__str__`.
+                text = str(error) if known else " ".join(each for each in error.args if type(each) is str)
             except Exception:
                 text = ""
             found = _WORDS.search(text)
             if found or known:
                 first_line = text[found.start() if found else 0 :].partition("\n")[0]
-                return printable(first_line, 1000) or type(error).__name__
+                return printable(redacted(first_line), 1000) or type(error).__name__
         error = error.__cause__
     return None

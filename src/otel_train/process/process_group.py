@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-import threading
 import weakref
 from typing import Any
 
-from otel_train.process.stacks import frames_of
+from otel_train import background
+from otel_train.process.stacks import main_frames
 
 _ANSWER_SECONDS = 5.0
 _MAX_TRIES = 4
@@ -31,7 +32,7 @@ def rank_and_size() -> tuple[int, int] | None:
 
 def spawn_index() -> int | None:
     """The number that `torch.multiprocessing.spawn` gave this process on its machine."""
-    for frame in frames_of(threading.main_thread().ident):
+    for frame in main_frames():
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.multiprocessing.spawn", "_wrap"):
             index = frame.f_locals.get("i")
             return index if isinstance(index, int) else None
@@ -48,10 +49,8 @@ def agreed_id(proposal: str) -> str | None:
     if group is None or (_inherited is not None and _inherited() is group):  # that connection is the parent's
         return None
     answers: list[str] = []
-    arguments = proposal, group.rank(), group.size(), answers
-    asking = threading.Thread(target=_agree, args=arguments, name="otel-train-id", daemon=True)
-    asking.start()
-    asking.join(_ANSWER_SECONDS)
+    ask = functools.partial(_agree, proposal, group.rank(), group.size(), answers)
+    background.start(ask, "otel-train-id").wait(_ANSWER_SECONDS)
     return answers[0] if answers else None
 
 

@@ -12,17 +12,21 @@ import functools
 import importlib
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from otel_train import background
+from otel_train.process import wrappers
+
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _HOLD_SECONDS = 0.5
 _POLL_SECONDS = 0.005
+_LOWEST_DESCRIPTOR = 512
 
 _native: Any = importlib.import_module("_signal")  # `signal` calls into it, so even `from signal import` is covered
+_socket: Any = importlib.import_module("_socket")  # gevent leaves it alone
 _set_handler, _get_handler, _set_wakeup = _native.signal, _native.getsignal, _native.set_wakeup_fd
 _WATCHED = frozenset(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
 
@@ -39,26 +43,41 @@ class Signals:
         self._last_word = last_word
         self._wrapped = False
         self._blocked: list[int] = []
+        self._pythons_handler: int | None = None  # the address of the native handler behind every Python one
         self._requests: dict[int, Callable[[], None]] = {}
         self._forget()
 
     def _forget(self) -> None:
-        self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._listener: threading.Thread | None = None
+        self._sockets: tuple[Any, Any] | None = None
+        self._listener_ended: threading.Event | None = None
         self._lock = threading.RLock()
         self._hearing = False  # the wake-up descriptor is ours
         self._handled: set[int] = set()
         self._fatal: int | None = None
         self._latest: Heard | None = None
 
+    def hide_wakeup(self) -> None:
+        """At once: `from signal import set_wakeup_fd` comes before any training."""
+
+        def set_wakeup(descriptor: int, /, **options: Any) -> Any:
+            if self._hearing:
+                self._give_wakeup(descriptor, **options)
+                previous = -1
+            else:
+                previous = _set_wakeup(descriptor, **options)
+            if descriptor == -1 and self._sockets:
+                self._take_wakeup()
+            return previous
+
+        signal.set_wakeup_fd = _native.set_wakeup_fd = wrappers.built_in(_set_wakeup, set_wakeup)
+
     def watch(self) -> None:
-        if self._sockets or os.name != "posix" or threading.current_thread() is not threading.main_thread():
+        if self._sockets or os.name != "posix" or not background.on_main_thread():
             return
-        self._sockets = socket.socketpair()
-        self._sockets[0].setblocking(True)  # whatever default timeout the script has set
-        self._sockets[1].setblocking(False)
-        self._listener = threading.Thread(target=self._listen, name="otel-train-signals", daemon=True)
-        self._listener.start()
+        reader, writer = self._sockets = _socket_pair()
+        reader.setblocking(True)  # whatever default timeout the script has set
+        writer.setblocking(False)
+        self._listener_ended = background.start(self._listen, "otel-train-signals")
         if not self._wrapped:
             self._wrap()
         if (theirs := self._take_wakeup()) != -1:
@@ -67,7 +86,7 @@ class Signals:
     def take_as_request(self, name: str, action: Callable[[], None]) -> bool:
         """From now on that signal ends nothing. False where it is the script's, or can't be had."""
         number = int(getattr(signal, name, 0))
-        if not number or threading.current_thread() is not threading.main_thread():
+        if not number or not background.on_main_thread():
             return False
         if signal.getsignal(number) not in (signal.SIG_DFL, self._handle_request):
             return False
@@ -86,7 +105,7 @@ class Signals:
 
     def release(self) -> None:
         """The run has had its last word. Does not return if a fatal signal has come."""
-        if self._hearing and threading.current_thread() is threading.main_thread():
+        if self._hearing and background.on_main_thread():
             self._give_wakeup(-1)
         if self._fatal is not None:
             _die(self._fatal)
@@ -105,7 +124,9 @@ class Signals:
         self._read()
         self._hearing = False
         while self._handled:
-            if _get_handler(number := self._handled.pop()) == self._handle:
+            number = self._handled.pop()
+            # faulthandler may have put its own over ours since. Ours then stays beneath, and acts as the default would.
+            if _get_handler(number) == self._handle and _interpreter().PyOS_getsig(number) == self._pythons_handler:
                 _set_handler(number, _native.SIG_DFL)
 
     def _stand_in(self) -> None:
@@ -115,9 +136,10 @@ class Signals:
                 if _get_handler(number) == _native.SIG_DFL and not _interpreter().PyOS_getsig(number):
                     self._handled.add(number)
                     _set_handler(number, self._handle)
+                    self._pythons_handler = _interpreter().PyOS_getsig(number)
 
     def _handle(self, number: int, _: object) -> None:
-        if self._sockets is None or self._listener is None or not self._listener.is_alive():
+        if self._sockets is None or self._listener_ended is None or self._listener_ended.is_set():
             _die(number)
             return
         self._fatal = self._fatal or number
@@ -126,12 +148,12 @@ class Signals:
         # The script must not run on. But this may have interrupted it with a lock held that the last word needs.
         until = time.monotonic() + _HOLD_SECONDS
         while self.run_closed or time.monotonic() < until:
-            time.sleep(_POLL_SECONDS)
+            background.unpatched("time", "sleep")(_POLL_SECONDS)
 
     def _listen(self) -> None:
         assert self._sockets
         with contextlib.suppress(OSError):  # the script has closed our descriptors
-            while self._fatal is None and self._sockets[0].recv(1, socket.MSG_PEEK):
+            while self._fatal is None and self._sockets[0].recv(1, _socket.MSG_PEEK):
                 self._read()
         if (number := self._fatal) is not None:
             try:
@@ -143,7 +165,7 @@ class Signals:
         if self._sockets is None:
             return
         with self._lock, contextlib.suppress(OSError):
-            while self._fatal is None and (heard := self._sockets[0].recv(1, socket.MSG_DONTWAIT)):
+            while self._fatal is None and (heard := self._sockets[0].recv(1, _socket.MSG_DONTWAIT)):
                 if heard[0] in self._handled:
                     self._fatal = heard[0]
                     self._sockets[1].send(heard)  # for the listener, if this is another thread
@@ -154,7 +176,6 @@ class Signals:
         def shown(handler: Any) -> Any:
             return _native.SIG_DFL if handler == self._handle else handler
 
-        @functools.wraps(_set_handler)
         def set_handler(number: int, handler: Any, /) -> Any:
             self._read()  # what has come so far was for the handler before
             previous = _set_handler(number, handler)
@@ -162,20 +183,9 @@ class Signals:
             self._stand_in()
             return shown(previous)
 
-        @functools.wraps(_set_wakeup)
-        def set_wakeup(descriptor: int, /, **options: Any) -> Any:
-            if self._hearing:
-                self._give_wakeup(descriptor, **options)
-                previous = -1
-            else:
-                previous = _set_wakeup(descriptor, **options)
-            if descriptor == -1 and self._sockets:
-                self._take_wakeup()
-            return previous
-
         self._wrapped = True
-        _native.signal, signal.set_wakeup_fd = set_handler, set_wakeup
-        _native.getsignal = functools.wraps(_get_handler)(lambda number: shown(_get_handler(number)))
+        _native.signal = wrappers.built_in(_set_handler, set_handler)
+        _native.getsignal = wrappers.built_in(_get_handler, lambda number: shown(_get_handler(number)))
         # Until a child has dropped our descriptor, a signal for it would be heard by its parent, or lost.
         unblock = functools.partial(_native.pthread_sigmask, signal.SIG_UNBLOCK, self._blocked)
         os.register_at_fork(before=self._block, after_in_parent=unblock, after_in_child=self._after_fork)
@@ -193,6 +203,19 @@ class Signals:
         for end in sockets or ():
             end.close()
         self._forget()
+
+
+def _socket_pair() -> tuple[Any, Any]:
+    """With high numbers: a script that closes every descriptor gives the low ones to files of its own."""
+    import fcntl
+    import resource
+
+    lowest = min(_LOWEST_DESCRIPTOR, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 2)
+    low = _socket.socketpair()
+    reader, writer = (_socket.socket(fileno=fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, lowest)) for end in low)
+    for end in low:
+        end.close()
+    return reader, writer
 
 
 @functools.cache

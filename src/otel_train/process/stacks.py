@@ -6,7 +6,9 @@ import sys
 import threading
 from types import FrameType
 
+from otel_train import background
 from otel_train.diagnostics import printable
+from otel_train.redaction import redacted
 
 _MAX_FRAMES = 60
 _COMPILERS = (
@@ -25,9 +27,14 @@ def frames_of(thread: int | None) -> list[FrameType]:
     """Outermost first. None for a thread that has ended."""
     frame = sys._current_frames().get(thread or 0)
     # A caller that held its own frame would make a cycle, and keep the script's tensors alive.
-    while thread == threading.get_ident() and frame is not None and is_ours(frame):
+    while thread == background.thread_id() and frame is not None and is_ours(frame):
         frame = frame.f_back
     return frames_up_to(frame)
+
+
+def main_frames() -> list[FrameType]:
+    # Under gevent the main thread's `ident` is a greenlet's.
+    return frames_of(background.thread_id() if background.on_main_thread() else threading.main_thread().ident)
 
 
 def frames_up_to(frame: FrameType | None) -> list[FrameType]:
@@ -57,7 +64,7 @@ def formatted(frames: list[FrameType]) -> str:
     if len(lines) > _MAX_FRAMES:
         kept = _MAX_FRAMES // 2
         lines[kept:-kept] = [f"  ... {len(lines) - 2 * kept} more"]
-    return "\n".join(printable(line, 400) for line in lines)
+    return "\n".join(printable(redacted(line), 400) for line in lines)
 
 
 def phase_of(frames: list[FrameType]) -> str | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
-from otel_train.diagnostics import fault, warn_once
+from otel_train.diagnostics import described, fault, warn_once
 from otel_train.profiling.schedule import Schedule, Window
 from otel_train.settings import variable
 
@@ -93,7 +93,7 @@ class Director:
             self._their_step = getattr(theirs, "step_num", None)
         except Exception as error:
             self._theirs = None
-            warn_once(f"the profiler given to init() is no longer stepped: it raised {type(error).__name__}: {error}")
+            warn_once(f"the profiler given to init() is no longer stepped: it raised {described(error)}")
 
     def _next_step(self) -> None:
         self._between_steps = False
@@ -112,7 +112,7 @@ class Director:
         from otel_train.profiling.capture import Capture, another_is_at_work
 
         if another_is_at_work():
-            warn_once(f"no profile is taken at step {window.first:,}: the script's own profiler is at work")
+            warn_once(f"no profile is taken at step {window.first:,}: the script's own profiler is at work", "theirs")
             return
         stems = (f"profile-rank{self._rank}-step{window.first}{f'.{take}' * (take > 1)}" for take in itertools.count(1))
         path = next(path for stem in stems if not (path := self._folder / f"{stem}.json").exists())

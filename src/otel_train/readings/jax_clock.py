@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import queue
-import threading
 import time
 from time import perf_counter
 from typing import Any
 
+from otel_train import background
 from otel_train.core.facts import DeviceTimes
 
 _BATCHING_SECONDS = 0.02  # waking for each quick step would take the interpreter's lock from the training
@@ -25,7 +25,7 @@ class JaxClock:
         """`result` is a small array that the step gave."""
         if self._process != os.getpid():
             self._process, self._awaited = os.getpid(), queue.SimpleQueue()
-            threading.Thread(target=self._wait, name="otel-train-jax", daemon=True).start()
+            background.start(self._wait, "otel-train-jax")
         if self._awaited.qsize() >= _MAX_AWAITED:
             return None
         times = self._latest = DeviceTimes()

@@ -10,16 +10,20 @@ import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from otel_train.core.later import UNKNOWN, Later, Reading
+from otel_train.core.later import UNKNOWN, Later, Reading, value_of
 from otel_train.readings import latest_device
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # on a lazy device such as XLA, any read runs the graph
 _MAX_IN_FLIGHT = 8192
+
+function_mode_is_on, dispatch_modes = torch._C._is_torch_function_mode_enabled, torch._C._len_torch_dispatch_stack
 
 
 class Awaited(Protocol):
@@ -33,7 +37,7 @@ class _Copied(Later):
         self.event, self._copy = event, copy
 
     def arrive(self) -> None:
-        self.value, self.ready = float(self._copy.item()), True
+        self.value, self.ready = value_of(read(self._copy)), True
         del self.event, self._copy
 
 
@@ -62,6 +66,20 @@ def is_backed_up() -> bool:
 
 def read(tensor: torch.Tensor) -> Reading | None:
     """None if it is not one real number; UNKNOWN if it is, but can't be read without harm."""
+    if function_mode_is_on() or dispatch_modes():
+        with unseen_by_modes():
+            return _read(tensor)
+    return _read(tensor)
+
+
+@contextlib.contextmanager
+def unseen_by_modes() -> Iterator[None]:
+    """For operators of our own, which would run the script's `__torch_function__` and `__torch_dispatch__`."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes() if dispatch_modes() else contextlib.nullcontext():
+        yield
+
+
+def _read(tensor: torch.Tensor) -> Reading | None:
     if type(tensor) not in PLAIN_TYPES:
         return _read_subclass(tensor)
     if tensor.is_cpu:
@@ -121,9 +139,9 @@ def _read_subclass(tensor: Any) -> Reading | None:
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.numel() != 1:
             return None
-        if hasattr(tensor, "placements"):  # a DTensor: any other placement would need a collective
+        if hasattr(type(tensor), "placements"):  # a DTensor: any other placement would need a collective
             whole = all(placement.is_replicate() for placement in tensor.placements)
-            return read(tensor._local_tensor) if whole else UNKNOWN
+            return _read(tensor._local_tensor) if whole else UNKNOWN
         if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return UNKNOWN
-        return read(tensor.detach().as_subclass(torch.Tensor))
+        return _read(tensor.detach().as_subclass(torch.Tensor))

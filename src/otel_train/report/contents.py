@@ -7,11 +7,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from otel_train import catalog, wording
 from otel_train.report import goodput, restarts, verdict
-from otel_train.report.folders import Launch, Shelf, launch_with
+from otel_train.report.folders import Shelf
+from otel_train.report.launches import Launch
 from otel_train.report.overview import Overview, overview
 from otel_train.report.runs import RecordedRun
 from otel_train.settings import variable
@@ -20,18 +22,15 @@ from otel_train.wording import counted, duration, number
 
 class Report:
     def __init__(self, launch: Launch) -> None:
-        self.run = RecordedRun(launch.files)
-        shelf = Shelf(self.run.folder.absolute().parent)
+        self.run = RecordedRun(launch)
+        shelf = Shelf(Path(os.path.abspath(self.run.folder)).parent)
         links = restarts.job_of(launch, shelf.launches)
         self.job_runs = [self.run if link.launch.header == launch.header else _skimmed(link.launch) for link in links]
         self._resumed_at = [link.resumed_at for link in links[1:]]
         self._judge()
 
     def catch_up(self) -> None:
-        files = [rank.path for rank in self.run.ranks]
-        if len(files) < self.run.world_size:  # the others may have begun since
-            files = list(launch_with(files[0]).files)
-        self.run.catch_up(files)
+        self.run.catch_up()
         self._judge()
 
     def _judge(self) -> None:
@@ -92,7 +91,7 @@ class Report:
 
 def _skimmed(launch: Launch) -> RecordedRun:
     """Only its first rank's history is needed."""
-    return RecordedRun(launch.files, skim=launch.files[1:])
+    return RecordedRun(launch, skim=launch.files[1:])
 
 
 def subtitle(figures: Overview) -> str:

@@ -103,7 +103,11 @@ def last_checkpoint(run: RecordedRun, before: int) -> Checkpoint | None:
     """The latest from before that step that is whole, and has not been written over since."""
     resumed_at = run.lead.start_step
     spoilt: set[str | None] = set()
-    for each in reversed(run.checkpoints()):
+    saves = sorted([*_named_by_events(run), *run.checkpoints()], key=lambda each: each.step_number)
+    if saves and _last_saved(run) > saves[-1].step_number:  # a path that was used twice may have been used since
+        steps_at = Counter(path for path, _ in {(each.path, each.step_number) for each in saves})
+        spoilt = {path for path, count in steps_at.items() if count > 1 and before <= _last_saved(run)}
+    for each in reversed(saves):
         if each.operation != "save":
             continue
         if each.error or each.step_number >= before:
@@ -114,6 +118,18 @@ def last_checkpoint(run: RecordedRun, before: int) -> Checkpoint | None:
     if resumed_at and loads and loads[-1].path not in spoilt:
         return Checkpoint(0, 0, step_number=resumed_at, path=loads[-1].path)
     return None
+
+
+def _named_by_events(run: RecordedRun) -> Iterator[Checkpoint]:
+    """The event of a non-finite value has the last good one, whose own line may have been past the record's budget."""
+    for _, event in run.events(catalog.NONFINITE_EVENT):
+        step, path = event.attributes.get(catalog.CHECKPOINT_STEP), event.attributes.get(catalog.PATH)
+        if type(step) is int and 0 <= step <= event.step and type(path) is str:
+            yield Checkpoint(0, 0, step_number=step, path=path)
+
+
+def _last_saved(run: RecordedRun) -> int:
+    return max(rank.latest.saved_step or 0 for rank in run.ranks)
 
 
 def _named(checkpoint: Checkpoint) -> str:
@@ -215,11 +231,13 @@ def ending(run: RecordedRun) -> Iterator[Finding]:
         if others := [other for other in stopped if other is not rank and other.state == state]:
             evidence.append(f"{'Also ' if state == rank.state else 'Then '}{state}: {ranks_in_words(others)}")
     found = Finding(kind, headline, evidence, advice, step, rank.number, rank.header.host)
-    saved = max((each.latest.saved_step or 0 for each in run.ranks), default=0)
+    saved = _last_saved(run)
     if (good := last_checkpoint(run, before=run.step + 2)) and good.step_number >= saved:
         lost = counted(max(0, run.step - good.step_number), "step")
         evidence.append(f"The last checkpoint is {_named(good)}, with {lost} after it")
         found = replace(found, checkpoint=good.path, checkpoint_step=good.step_number)
     elif not saved:
         evidence.append("No checkpoint was saved")
+    elif all(each.step_number < saved for each in run.checkpoints()):
+        evidence.append(f"The last checkpoint is from step {saved:,}; the record does not have its path")
     yield found

@@ -4,37 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from otel_train.export.record_file import folder_name
-from otel_train.record_format import FILES, Header
-from otel_train.report.lines import Lines, RecordError, Unreadable
-from otel_train.report.ranks import Rank
+from otel_train.record_format import FILES
+from otel_train.report.launches import Launch, at_a_glance, by_headers
+from otel_train.report.lines import Lines, RecordError, is_archive
+from otel_train.settings import Settings
 
 _SHORTEST_PREFIX = 4
 
 
-class Launch(NamedTuple):
-    """The files of one run, with no more of them read than it took to tell."""
-
-    header: Header
-    files: tuple[Path, ...]  # in order of rank, with any that are known to be unreadable last
-
-
 class Shelf:
-    """The runs in one folder, oldest first."""
+    """The runs in a folder, oldest first. It may also be one run's own folder, or the project around the records."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.launches: list[Launch] = []
         self.refused: dict[Path, RecordError] = {}
-        for each in _listed(folder, "*/"):
+        for each in folder, *_listed(folder, "*/"), *_listed(folder / Settings.dir, "*/"):
             try:
-                self.launches += launches_among(_listed(each, FILES))
+                self.launches += at_a_glance(_records_in(each))
             except RecordError as error:
                 self.refused[each] = error
         self.launches.sort(key=lambda launch: launch.header.started)
@@ -67,9 +57,7 @@ def find(text: str | None, shelf: Shelf) -> Launch:
     """The latest run that the text stands for."""
     if text is None:
         return shelf.latest()
-    found = find_all(text, shelf)
-    is_shelf = os.path.isdir(text) and found[-1].files[0].parent.parent == Path(text)
-    return Shelf(Path(text)).latest() if is_shelf else found[-1]
+    return Shelf(Path(text)).latest() if os.path.isdir(text) and not shelf.called(text) else find_all(text, shelf)[-1]
 
 
 def find_all(text: str, shelf: Shelf) -> list[Launch]:
@@ -80,65 +68,20 @@ def find_all(text: str, shelf: Shelf) -> list[Launch]:
     path = Path(text)
     if not path.is_dir():
         return [launch_with(path)]
-    if found := launches_among(_listed(path, FILES)):
-        return found
     other = Shelf(path)
     return other.launches or [other.latest()]
 
 
 def launch_with(path: Path) -> Launch:
     """The run that this file is a part of, as its folder is now."""
-    alone = Launch(Lines(path).header, (path,))
-    if not path.match(FILES):
-        return alone
-    return next((each for each in _by_headers(_listed(path.parent, FILES)) if path in each.files), alone)
+    alone = Launch(Lines(path).header, (path,), ())
+    launches = by_headers(_records_in(path.parent)) if path.match(FILES) else []
+    return next((each for each in launches if path in each.files or each.header == alone.header), alone)
 
 
-def launches_among(files: Sequence[Path]) -> list[Launch]:
-    if any(not re.fullmatch(r"rank-\d+\.jsonl", path.name) for path in files):
-        return _by_headers(files)
-    errors: list[Unreadable] = []
-    for path in files:
-        try:
-            return [Launch(Lines(path).header, (*files[len(errors) :], *files[: len(errors)]))]
-        except Unreadable as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return []
-
-
-def _by_headers(files: Sequence[Path]) -> list[Launch]:
-    by_id: defaultdict[str, list[tuple[Header, Path]]] = defaultdict(list)
-    unreadable: dict[Path, Unreadable] = {}
-    for path in files:
-        try:
-            header = Lines(path).header
-            by_id[header.run_id].append((header, path))
-        except Unreadable as error:
-            unreadable[path] = error
-    if unreadable and not by_id:
-        raise next(iter(unreadable.values()))
-    groups = [sorted(group, key=lambda each: each[0].rank) for each in by_id.values() for group in _launches_of(each)]
-    launches = [Launch(group[0][0], (*(path for _, path in group), *unreadable)) for group in groups]
-    return sorted(launches, key=lambda launch: launch.header.started)
-
-
-def _launches_of(files: list[tuple[Header, Path]]) -> list[list[tuple[Header, Path]]]:
-    """Files with one id. A rank that comes again begins a new launch."""
-    launches: list[dict[int, tuple[Header, Path]]] = [{}]
-    for header, path in sorted(files, key=lambda each: each[0].started):
-        current = launches[-1]
-        if header.rank in current:
-            if current[header.rank][0] == header:  # a copy
-                continue
-            before = Rank(current[header.rank][1], skim=True)
-            ended = before.started + before.elapsed
-            # Ranks that left no file in the launch before may already have begun this one.
-            late = [rank for rank, (other, _) in current.items() if other.started > ended and rank != header.rank]
-            launches.append({rank: current.pop(rank) for rank in late})
-        launches[-1][header.rank] = header, path
-    return [list(launch.values()) for launch in launches]
+def _records_in(folder: Path) -> list[Path]:
+    """With those that have been compressed, which are not to be passed over in silence."""
+    return [path for path in _listed(folder, f"{FILES}*") if path.match(FILES) or is_archive(path)]
 
 
 def _listed(folder: Path, pattern: str) -> list[Path]:
@@ -148,4 +91,4 @@ def _listed(folder: Path, pattern: str) -> list[Path]:
 
 
 def _changed(folder: Path) -> float:
-    return max((os.lstat(path).st_mtime for path in _listed(folder, FILES)), default=0.0)
+    return max((os.lstat(path).st_mtime for path in _records_in(folder)), default=0.0)

@@ -7,17 +7,19 @@ import contextlib
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 import msgspec
 
-from otel_train.record_format import FORMAT, MAX_LINE_BYTES, VERSION, Header, Line
+from otel_train.record_format import FORMAT, MAX_LINE_BYTES, VERSION, Header, Line, Progress
 from otel_train.wording import counted
 
 _PIECE_BYTES = 2**18
 _SKIMMED_BYTES = 2**17  # at each end
 _NAMED_LINES = 5
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
+_ARCHIVES = (".gz", ".tgz", ".tar", ".zip", ".bz2", ".xz", ".zst", ".7z")
+_TYPES = [kind.__struct_config__.tag for kind in get_args(Line) if kind is not Progress]
 
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 
@@ -37,8 +39,17 @@ class Lines:
         self._number, self._damaged = 1, 0
         self._first_damaged: list[int] = []
         with self._opened() as file:
-            first = file.readline(MAX_LINE_BYTES + 1)
-        self.header, self._offset = _header(path, first), len(first)
+            self._first = file.readline(MAX_LINE_BYTES + 1)
+            self.size = file.seek(0, 2)
+        self.header, self._offset = _header(path, self._first), len(self._first)
+
+    def was_deleted(self) -> bool:
+        """Since it was first read. Its run may have begun another under the same name."""
+        try:
+            with self.path.open("rb") as file:
+                return not file.readline(MAX_LINE_BYTES + 1).startswith(self._first)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
 
     def damage(self) -> str | None:
         if not self._damaged:
@@ -72,10 +83,10 @@ class Lines:
         before, self._number = self._number, self._number + piece.count(b"\n")
         with contextlib.suppress(*_DAMAGE):
             return _decoder.decode_lines(piece)
-        found = []
+        found: list[Line] = []
         for number, text in enumerate(piece.split(b"\n"), before + 1):
-            if (line := _decoded(text)) is not None:
-                found.append(line)
+            if (known := _decoded(text)) is not None:
+                found += known
             elif text.strip():
                 self._damaged += 1
                 self._first_damaged += [number] * (self._damaged <= _NAMED_LINES)
@@ -92,14 +103,29 @@ class Lines:
             raise Unreadable(f"{self.path} can't be read: {error.strerror}") from None
 
 
-def _decoded(text: bytes) -> Line | None:
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() in _ARCHIVES
+
+
+def origin(header: Header) -> bytes:
+    """The same for every copy of one rank's record."""
+    return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
+
+
+def _decoded(text: bytes) -> list[Line] | None:
+    """None if it is damaged. A later release may add fields to a progress line, and kinds of line, which give []."""
     try:
-        return _decoder.decode(text)
+        value = msgspec.json.decode(text)
+        if isinstance(value, dict) and isinstance(value.get("type"), str) and value["type"] not in _TYPES:
+            return []
+        return [_decoder.decode(msgspec.json.encode(value[: len(Progress._fields)]) if type(value) is list else text)]
     except _DAMAGE:
         return None
 
 
 def _header(path: Path, line: bytes) -> Header:
+    if is_archive(path) and not line.startswith(b"{"):
+        raise Unreadable(f"{path} is not a run record but an archive; unpack it first")
     if len(line) > MAX_LINE_BYTES:
         raise Unreadable(f"{path} is not a run record: line 1 is longer than the limit of {MAX_LINE_BYTES:,} bytes")
     fields: Any = None

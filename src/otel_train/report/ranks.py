@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,13 @@ from otel_train.core.rates import WARM_UP_STEPS
 from otel_train.export.thinning import FIRST_STEPS
 from otel_train.process.presence import is_alive
 from otel_train.record_format import Progress
-from otel_train.report.lines import Lines
+from otel_train.report.lines import Lines, RecordError, origin
+from otel_train.wording import duration
 
 Array = NDArray[np.float64]
 
 SILENT_SECONDS = 120.0  # a network file system may show a write a minute late
+CLOCK_SKEW_SECONDS = 2.0
 NOTHING_YET = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(catalog.PHASES))
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
 _MAX_ROWS = 512
@@ -62,7 +66,7 @@ class Rank:
         self.reading: lines.Reading | None = None
         self.end: lines.End | None = None
         self.hyperparameters: lines.Attributes = {}
-        self.checkpoints: list[lines.Checkpoint] = []
+        self._checkpoints: list[lines.Checkpoint] = []
         self.anomalies: list[lines.Event] = []
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
@@ -76,9 +80,10 @@ class Rank:
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
         for batch in self._lines.unread(skim):
             self._progress([line for line in batch if type(line) is Progress])
-            self.checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
+            self._checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
             for line in [line for line in batch if type(line) not in _IN_BULK_OR_UNUSED]:
                 self._take(line)
+        self.checkpoints = sorted(self._checkpoints + self._saves_beside(), key=attrgetter("start"))
         self.silence = now - self.started - self.elapsed
         running = self.silence < SILENT_SECONDS if alive is None else alive
         self.state = self.end.state if self.end else "running" if running else "killed"
@@ -112,12 +117,28 @@ class Rank:
     def events(self, name: str) -> list[lines.Event]:
         return [event for event in self.anomalies if event.name == name]
 
+    def was_deleted(self) -> bool:
+        return self._lines.was_deleted()
+
     def damage(self) -> list[str]:
         cut = self._lines.cut and self.state != "running"
         found = [self._lines.damage(), "the last line is cut short" if cut else None]
+        if self.header.begun_again is not None:
+            found.append(
+                f"it was deleted during the run, and has no history before {duration(self.header.begun_again)}"
+            )
         if self.latest is NOTHING_YET and self.state != "running":
             found.append("it has no figures")
         return [f"{self.path.name}: {each}" for each in found if each]
+
+    def _saves_beside(self) -> list[lines.Checkpoint]:
+        """The latest of a run that has saved too often for its record's budget, and has not ended."""
+        with contextlib.suppress(RecordError):
+            beside = None if self.end else Lines(self.path.with_suffix(lines.SAVES_SUFFIX))
+            if beside and origin(beside.header) == origin(self.header):
+                saves = [line for batch in beside.unread() for line in batch if type(line) is lines.Checkpoint]
+                return [save for save in saves if save not in self._checkpoints]
+        return []
 
     def _progress(self, rows: list[Progress]) -> None:
         if rows:

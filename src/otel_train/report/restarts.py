@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from otel_train import catalog
 from otel_train.record_format import Checkpoint
-from otel_train.report.folders import Launch
+from otel_train.report.launches import Launch
 from otel_train.report.lines import RecordError
-from otel_train.report.ranks import Rank
+from otel_train.report.ranks import CLOCK_SKEW_SECONDS, Rank
 
-_CLOCK_SKEW_SECONDS = 2.0
 _PROMPT_RESTART_SECONDS = 900.0
 _UNRECORDED_SECONDS = 5.0
 _STEP_TOLERANCE = 0.02  # an optimizer does not count the updates that a gradient scaler skips
@@ -48,7 +47,7 @@ class _Attempt:
 
     def could_precede(self, later: _Attempt) -> bool:
         sizes = {self.rank.info(catalog.PARAMETERS), later.rank.info(catalog.PARAMETERS)} - {None}
-        return len(sizes) < 2 and self.ended <= later.rank.started + _CLOCK_SKEW_SECONDS
+        return len(sizes) < 2 and self.ended <= later.rank.started + CLOCK_SKEW_SECONDS
 
 
 def job_of(launch: Launch, launches: list[Launch]) -> list[Link]:

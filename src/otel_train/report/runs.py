@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 
 from otel_train.record_format import Checkpoint, Event
-from otel_train.report.lines import Unreadable
+from otel_train.report.folders import launch_with
+from otel_train.report.launches import Launch
+from otel_train.report.lines import RecordError, Unreadable
 from otel_train.report.ranks import Rank
 
 _STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
@@ -18,15 +20,25 @@ _NAMED_STRETCHES = 8
 
 
 class RecordedRun:
-    def __init__(self, files: Sequence[Path], skim: Collection[Path] = ()) -> None:
+    def __init__(self, launch: Launch, skim: Collection[Path] = ()) -> None:
         """The files in `skim` are read only at their ends."""
         self.ranks: list[Rank] = []
-        self.folder = files[0].parent
+        self.folder = launch.files[0].parent
         self._skim = frozenset(skim)
         self._read: dict[Path, Rank] = {}
-        self.catch_up(files)
+        self._launch = launch_with(launch.files[0]) if launch.left_out is None else launch
+        self._read_files()
 
-    def catch_up(self, files: Sequence[Path]) -> None:
+    def catch_up(self) -> None:
+        if deleted := next((rank for rank in self.ranks if rank.was_deleted()), None):
+            raise RecordError(f"{deleted.path} has been deleted; a run that is still going on begins its record again")
+        if len(self.ranks) < self.world_size:  # the others may have begun since
+            self._launch = launch_with(self.ranks[0].path)
+        self._read_files()
+
+    def _read_files(self) -> None:
+        files = dict.fromkeys(self._launch.files)
+        self._read = {path: rank for path, rank in self._read.items() if path in files}
         self._unreadable: list[Unreadable] = []
         self._checkpoints: list[Checkpoint] | None = None
         for path in files:
@@ -90,6 +102,7 @@ class RecordedRun:
             edges = itertools.pairwise([-1, *present, self.world_size])
             absent = _in_words([(before + 1, after - 1) for before, after in edges if after - before > 1])
             found.append(f"no record of {absent}: totals cover {len(present):,} of {self.world_size:,} ranks")
+        found += self._launch.left_out or ()
         return [*found, *map(str, self._unreadable), *(each for rank in self.ranks for each in rank.damage())]
 
 

@@ -34,6 +34,7 @@ class Exiting:
     def install(self) -> None:
         atexit.register(self.at_exit)
         self._process.watch_exits()
+        self.signals.hide_wakeup()
 
     def run_began(self, timeout: float) -> None:
         self.timeout = timeout

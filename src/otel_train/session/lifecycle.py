@@ -9,12 +9,11 @@ import contextlib
 import dataclasses
 import os
 import sys
-import threading
 from math import isfinite
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from otel_train import diagnostics, own_time, readings
+from otel_train import background, diagnostics, own_time, readings
 from otel_train.core.facts import OUT_OF_MEMORY
 from otel_train.core.later import Reading
 from otel_train.process import endings, grpc_forks, notebook, process_group
@@ -26,7 +25,7 @@ from otel_train.session.exiting import Exiting
 from otel_train.session.intake import MAX_QUEUED, Intake
 from otel_train.session.options import Providers, RunOptions
 from otel_train.session.threads import ThreadState, local
-from otel_train.settings import sdk_disabled
+from otel_train.settings import Settings, sdk_disabled
 
 if TYPE_CHECKING:
     from otel_train.profiling.director import Director
@@ -47,6 +46,7 @@ class Session(Intake):
         self._in_notebook = False
         self._exiting = Exiting(self._close_for_good, self._deliver)
         self._reset()
+        diagnostics.strict = self.settings().strict
         if self.enabled:
             self._exiting.install()
         if hasattr(os, "register_at_fork"):
@@ -55,7 +55,7 @@ class Session(Intake):
 
     def _reset(self) -> None:
         super()._reset()
-        self._worker: threading.Thread | None = None
+        self._has_worker = False
         self._wait_left, self._launched = 0.0, False
         self._exit_deadline: float | None = None
         self.unseen_steps: str | None = None  # what to add to the script, said at the end if no run has begun
@@ -77,8 +77,13 @@ class Session(Intake):
         if self._expecting:
             self._configure()
 
+    def settings(self) -> Settings:
+        """As a run would have them that began now."""
+        return (self.options or RunOptions()).all_settings()[0]
+
     def _configure(self) -> list[str]:
         settings, complaints = (self.options or RunOptions()).all_settings()
+        diagnostics.strict = settings.strict
         self._run.configure(settings)
         self.raising = settings.on_nonfinite == "raise"
         self.watches_values = bool(settings.watch)
@@ -222,9 +227,9 @@ class Session(Intake):
         self.watch_notebook()
 
     def _start_worker(self) -> None:
-        if self._worker is None:
-            self._worker = threading.Thread(target=self._work, name="otel-train", daemon=True)
-            self._worker.start()
+        if not self._has_worker:
+            self._has_worker = True
+            background.start(self._work, "otel-train")
             endings.at_child_exit(self._exiting.at_exit)
 
     def _close(self, ending: Ending, device_wait: float | None, for_good: bool = False) -> bool:

@@ -13,6 +13,7 @@ from otel_train.export.record_file import make_folder
 from otel_train.process.signals import Signals
 from otel_train.profiling.director import Director
 from otel_train.profiling.schedule import Schedule, Window
+from otel_train.redaction import redacted
 from otel_train.session.intake import Intake
 from otel_train.session.reporting import Reporting
 from otel_train.settings import Settings
@@ -42,11 +43,11 @@ class _RunStage:
                 make_folder(path.parent)
         with self._session.caught_up(self._reporting) as run:
             if run is not None:
-                run.steps.profile = printable(str(path), 1024) if path else None
+                run.steps.profile = _shown(path) if path else None
                 run.watchdog.excuse(perf_counter())  # starting and stopping can take seconds
 
     def profiled(self, path: Path, window: Window) -> None:
-        shown = printable(str(path), 1024)
+        shown = _shown(path)
         steps = (
             f"step {window.first:,}" if window.first == window.last else f"steps {window.first:,} to {window.last:,}"
         )
@@ -56,3 +57,8 @@ class _RunStage:
                 attributes = {catalog.PROFILE_PATH: shown, catalog.PROFILE_TRIGGER: window.trigger}
                 self._reporting.send_event(catalog.PROFILE_EVENT, perf_counter(), window.first, text, {**attributes})
         say(f"{text}: {shown}")
+
+
+def _shown(path: Path) -> str:
+    """The run's own folder is named by its id, which looks like a token and is none."""
+    return printable(str(Path(redacted(str(path.parents[1])), *path.parts[-2:])), 1024)

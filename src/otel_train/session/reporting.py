@@ -36,6 +36,7 @@ _T = TypeVar("_T")
 _ENDPOINTS = "otel_train.export.prometheus"  # imported only where a port is set
 _FIRST_WRITE_SECONDS = 0.2
 _YOUNG_SECONDS = 10.0
+_UNMATCHED_SECONDS = 1800.0  # a value of an evaluation is not logged at once
 _FIGURES_SECONDS = 0.75  # so every other tick: on cold caches a reading costs as much as a dozen steps' hooks
 _delivery = Delivery()
 
@@ -45,7 +46,6 @@ class Reporting:
         self, run: Run, options: RunOptions, ordinal: int, now: float, look_up: Callable[[], Span | None]
     ) -> None:
         self._settings = run.tally.settings
-        diagnostics.strict = self._settings.strict
         name = run.fits.trainer.run_name if run.fits.trainer else None
         self._identity = identify(self._settings, ordinal, options.rank, options.world_size, name)
         if options.start_step is not None:
@@ -85,13 +85,15 @@ class Reporting:
             self._file = record_file.RecordFile(folder, self._identity.run_id, self.rank)
             self.folder = self._file.folder
             self._recorder = Recorder(self._file.append, self._gauges, self._run, self._clock)
+            self._file.new_beginning = self._recorder.new_beginning
+            self._file.unwritten_saves = self._recorder.unwritten_saves
 
     def _open_sink(self, options: RunOptions, now: float, look_up: Callable[[], Span | None]) -> None:
         chosen = adopted_providers(options.providers)
         if not any(chosen) and self._settings.prometheus_port is None:
             return
         run = self._run
-        sink = self._sink = OtelSink(chosen, self._gauges, run, self._clock, run.work_began or now)
+        sink = self._sink = OtelSink(chosen, _delivery, self._gauges, run, self._clock, run.work_began or now)
         if chosen.tracer:
             self._moving_span = MovingSpan(look_up, sink.outer_span)
 
@@ -122,6 +124,8 @@ class Reporting:
         self._clock.resync()
         if self.rank == 0:
             _warn_of_time_limit(figures)
+            if figures.elapsed > _UNMATCHED_SECONDS:
+                self._warn_of_unmatched_names()
         found = self._send_anomalies()
         self._record(lambda recorder: recorder.show(now))
         if found or outwardly != self._flushed_as:
@@ -141,6 +145,8 @@ class Reporting:
         self._export(lambda sink: sink.close(self._run, now, exit_code))
         _delivery.flush(closing=for_good)  # first, since stderr may be blocked
         self._announce(found)
+        if self.rank == 0:
+            self._warn_of_unmatched_names()
         if self._settings.summary and self.rank == 0:
             diagnostics.say(summary(self._identity.name, figures, self._report_command()))
 
@@ -150,6 +156,15 @@ class Reporting:
     def detach(self) -> None:
         if self._moving_span is not None:
             self._moving_span.look_up = None
+
+    def _warn_of_unmatched_names(self) -> None:
+        watched = self._run.numerics.watched
+        if unmatched := ", ".join(map(repr, watched.unmatched())):
+            diagnostics.warn_once(
+                f"{settings.variable('watch')} names {unmatched}, which no value has matched so far; "
+                f"those seen are: {', '.join(watched.seen) or 'none'}",
+                key=f"watch {unmatched}",
+            )
 
     def _report_command(self) -> str | None:
         patience = min(_FIRST_WRITE_SECONDS, self.wait_left / 4)
@@ -198,8 +213,7 @@ def adopted_providers(given: Providers) -> providers.Providers:
     if any(chosen):
         sdk_guards.isolate_random()
         sdk_guards.condense_complaints()
-        for provider in chosen:
-            _delivery.adopt(provider)
+        _delivery.adopt(chosen)
     return chosen
 
 
@@ -235,5 +249,6 @@ def forget_after_fork() -> None:
     global _delivery
     _delivery = Delivery()
     metrics.forget_after_fork()
+    record_file.forget_after_fork()
     if (served := sys.modules.get(_ENDPOINTS)) is not None:
         served.forget_after_fork()

@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from otel_train.background import thread_id
 from otel_train.core.facts import Fact
 from otel_train.process.loop_site import LoopSite
 
@@ -26,7 +27,7 @@ class ThreadState:
         self.attention = True  # the next hook must call `Session.attend`
         self.inside: object = False  # the model call that is being timed, or else the name of the phase
         self.aside = False  # what it does is no part of the run
-        self.ident = threading.get_ident()
+        self.ident = thread_id()
         self.site: LoopSite | None = None
         self.steps = 0  # grows with each update or marked step
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import dmlcloud
-from omegaconf import OmegaConf
 
 from otel_train.core.facts import FitPlan, Trainer
 from otel_train.core.records import Epoch, Stage
@@ -22,9 +21,7 @@ class TelemetryCallback(FitCallback, dmlcloud.Callback):
     def pre_run(self, pipe: Any) -> None:
         switch_on("torch")
         if is_supported(dmlcloud) and ours_in(pipe) is self:
-            # Left unresolved: an interpolation may name a variable of the environment.
-            settings = flatten(OmegaConf.to_container(pipe.config, resolve=False))
-            self._fit = Fit(Trainer("dmlcloud", pipe.name, settings), marks_steps=False)
+            self._fit = Fit(Trainer("dmlcloud", pipe.name, flatten(pipe.config)), marks_steps=False)
 
     @guarded
     def pre_stage(self, stage: Any) -> None:

@@ -16,6 +16,7 @@ from otel_train.instrumentation.base import FrameworkProbe
 from otel_train.instrumentation.jax import signatures
 from otel_train.instrumentation.jax.signatures import Signature
 from otel_train.instrumentation.jax.training import Updater, training
+from otel_train.process.wrappers import stands_for
 from otel_train.session import local, session
 
 _MAX_SIGNATURES = 1024
@@ -28,7 +29,7 @@ class JitProbe(FrameworkProbe):
     def install(self) -> None:
         original = jax.jit
 
-        @functools.wraps(original)
+        @stands_for(original)
         def jit(*args: Any, **options: Any) -> Any:
             if not args and "fun" not in options:
                 original(**options)  # raises where this release has no decorator factory

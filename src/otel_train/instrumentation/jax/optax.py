@@ -38,7 +38,6 @@ class OptaxProbe(FrameworkProbe):
             else:
                 training.updated(updater)
 
-        for module in self.module, sys.modules["optax._src.combine"]:  # every optimizer is a chain
-            self.surround(module, "chain", making)
+        self.surround([self.module, sys.modules["optax._src.combine"]], "chain", making)  # every optimizer is one
         self.surround(self.module, "apply_updates", applying)
         self._undo.append(training.reset)

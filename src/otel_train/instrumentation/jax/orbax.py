@@ -15,6 +15,7 @@ from otel_train.core import facts
 from otel_train.core.records import Checkpoint
 from otel_train.instrumentation.base import FrameworkProbe
 from otel_train.instrumentation.patches import Arguments
+from otel_train.process.wrappers import stands_for
 from otel_train.session import local, session
 
 
@@ -33,7 +34,7 @@ class OrbaxProbe(FrameworkProbe):
         manager = sys.modules[orbax.AsyncCheckpointer.__module__]._AsyncManager
         original = manager.start_async_commit
 
-        @functools.wraps(original)
+        @stands_for(original)
         def start_async_commit(committing: Any, *args: Any, **kwargs: Any) -> Any:
             if self._saving.latest is not None and "on_commit_callback" in kwargs:
                 kwargs["on_commit_callback"] = functools.partial(

@@ -28,9 +28,8 @@ class KerasProbe(FrameworkProbe):
         self.surround(model, "evaluate", lambda _: evaluating())
         for name, operation in ("save", "save"), ("save_weights", "save"), ("load_weights", "load"):
             self.surround(model, name, checkpoint_files.at(operation, "filepath"))
-        for module in keras.saving, keras.models:
-            self.surround(module, "save_model", checkpoint_files.at("save", "filepath"))
-            self.surround(module, "load_model", checkpoint_files.at("load", "filepath"))
+        for name, operation in ("save_model", "save"), ("load_model", "load"):
+            self.surround([keras.saving, keras.models], name, checkpoint_files.at(operation, "filepath"))
 
     def watch(self, model: Any) -> None:
         from otel_train.instrumentation.keras.steps import TrainFunction

@@ -53,7 +53,8 @@ class TelemetryCallback(FitCallback):
         self._leading = first is self and TrainerProbe.of(sys.modules[package]) is not None
         if self._leading and stage == "fit":
             limits = {name: getattr(trainer, name) for name in _LIMITS}
-            described = Trainer("lightning", hyperparameters=flatten({"trainer": limits, **pl_module.hparams}))
+            saved = vars(pl_module).get("_hparams")  # reading `hparams` would add it
+            described = Trainer("lightning", hyperparameters=flatten({"trainer": limits}, saved))
             self._fit = Fit(described, pl_module)
             self._steps = self._batches = self._batches_to_step = 0
             self._values_due = 0.0

@@ -14,7 +14,8 @@ from otel_train.diagnostics import warn_once
 from otel_train.instrumentation.base import FrameworkProbe
 from otel_train.instrumentation.patches import Arguments
 from otel_train.process import identity
-from otel_train.session import RunOptions, session
+from otel_train.process.wrappers import stands_for
+from otel_train.session import session
 
 _UNNAMED = "ray_train_run-"  # and the date
 # Not the exporters' headers, which hold credentials.
@@ -45,7 +46,7 @@ class DriverProbe(FrameworkProbe):
         self.surround(trainer_class, "fit", self._fitting)
         original = trainer_class._get_train_func
 
-        @functools.wraps(original)
+        @stands_for(original)
         def _get_train_func(trainer: Any) -> Any:
             orders = self._launching.orders
             return original(trainer) if orders is None else _reporting(original(trainer), orders)
@@ -56,7 +57,7 @@ class DriverProbe(FrameworkProbe):
     def _fitting(self, given: Arguments) -> Iterator[None]:
         from otel_train.session.launch import launch_span
 
-        chosen, _ = (session.options or RunOptions()).all_settings()
+        chosen = session.settings()
         experiment = str(given["self"].run_config.name or _UNNAMED)
         name = chosen.run_name or identity.default_name(None if experiment.startswith(_UNNAMED) else experiment)
         with launch_span(name, chosen.exit_timeout) as parent:
@@ -81,7 +82,7 @@ def _is_passed_on(key: str) -> bool:
 
 def _as_variables(given: dict[str, Any]) -> dict[str, str]:
     return {
-        settings.variable(name): ",".join(value) if isinstance(value, tuple) else str(value)
+        settings.variable(name): ", ".join(value) if isinstance(value, tuple) else str(value)
         for name, value in given.items()
         if name in settings.TABLE and value is not None
     }

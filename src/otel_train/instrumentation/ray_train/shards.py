@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 from wrapt import register_post_import_hook
 
-from otel_train import failures
+from otel_train import failures, stored
 from otel_train.core import facts
 from otel_train.instrumentation.base import FrameworkProbe
+from otel_train.process.wrappers import stands_for
 from otel_train.session import local, session
+
+_ARRAY_LIBRARIES = ("torch", "numpy", "pandas", "pyarrow", "tensorflow", "jaxlib")
 
 
 class ShardProbe(FrameworkProbe):
@@ -25,7 +28,7 @@ class ShardProbe(FrameworkProbe):
         if (original := getattr(module.DataIterator, "_iter_batches", None)) is None:
             return
 
-        @functools.wraps(original)
+        @stands_for(original)
         def _iter_batches(shard: Any, **options: Any) -> Any:
             batches = original(shard, **options)
             if self.on and (size := options.get("batch_size", 256)) and hasattr(batches, "iterator_gen"):
@@ -66,6 +69,8 @@ def _timed(start_pass: Callable[[], Iterator[Any]], shard: int, batch_size: int)
 
 def _rows(batch: Any, batch_size: int) -> int | None:
     """None unless all its columns agree: a `collate_fn` may have made anything of them."""
-    columns = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else [batch]
-    lengths = {shape[0] for column in columns if (shape := getattr(column, "shape", None))}
+    table = stored.table(batch)
+    columns = stored.sequence(batch) or [batch] if table is None else dict.values(table)
+    arrays = [column for column in columns if type(column).__module__.partition(".")[0] in _ARRAY_LIBRARIES]
+    lengths = {shape[0] for column in arrays if (shape := getattr(column, "shape", None))}
     return int(max(lengths)) if len(lengths) == 1 and max(lengths) <= batch_size else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -16,7 +15,8 @@ from otel_train.instrumentation.torch.models import leave_model_call
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
 from otel_train.own_time import spent
-from otel_train.readings.tensors import read
+from otel_train.process.wrappers import stands_for
+from otel_train.readings.tensors import dispatch_modes, function_mode_is_on, read
 from otel_train.session import ThreadState, local, session
 
 _Seen: TypeAlias = tuple[Reading | None, int | None]
@@ -38,7 +38,7 @@ class BackwardProbe(Probe):
         timer, audits = training.timer, training.supervisor.audits
 
         @dynamo.transparent
-        @functools.wraps(original)
+        @stands_for(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             # Activation checkpoints and tensor subclasses call it again from within.
             if is_tracing() or not self.on or (training.in_backward and _running_graph_task() != -1):
@@ -46,7 +46,8 @@ class BackwardProbe(Probe):
             entered, thread = perf_counter(), local.thread
             seen: _Seen | None = None
             # The usual case on a CPU, inline: each further call costs microseconds on cold caches.
-            if type(tensors) is _Tensor and tensors.is_cpu and not (thread.inside or training.scaling or audits):
+            unusual = thread.inside or training.scaling or audits or function_mode_is_on() or dispatch_modes()
+            if not unusual and type(tensors) is _Tensor and tensors.is_cpu:
                 try:  # noqa: SIM105
                     seen = float(tensors.item()), None
                 except (RuntimeError, TypeError):
@@ -75,8 +76,13 @@ class BackwardProbe(Probe):
             return result
 
         self.replace(torch.autograd, "backward", backward)
+        # TorchScript knows the original by its id.
+        builtins: Any = torch.jit._builtins
+        builtins._builtin_ops.append((backward, "aten::backward"))
+        if builtins._builtin_table is not None:
+            builtins._register_builtin(backward, "aten::backward")
 
-    @dynamo.hidden
+    @dynamo.private
     def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:
         """The loss, and what a check of its graph found. None for a pass that is no part of training."""
         try:

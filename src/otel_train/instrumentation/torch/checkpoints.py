@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -15,13 +16,15 @@ from typing import Any
 
 import torch
 
-from otel_train import checkpoint_files
+from otel_train import checkpoint_files, stored
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, errors
+from otel_train.process.wrappers import stands_for
 from otel_train.session import local, session
 
 _Locate = Callable[[dict[str, Any]], Any]  # finds the path or the file among a call's arguments
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 
 class _Seen:
@@ -65,14 +68,18 @@ class CheckpointProbe(Probe):
         signature = inspect.signature(original)
 
         @dynamo.transparent
-        @functools.wraps(original)
+        @stands_for(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if dynamo.is_tracing():
                 return original(*args, **kwargs)
             seen = self._before(sys._getframe(1).f_globals, signature, args, kwargs, operation, locate)
             # An asynchronous save calls the plain one, on a thread of its own.
             if seen is None or (seen.checkpoint.background and seen.path in self._saving):
-                return original(*args, **kwargs)
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    errors.passing(error)
+                    raise
             if name == "async_save":
                 self._saving[seen.path] = seen
             thread = local.thread
@@ -88,8 +95,7 @@ class CheckpointProbe(Probe):
             self._after(seen, result if name == "async_save" else None, None)
             return result
 
-        for module in modules:
-            self.replace(module, name, wrapper)
+        self.replace(modules, name, wrapper)
 
     @dynamo.hidden
     def _before(
@@ -114,9 +120,10 @@ class CheckpointProbe(Probe):
             if target is None or path is not None:
                 return _Seen(operation, path, None)
             # A memory buffer has no name. A remote file has a path.
-            name = getattr(target, "name", None)
-            path = checkpoint_files.path_of(getattr(target, "path", None) or name)
-            if path is None and not (isinstance(name, int) and os.path.isfile(name)):
+            held = stored.attributes(target)
+            name = target.name if type(target) in _FILES else held.get("name")
+            path = checkpoint_files.path_of(held.get("path")) or checkpoint_files.path_of(name)
+            if path is None and not (type(name) is int and os.path.isfile(name)):
                 return None
             return _Seen(operation, path, target)
         except Exception as error:
@@ -158,10 +165,12 @@ class CheckpointProbe(Probe):
 
 def _distributed_folder(given: dict[str, Any]) -> str | None:
     storage = given.get("storage_writer") or given.get("storage_reader")
-    return checkpoint_files.path_of(given.get("checkpoint_id") or getattr(storage, "path", None))
+    return checkpoint_files.path_of(given.get("checkpoint_id") or stored.attributes(storage).get("path"))
 
 
 def _position(file: Any) -> int | None:
-    with contextlib.suppress(Exception):  # a pipe, say
-        return int(file.tell())
+    file = stored.attributes(file).get("file", file)  # `tempfile` wraps its own
+    if issubclass(type(file), io.IOBase):
+        with contextlib.suppress(Exception):  # a pipe, say
+            return int(file.tell())
     return None

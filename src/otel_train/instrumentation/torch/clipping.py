@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.training import Training
+from otel_train.process.wrappers import stands_for
 from otel_train.readings import read
 from otel_train.session import local, session
 
@@ -24,10 +24,32 @@ class ClippingProbe(Probe):
 
     def install(self) -> None:
         utils: Any = torch.nn.utils
+        if hasattr(utils, "clip_grads_with_norm_"):  # from PyTorch 2.6, where `clip_grad_norm_` calls it
+            self._watch_given_norm(utils)
+        else:
+            self._watch_returned_norm(utils)
+
+    def _watch_given_norm(self, utils: Any) -> None:
+        clip = utils.clip_grads_with_norm_
+
+        @dynamo.transparent
+        @stands_for(clip)
+        def clip_grads_with_norm_(*args: Any, **kwargs: Any) -> Any:
+            if not dynamo.is_tracing():
+                self._report(args[2] if len(args) > 2 else kwargs.get("total_norm"))
+            try:
+                return clip(*args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
+
+        self.replace(utils, "clip_grads_with_norm_", clip_grads_with_norm_)
+
+    def _watch_returned_norm(self, utils: Any) -> None:
         clip = utils.clip_grad_norm_
 
         @dynamo.transparent
-        @functools.wraps(clip)
+        @stands_for(clip)
         def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
             try:
                 norm = clip(*args, **kwargs)
@@ -39,18 +61,6 @@ class ClippingProbe(Probe):
             return norm
 
         self.replace(utils, "clip_grad_norm_", clip_grad_norm_)
-        self.replace(utils.clip_grad, "clip_grad_norm_", clip_grad_norm_)
-        if (clip_by := getattr(utils, "clip_grads_with_norm_", None)) is None:
-            return
-
-        @dynamo.transparent
-        @functools.wraps(clip_by)
-        def clip_grads_with_norm_(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-            if not dynamo.is_tracing():
-                self._report(total_norm)
-            return clip_by(parameters, max_norm, total_norm, *args, **kwargs)
-
-        self.replace(utils, "clip_grads_with_norm_", clip_grads_with_norm_)
 
     @dynamo.hidden
     def _report(self, norm: Any) -> None:

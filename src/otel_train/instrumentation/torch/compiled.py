@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -21,6 +20,7 @@ from otel_train.instrumentation.torch.flops.graphs import Graph
 from otel_train.instrumentation.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, can_watch
 from otel_train.instrumentation.torch.model_info import MAX_SHAPES, described_call, model_numbers
 from otel_train.instrumentation.torch.training import Training
+from otel_train.process.wrappers import behind_wrappers, skipped_by_warnings, stands_for
 from otel_train.session import ThreadState, local, session
 
 
@@ -53,14 +53,14 @@ class CompiledProbe(Probe):
         output_graph, compiling = module.OutputGraph, self._compiling
         compile_graph, install = output_graph.call_user_compiler, output_graph.install_global_unsafe
 
-        @functools.wraps(compile_graph)
+        @stands_for(compile_graph)
         def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
             compiled = self._read(graph) if self.on and not output.export else None
             result = compile_graph(output, graph, *args, **kwargs)
             compiling.latest = None if compiled is None else (id(output), compiled)
             return result
 
-        @functools.wraps(install)
+        @stands_for(install)
         def install_global_unsafe(output: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
             if (latest := compiling.latest) and latest[0] == id(output) and name.startswith("__compiled_fn"):
                 value, compiling.latest = self._reporting(value, latest[1]), None
@@ -68,6 +68,16 @@ class CompiledProbe(Probe):
 
         self.replace(output_graph, "call_user_compiler", call_user_compiler)
         self.replace(output_graph, "install_global_unsafe", install_global_unsafe)
+
+    def watch_rules(self, module: ModuleType) -> None:
+        """`torch.compile` enters PyTorch's own functions in a special way, and knows them by their files."""
+        check = module.check
+
+        @stands_for(check)
+        def check_original(function: Any, *args: Any, **kwargs: Any) -> Any:
+            return check(behind_wrappers(function), *args, **kwargs)
+
+        self.replace(module, "check", check_original)
 
     def _read(self, graph: torch.fx.GraphModule) -> _Compiled | None:
         try:
@@ -84,6 +94,7 @@ class CompiledProbe(Probe):
         graph = compiled.graph
 
         @dynamo.transparent
+        @skipped_by_warnings
         def run_graph(*args: Any, **kwargs: Any) -> Any:
             watch, thread = watching.observer, local.thread
             if not self.on or (watch is None and (thread.inside or training.in_backward)):
@@ -115,7 +126,7 @@ class CompiledProbe(Probe):
         """A compiled loss, say, leaves the same kind of autograd node as a compiled model."""
         self._training.supervisor.pass_over(thread, first_node)
 
-    @dynamo.hidden
+    @dynamo.private
     def _ran(
         self, compiled: _Compiled, args: tuple[Any, ...], thread: ThreadState, first_node: int, start: float, end: float
     ) -> None:

@@ -14,6 +14,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from otel_train.process.wrappers import skipped_by_warnings
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 
@@ -49,9 +51,21 @@ def hidden(function: _Function) -> _Function:
     return cast(_Function, unwatched)
 
 
+def private(function: _Function) -> _Function:
+    """`hidden`; and what it asks of tensors does not run the `__torch_function__` of a mode or a subclass."""
+
+    @functools.wraps(function)
+    def unseen(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return cast(_Function, hidden(unseen))
+
+
 def untraced(function: _Function) -> _Function:
     """A twin of the function that Dynamo breaks the graph to call, and compiles nothing of."""
-    return cast(_Function, torch._compile._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs)))
+    twin = skipped_by_warnings(lambda *args, **kwargs: function(*args, **kwargs))
+    return cast(_Function, torch._compile._disable_dynamo(twin))
 
 
 def may_break_graph() -> bool:

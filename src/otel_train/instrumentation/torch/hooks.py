@@ -15,6 +15,7 @@ from otel_train.instrumentation.torch.compiled import CompiledProbe
 from otel_train.instrumentation.torch.loaders import LoaderProbe
 from otel_train.instrumentation.torch.models import ModelProbe
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
+from otel_train.instrumentation.torch.samplers import SamplerProbe
 from otel_train.instrumentation.torch.scalers import ScalerProbe
 from otel_train.instrumentation.torch.schedules import ScheduleProbe
 from otel_train.instrumentation.torch.training import Training
@@ -23,14 +24,15 @@ from otel_train.instrumentation.torch.training import Training
 class Hooks:
     def __init__(self) -> None:
         training = Training()
-        schedules = ScheduleProbe()
+        schedules, samplers = ScheduleProbe(), SamplerProbe()
         optimizers = OptimizerProbe(training, schedules)
         self._compiled = CompiledProbe(training)
         self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(training, optimizers)
         self._checkpoints = CheckpointProbe()
         self._probes: list[Probe] = [
-            LoaderProbe(training.timer),
+            samplers,
+            LoaderProbe(training.timer, samplers),
             ModelProbe(training),
             BackwardProbe(training, optimizers),
             optimizers,
@@ -49,6 +51,7 @@ class Hooks:
             except Exception as error:
                 probe.fail(error)
         after_import("torch._dynamo.output_graph", self._compiled.watch_dynamo)
+        after_import("torch._dynamo.trace_rules", self._compiled.watch_rules)
         after_import("tqdm.std", self._bars.watch_tqdm)
         after_import("safetensors.torch", self._checkpoints.watch_safetensors)
         after_import("torch.distributed.checkpoint", self._checkpoints.watch_distributed)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from otel_train import stored
 from otel_train.core.later import UNKNOWN, Reading, add
-from otel_train.readings.tensors import READABLE_DEVICES, capturing, read
+from otel_train.readings.tensors import READABLE_DEVICES, capturing, read, unseen_by_modes
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 32
@@ -24,7 +25,7 @@ _KEEPS_WHERE_TRUE = re.compile(r"(^|attention_|attn_|input_)masks?$")
 
 def named_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in tuples, lists, mappings and dataclasses, each with the innermost name that it has."""
-    if isinstance(value, torch.Tensor):
+    if issubclass(type(value), torch.Tensor):
         yield name, value
     elif depth < _MAX_DEPTH:
         for key, item in _items(value):
@@ -32,14 +33,10 @@ def named_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, 
 
 
 def _items(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, tuple | list):
-        names = getattr(value, "_fields", None) or [""] * _MAX_ITEMS
-        return list(zip(names, value, strict=False))
-    if isinstance(value, Mapping):
-        return [(str(key), value[key]) for key, _ in zip(value, range(_MAX_ITEMS), strict=False)]
-    if hasattr(type(value), "__dataclass_fields__"):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
+    if (items := stored.sequence(value)) is not None:
+        return list(zip(getattr(type(value), "_fields", None) or [""] * _MAX_ITEMS, items, strict=False))
+    entries = itertools.islice(dict.items(table), _MAX_ITEMS) if (table := stored.table(value)) is not None else ()
+    return [(key if type(key) is str else "", item) for key, item in entries]
 
 
 def flat_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[Any]]:
@@ -47,9 +44,9 @@ def flat_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[tor
     tensors: list[torch.Tensor] = []
     key: list[Any] = [*kwargs]
     for value in (*args, *kwargs.values()):
-        if isinstance(value, torch.Tensor):
+        if issubclass(type(value), torch.Tensor):
             tensors.append(value)
-        elif value is None or isinstance(value, bool):
+        elif value is None or type(value) is bool:
             key.append(value)
         else:
             key.append(type(value))
@@ -72,7 +69,7 @@ def input_names(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 def rows(tensors: list[torch.Tensor], args: tuple[Any, ...], batch_first: bool | None) -> int | None:
     """Samples in the input. `batch_first` is None where the model's layers leave that in doubt."""
-    if args and isinstance(args[0], PackedSequence):
+    if args and issubclass(type(args[0]), PackedSequence):
         return None  # its batch size is in the data, and differs between inputs of one shape
     first = next((tensor for tensor in tensors if tensor.dim() > 0), None)
     if first is None or first.is_nested or batch_first is None:
@@ -101,11 +98,12 @@ class TokenInput(NamedTuple):
             return ids.numel()
         if capturing() or ids.device.type not in READABLE_DEVICES:
             return UNKNOWN
-        if self.mask is None:
-            return read(ids.ne(self.padding_id or 0).sum())
-        mask = tensors[self.mask]
-        # A floating mask that hides is additive: zero for a real token.
-        return read((mask == 0 if self.mask_hides else mask != 0).sum())
+        with unseen_by_modes():
+            if self.mask is None:
+                return read(ids.ne(self.padding_id or 0).sum())
+            mask = tensors[self.mask]
+            # A floating mask that hides is additive: zero for a real token.
+            return read((mask == 0 if self.mask_hides else mask != 0).sum())
 
 
 def token_inputs(names: list[str], tensors: list[torch.Tensor], embedded: dict[int, int | None]) -> list[TokenInput]:

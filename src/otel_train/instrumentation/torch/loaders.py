@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 import threading
@@ -21,17 +20,11 @@ from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.inputs import named_tensors
 from otel_train.instrumentation.torch.phase_timer import PhaseTimer
+from otel_train.instrumentation.torch.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
+from otel_train.process.wrappers import stands_for
 from otel_train.session import ThreadState, local, session
 
 _MAX_AHEAD = 16_384
-# Asking any other for its length may be slow, or draw random numbers.
-_STOCK_SAMPLERS = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
-    torch_data.DistributedSampler,
-)
 
 
 class _Feed:
@@ -44,13 +37,27 @@ class _Feed:
         self.thread = thread
         batched = loader is not None and loader.batch_sampler is not None
         streamed = batched and isinstance(loader.dataset, IterableDataset)
-        self.foreseen = _sizes_of(loader.batch_sampler) if batched and data.length else None
+        self.indices: Any = None if loader is None else loader._index_sampler  # until its length has been asked for
+        self._batched = batched
+        self.foreseen: Iterator[int] | None = None
         # Another sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
         self.drawn: deque[int | None] | None = None
-        if batched and not streamed and self.foreseen is None:
+        if batched and not streamed and type(_single_indices(self.indices)) not in STOCK_SAMPLERS:
             self.drawn = deque(maxlen=_MAX_AHEAD)
         self.streamed_size: int | None = loader.batch_size if streamed else None
         self.stacked = streamed and loader.collate_fn is default_collate
+
+    def foresee(self, samplers: SamplerProbe) -> None:
+        """After the first batch, by when the sampler has found its length."""
+        indices, self.indices = self.indices, None
+        sampler = _single_indices(indices)
+        self.data.length = length = samplers.length(sampler)
+        if length and sampler is not indices:
+            full, rest = divmod(length, indices.batch_size)
+            last = [rest] if rest and not indices.drop_last else []
+            self.data.length = full + len(last)
+            if self._batched:
+                self.foreseen = itertools.chain(itertools.repeat(indices.batch_size, full), last)
 
     def size_of(self, batch: Any) -> int | None:
         if self.foreseen is not None:
@@ -74,8 +81,9 @@ class _Opening(threading.local):
 class LoaderProbe(Probe):
     name = "watching data loaders"
 
-    def __init__(self, timer: PhaseTimer) -> None:
+    def __init__(self, timer: PhaseTimer, samplers: SamplerProbe) -> None:
         super().__init__()
+        self._samplers = samplers
         self._timer = timer
         self._watching_draws = False
         self._feeds: dict[int, _Feed] = {}
@@ -88,7 +96,7 @@ class LoaderProbe(Probe):
         feeds, opening, timer, is_tracing = self._feeds, self._opening, self._timer, dynamo.is_tracing
 
         @dynamo.transparent
-        @functools.wraps(iterate)
+        @stands_for(iterate)
         def __iter__(loader: Any) -> Any:
             if is_tracing() or not self.on or (thread := local.thread).inside:
                 return iterate(loader)
@@ -106,7 +114,7 @@ class LoaderProbe(Probe):
             return iterator
 
         @dynamo.transparent
-        @functools.wraps(advance)
+        @stands_for(advance)
         def __next__(iterator: Any) -> Any:
             if is_tracing() or not self.on or (thread := local.thread).inside:
                 return advance(iterator)
@@ -141,13 +149,13 @@ class LoaderProbe(Probe):
         draw, feeds, opening = _BaseDataLoaderIter._next_index, self._feeds, self._opening
 
         @dynamo.transparent
-        @functools.wraps(draw)
+        @stands_for(draw)
         def _next_index(iterator: Any) -> Any:
             indices = draw(iterator)
             if not dynamo.is_tracing():
                 feed = opening.feed or feeds.get(id(iterator))
                 if feed is not None and feed.drawn is not None and self.on:
-                    feed.drawn.append(len(indices) if type(indices) is list else _length(indices))
+                    feed.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
             return indices
 
         self._watching_draws = True
@@ -157,7 +165,7 @@ class LoaderProbe(Probe):
     def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
         try:
             number = self._loaders.setdefault(loader, next(self._numbers))
-            feed = _Feed(facts.Pass(number, perf_counter(), _batches_in(loader)), thread, loader)
+            feed = _Feed(facts.Pass(number, perf_counter()), thread, loader)
             if feed.drawn is not None and not self._watching_draws:
                 self._watch_draws()
             return feed
@@ -178,7 +186,7 @@ class LoaderProbe(Probe):
         )
         self._feeds[key] = feed
 
-    @dynamo.hidden
+    @dynamo.private
     def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:
         try:
             feed = self._feeds.get(id(iterator))
@@ -186,6 +194,8 @@ class LoaderProbe(Probe):
                 feed = _Feed(facts.Pass(next(self._numbers), start), thread)
                 self._follow(iterator, feed)
                 feed.data.waited = 0.0
+            if feed.indices is not None:
+                feed.foresee(self._samplers)
             thread.append((facts.FETCH, feed.data, start, end, feed.size_of(batch)))
             if thread.attention:
                 session.attend(thread)
@@ -199,22 +209,5 @@ class LoaderProbe(Probe):
             feed.thread.append((facts.PASS_END, feed.data, start, end, exhausted))
 
 
-def _sizes_of(batches: Any) -> Iterator[int] | None:
-    if type(batches) is not torch_data.BatchSampler:
-        return None
-    full, rest = divmod(_length(batches.sampler) or 0, batches.batch_size)
-    return itertools.chain(itertools.repeat(batches.batch_size, full), [rest] if rest else ())
-
-
-def _batches_in(loader: Any) -> int | None:
-    indices = loader._index_sampler
-    sampler = indices.sampler if type(indices) is torch_data.BatchSampler else indices
-    return _length(indices) if type(sampler) in _STOCK_SAMPLERS else None
-
-
-@dynamo.hidden
-def _length(indices: Any) -> int | None:
-    try:
-        return len(indices)
-    except Exception:  # a batch sampler may yield anything that its dataset understands
-        return None
+def _single_indices(indices: Any) -> Any:
+    return indices.sampler if type(indices) is torch_data.BatchSampler else indices

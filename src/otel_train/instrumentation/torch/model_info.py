@@ -15,7 +15,7 @@ from otel_train.instrumentation.torch import devices, inputs
 from otel_train.instrumentation.torch.flops.book import Book, Entry
 from otel_train.instrumentation.torch.flops.watch import OperatorWatch
 from otel_train.instrumentation.torch.inputs import TokenInput
-from otel_train.instrumentation.torch.parameters import batch_share, sizes
+from otel_train.instrumentation.torch.parameters import batch_share, layers_of, sizes
 
 MAX_SHAPES = 1024
 model_numbers = itertools.count(1)
@@ -73,7 +73,7 @@ class ModelInfo:
         self.shapes: dict[Any, Shape] = {}
         self.latest: Shape | None = None
         self.embedded: dict[tuple[str, ...], dict[int, int | None]] = {}  # by the inputs' names
-        layers = list(unwrapped(model).modules())
+        layers = layers_of(unwrapped(model))
         # The dictionaries, not their contents, since sharding and lazy layers replace parameters.
         self.parameter_tables = [layer._parameters for layer in layers if layer._parameters]
         self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
@@ -114,7 +114,7 @@ class ModelInfo:
         call, count = shape.call, watch.count
         count.closed = True
         if call.parameters is None:
-            call.parameters = sizes(self.parameters(), model.modules())
+            call.parameters = sizes(self.parameters(), layers_of(model))
         for each in call, self._described.get(shape.mode, call):
             each.compute_type = count.compute_type or each.compute_type
             each.forward_flops = count.forward.total()
@@ -128,11 +128,9 @@ class ModelInfo:
         return dataclasses.replace(call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected)
 
     def _describe(self, model: torch.nn.Module, mode: Any, optimized_ids: set[int]) -> Call:
-        parameters = self.parameters()
-        call = described_call(
-            self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids, model.modules()
-        )
-        call.share = batch_share(parameters, model.modules())
+        parameters, layers = self.parameters(), layers_of(model)
+        call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids, layers)
+        call.share = batch_share(parameters, layers)
         if call.parameters is not None and len(self._described) < MAX_SHAPES:
             self._described[mode] = call
         return call
@@ -148,8 +146,8 @@ class ModelInfo:
 def _batch_first(layers: list[torch.nn.Module]) -> bool | None:
     """Whether the input has its batch first. None where a layer that may not be the first to see it says no."""
     for layer in layers:
-        if getattr(layer, "batch_first", True) is False:
+        if vars(layer).get("batch_first") is False:
             return False
         if layer._parameters and not isinstance(layer, torch.nn.Embedding):
             break
-    return None if any(getattr(layer, "batch_first", True) is False for layer in layers) else True
+    return None if any(vars(layer).get("batch_first") is False for layer in layers) else True

@@ -6,7 +6,6 @@ on the model would be saved and copied with it. A layer inside a model pays one 
 
 from __future__ import annotations
 
-import functools
 import weakref
 from time import perf_counter
 from typing import Any
@@ -26,6 +25,7 @@ from otel_train.instrumentation.torch.model_info import ModelInfo, Shape, unwrap
 from otel_train.instrumentation.torch.token_paths import TokenPaths
 from otel_train.instrumentation.torch.training import Training
 from otel_train.own_time import spent
+from otel_train.process.wrappers import stands_for
 from otel_train.readings import tensors as tensor_readings
 from otel_train.session import ThreadState, local, session
 
@@ -53,28 +53,25 @@ class ModelProbe(Probe):
 
     def install(self) -> None:
         original, training, is_tracing = torch.nn.Module.__call__, self._training, dynamo.is_tracing
-        # PyTorch's own `__call__` only chooses between two methods. Choosing here saves a frame for each layer.
-        stock = original is getattr(torch.nn.Module, "_wrapped_call_impl", None)
+        probe = self
 
         @dynamo.transparent
-        @functools.wraps(original)
-        def __call__(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        @stands_for(original)
+        def __call__(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # `torch.profiler` reads its `self`
             if is_tracing():
-                return original(module, *args, **kwargs)
+                return original(self, *args, **kwargs)
             # The training thread's flag is the cheaper to reach, and other threads' calls don't count.
             if (
                 session.owner.inside
                 or (thread := local.thread).inside
-                or (seen := self._before(thread, module, args, kwargs)) is None
+                or (seen := probe._before(thread, self, args, kwargs)) is None
             ):
                 try:
                     if watches:
-                        return call_layer(original, module, args, kwargs)
-                    if stock and module._compiled_call_impl is None:
-                        return module._call_impl(*args, **kwargs)
-                    return original(module, *args, **kwargs)
+                        return call_layer(original, self, args, kwargs)
+                    return original(self, *args, **kwargs)
                 except BaseException as error:
-                    errors.passing_module(error)
+                    errors.passing(error)
                     raise
             call, tokens, examined = seen
             watch = examined and examined.watch
@@ -83,13 +80,10 @@ class ModelProbe(Probe):
                 thread.inside = marker = watch or call
                 if watch:
                     watch.start()
-                if stock and module._compiled_call_impl is None:
-                    result = module._call_impl(*args, **kwargs)
-                else:
-                    result = original(module, *args, **kwargs)
+                result = original(self, *args, **kwargs)
                 end = perf_counter() if thread.inside is marker else None
             except BaseException as error:
-                errors.passing_module(error)
+                errors.passing(error)
                 raise
             finally:
                 thread.inside = False
@@ -97,13 +91,13 @@ class ModelProbe(Probe):
                     watch.stop()
             if end is not None:
                 if examined:
-                    call, tokens = self._learn(thread, module, examined)
+                    call, tokens = probe._learn(thread, self, examined)
                 thread.append((facts.FORWARD, start, end, call, tokens, training.repeating))
             return result
 
         self.replace(torch.nn.Module, "__call__", __call__)
 
-    @dynamo.hidden
+    @dynamo.private
     def _before(
         self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[facts.Call, Reading | None, _Examined | None] | None:
@@ -156,7 +150,7 @@ class ModelProbe(Probe):
 
     def _meet(self, model: torch.nn.Module) -> ModelInfo | None:
         # A module whose constructor has not run, or one with nothing to learn.
-        if not hasattr(model, "_modules") or not (model._modules or model._parameters):
+        if "_modules" not in vars(model) or not (model._modules or model._parameters):
             return None
         if "compile_subgraph_reason" in vars(model):  # a graph of Dynamo's, as some backends run it
             return None
@@ -218,7 +212,7 @@ class ModelProbe(Probe):
             return "operators can't be watched on this device"
         return None if can_watch() else UNWATCHABLE_RELEASE
 
-    @dynamo.hidden
+    @dynamo.private
     def _learn(
         self, thread: ThreadState, model: torch.nn.Module, examined: _Examined
     ) -> tuple[facts.Call, Reading | None]:

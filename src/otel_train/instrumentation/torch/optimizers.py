@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import math
 import sys
@@ -17,9 +16,11 @@ from otel_train.core.later import Reading, value_of
 from otel_train.core.subject import MAX_GROUPS
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import devices, dynamo, errors
+from otel_train.instrumentation.torch.parameters import layers_of
 from otel_train.instrumentation.torch.schedules import ScheduleProbe
 from otel_train.instrumentation.torch.training import Known, Training, parameters_of
 from otel_train.own_time import spent
+from otel_train.process.wrappers import skipped_by_warnings, stands_for
 from otel_train.readings import read, tensors
 from otel_train.session import ThreadState, local, session
 
@@ -68,7 +69,7 @@ class OptimizerProbe(Probe):
         original = torch.optim.Optimizer.__init__
 
         @dynamo.transparent
-        @functools.wraps(original)
+        @stands_for(original)
         def construct(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
             try:
                 original(optimizer, *args, **kwargs)
@@ -82,7 +83,7 @@ class OptimizerProbe(Probe):
         load = torch.optim.Optimizer.load_state_dict
 
         @dynamo.transparent
-        @functools.wraps(load)
+        @stands_for(load)
         def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
             try:
                 result = load(optimizer, *args, **kwargs)
@@ -150,6 +151,7 @@ class OptimizerProbe(Probe):
             self.fail(error)
             return None
 
+    @dynamo.private
     def _first_update(self, known: Known, optimizer: Any) -> None:
         if known.run and known.run <= self._split_at:
             self._may_split = False  # the earlier training is going on after all
@@ -162,7 +164,7 @@ class OptimizerProbe(Probe):
             self._attend(local.thread, known, optimizer)
             self._schedules.announce(optimizer)
 
-    @dynamo.hidden
+    @dynamo.private
     def _restored(self, optimizer: torch.optim.Optimizer) -> None:
         """A fused optimizer counts on the device. Asked for now, the count is here by the first update."""
         try:
@@ -173,9 +175,11 @@ class OptimizerProbe(Probe):
 
     def _attend(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
         if known.described is None:
-            where = devices.describe(each.device for each in parameters_of(optimizer))
+            with tensors.unseen_by_modes():
+                places = {each.device for each in parameters_of(optimizer)}
+            where = devices.describe(places)
             known.described = facts.Optimizer("torch", known.created, where, _hyperparameters(optimizer))
-            known.places = devices.accelerators_among(each.device for each in parameters_of(optimizer))
+            known.places = devices.accelerators_among(places)
         session.attend(thread, training=True)
         known.run = session.runs
 
@@ -188,6 +192,7 @@ class OptimizerProbe(Probe):
         training, calls = self._training, 0
 
         @dynamo.transparent
+        @skipped_by_warnings
         def counted() -> Any:
             nonlocal calls
             training.repeating, calls = calls > 0, calls + 1
@@ -198,7 +203,7 @@ class OptimizerProbe(Probe):
 
         return (args, {**kwargs, "closure": counted}) if by_name else ((args[0], counted, *args[2:]), kwargs)
 
-    @dynamo.hidden
+    @dynamo.private
     def _created(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.on:
             return
@@ -224,7 +229,7 @@ class OptimizerProbe(Probe):
             return False
         current = training.optimized_ids([k for k in list(training.optimizers.values()) if k.run == session.runs])
         for model in list(training.trained_models.values()):
-            current.update(map(id, model.parameters()))
+            current.update(id(each) for layer in layers_of(model) for each in layer._parameters.values())
         return new.isdisjoint(current)
 
 

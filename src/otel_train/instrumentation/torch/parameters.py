@@ -13,6 +13,17 @@ from otel_train.core.facts import Parameter, Share
 _TENSOR_PARALLEL = re.compile(r"tp|tensor.*|mp|model.*", re.IGNORECASE)  # names of a mesh's dimensions
 
 
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `model.modules()` has them, which the script may have overridden."""
+    found: dict[int, torch.nn.Module] = {}
+    pending: list[Any] = [model]
+    while pending:
+        if (layer := pending.pop()) is not None and id(layer) not in found:
+            found[id(layer)] = layer
+            pending += reversed(list(layer._modules.values()))
+    return list(found.values())
+
+
 def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Parameter] | None:
     """None while a lazy layer is not built. A DTensor gives its whole size by itself."""
     found = {}
@@ -34,7 +45,7 @@ def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Pa
 def batch_share(parameters: Iterable[Any], layers: Iterable[Any]) -> Share | None:
     """This rank's place among those that tensor parallelism gives one batch."""
     meshes = {each.device_mesh for each in parameters if hasattr(each, "device_mesh")}
-    data_parallel = bool(meshes) and any(hasattr(layer, "_get_fsdp_state") for layer in layers)
+    data_parallel = bool(meshes) and any(hasattr(type(layer), "_get_fsdp_state") for layer in layers)
     for mesh in meshes:
         names = mesh.mesh_dim_names or ()
         dimension = next((at for at, name in enumerate(names) if _TENSOR_PARALLEL.fullmatch(name)), None)

@@ -16,6 +16,7 @@ from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, errors
 from otel_train.instrumentation.torch.optimizers import OptimizerProbe
 from otel_train.instrumentation.torch.training import Training
+from otel_train.process.wrappers import stands_for
 from otel_train.readings import read
 from otel_train.session import local
 
@@ -44,7 +45,7 @@ class ScalerProbe(Probe):
         original = getattr(kind, name)
 
         @dynamo.transparent
-        @functools.wraps(original)
+        @stands_for(original)
         def wrapper(scaler: Any, *args: Any, **kwargs: Any) -> Any:
             if dynamo.is_tracing():
                 return untraced(scaler, *args, **kwargs)  # Dynamo breaks the graph at a scaler anyway
@@ -61,7 +62,7 @@ class ScalerProbe(Probe):
         untraced = dynamo.untraced(wrapper)
         self.replace(kind, name, wrapper)
 
-    @dynamo.hidden
+    @dynamo.private
     def _scaled(self, scaler: Any, outputs: Any, start: float) -> None:
         try:
             training = self._training

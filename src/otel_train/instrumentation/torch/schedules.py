@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 from otel_train.core import facts
 from otel_train.instrumentation.patches import Probe
 from otel_train.instrumentation.torch import dynamo, errors
+from otel_train.process.wrappers import stands_for
 from otel_train.session import local, session
 
 _NAMES_A_TOTAL = re.compile(r"(num_|n_)?(total|max|train|training)(_train|_training)?_(steps|iters|iterations|epochs)")
@@ -47,7 +48,7 @@ class ScheduleProbe(Probe):
         original = getattr(kind, name)
 
         @dynamo.transparent
-        @functools.wraps(original)
+        @stands_for(original)
         def wrapper(schedule: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 result = original(schedule, *args, **kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -17,6 +16,7 @@ from otel_train.instrumentation.base import FrameworkProbe
 from otel_train.instrumentation.fit import Fit, current
 from otel_train.instrumentation.patches import Arguments
 from otel_train.intervals import evaluating
+from otel_train.process.wrappers import stands_for
 from otel_train.readings import read
 
 _MAIN_ARGUMENTS = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs")
@@ -69,7 +69,7 @@ class TrainerProbe(FrameworkProbe):
         self._following.add(kind)
         original = kind.training_step
 
-        @functools.wraps(original)
+        @stands_for(original)
         def training_step(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 loss = original(trainer, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.flops import operators
+from otel_train.process.wrappers import skipped_by_warnings
 
 _lock = threading.RLock()
 watches: set[object] = set()
@@ -65,6 +66,7 @@ def _checkpointing(original: Callable[..., Any]) -> Callable[..., Any]:
     """A reentrant checkpoint shows what needs gradients only when it is recomputed."""
 
     @dynamo.transparent
+    @skipped_by_warnings
     def forward(context: Any, *args: Any) -> Any:
         if dynamo.is_tracing() or (watch := _watching.observer) is None:
             return original(context, *args)

@@ -15,10 +15,10 @@ from time import perf_counter
 from typing import Any, Protocol
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from otel_train.instrumentation.torch import dynamo
 from otel_train.instrumentation.torch.flops.formulas import ATTENTION
+from otel_train.readings.tensors import unseen_by_modes
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _DETOUR_SECONDS = 15e-6  # into a Python kernel and out again, which no clock of ours can see
@@ -78,11 +78,7 @@ def switch(on: bool) -> None:
 @contextlib.contextmanager
 def unseen_by_the_script() -> Iterator[None]:
     """For operators of our own. An activation checkpoint that met them would expect them again in its second run."""
-    with (
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes(),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-    ):
+    with unseen_by_modes(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         yield
 
 

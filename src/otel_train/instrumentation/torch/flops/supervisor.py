@@ -63,6 +63,11 @@ class Supervisor:
             del self.audits[thread]
         return found
 
+    def await_recomputation(self, count: Count) -> None:
+        if self.awaited and self.awaited[0][1].closed:  # backward passes may go on with no update to review them
+            self.awaited = [each for each in self.awaited if not each[1].closed]
+        self.awaited.append((self.updates, count))
+
     def await_run(self) -> None:
         """No run is going on, so the next update is the first of one."""
         self.checking, self.updates, self.next_review = True, 0, 0

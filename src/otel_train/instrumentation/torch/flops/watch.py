@@ -26,6 +26,7 @@ from otel_train.instrumentation.torch.flops.formulas import (
 from otel_train.instrumentation.torch.flops.supervisor import Supervisor
 from otel_train.instrumentation.torch.inputs import named_tensors
 from otel_train.instrumentation.torch.token_paths import TOKEN_OPERATORS, TokenPaths
+from otel_train.process.wrappers import skipped_by_warnings
 from otel_train.readings.tensors import is_plain, read
 
 SPECIAL_TENSORS = "the model has sharded, sparse or other special tensors"
@@ -122,7 +123,7 @@ class OperatorWatch:
         if any(context.needs_input_grad):
             later = Count()
             self.count.recomputed.append(later)
-            self._supervisor.awaited.append((self._supervisor.updates, later))
+            self._supervisor.await_recomputation(later)
             context.run_function = _recounted(context.run_function, later, self._supervisor)
 
     def _count(self, name: str, args: tuple[Any, ...], result: Any, first_node: int) -> None:
@@ -169,6 +170,7 @@ def _read(compute: Callable[..., torch.Tensor], *args: Any) -> Reading:
 
 
 @dynamo.transparent
+@skipped_by_warnings
 def call_layer(call: Callable[..., Any], layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     watch = operators.watching.observer
     if type(watch) is not OperatorWatch or watch.paused_by is None:
@@ -182,6 +184,7 @@ def call_layer(call: Callable[..., Any], layer: torch.nn.Module, args: tuple[Any
 
 def _recounted(function: Callable[..., Any], later: Count, supervisor: Supervisor) -> Callable[..., Any]:
     @dynamo.transparent
+    @skipped_by_warnings
     def recompute(*args: Any) -> Any:
         if later.closed:
             return function(*args)
