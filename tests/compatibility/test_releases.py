@@ -1,0 +1,84 @@
+"""A program written against a release keeps working, and a record that it wrote opens whole.
+
+The files under `releases` are never edited.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from compatibility import surface
+from support.fake_record import command, report_of
+from support.frameworks import needs
+
+from otel_train.report import ranks
+
+ROOT = Path(__file__).parents[2]
+RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, monkeypatch):
+    # A record with no end is of a running process until it is old, and this machine's clock may be behind.
+    monkeypatch.setattr(ranks, "SILENT_SECONDS", -math.inf)
+    return request.param
+
+
+def assert_kept(released, current):
+    required = {fact for fact in released | current if fact.startswith(surface.REQUIRED)}
+    assert sorted(released - current - required) == []
+    assert sorted(fact for fact in required - released if f"import {fact.split()[1]}" in released) == []
+
+
+def facts_of(release):
+    return set((release / "surface.txt").read_text().splitlines())
+
+
+def test_nothing_of_a_released_surface_is_gone(release):
+    released = {fact for fact in facts_of(release) if "TelemetryCallback" not in fact}
+    kinds = "import keyword entry-point setting command flag json csv exit-code metric span event attribute rule alert"
+    assert set(kinds.split()) <= {fact.split()[0] for fact in released}
+    assert_kept(released, surface.all_but_callbacks(ROOT, release / "records"))
+
+
+@pytest.mark.parametrize("framework", surface.WITH_A_CALLBACK)
+def test_each_released_callback_is_there(release, run_script, framework):
+    needs(framework)
+    script = f"import json, surface; print(json.dumps(list(surface.callback({framework!r}))))"
+    current = run_script(script, instrumented=False, PYTHONPATH=str(Path(__file__).parent)).said
+    released = {fact for fact in facts_of(release) if f".{framework}.TelemetryCallback" in fact}
+    assert released
+    assert_kept(released, set(current))
+
+
+@pytest.mark.parametrize(
+    ("run", "state", "steps", "size", "verdict"),
+    [
+        ("complete", "completed", 30, 1, {"kind": "healthy"}),
+        ("killed", "killed", 24, 1, {"kind": "killed", "step": 24, "checkpoint": "epoch-2.pt"}),
+        ("diverged", "completed", 30, 1, {"kind": "diverged", "step": 25, "checkpoint": "epoch-2.pt"}),
+        ("ranks", "completed", 30, 3, {"kind": "healthy"}),
+    ],
+)
+def test_a_released_record_opens_whole(release, run, state, steps, size, verdict):
+    """The right values are those of `training.py`."""
+    found = report_of(release / "records" / run)
+    assert [found[key] for key in ("name", "state", "step", "ranks", "missing")] == [run, state, steps, size, []]
+    assert verdict.items() <= found["verdict"].items()
+    assert (found["samples"], found["parameters"]) == (4 * steps * size, 8 + 1)
+    assert found["flops"] == found["samples"] * 2 * 8 * 2  # forward, and the weight's gradient
+    assert found["cost"] == pytest.approx(found["device_seconds"] * 2 / 3600)
+
+
+def test_released_records_are_listed_drawn_and_replayed(release, receiver, monkeypatch, tmp_path):
+    records = release / "records"
+    listed = json.loads(command("list", records, "--json")[0])
+    assert [run["name"] for run in listed] == ["complete", "killed", "diverged", "ranks"]
+    command("report", records / "ranks", "--html", tmp_path / "page.html")
+    assert "Healthy" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    for name, value in receiver.variables.items():
+        monkeypatch.setenv(name, value)
+    command("replay", records / "complete")
+    kinds = "run", "epoch", "step", "evaluation", "checkpoint"
+    assert [len(receiver.telemetry.spans(f"training.{kind}")) for kind in kinds] == [1, 3, 30, 3, 3]
