@@ -5,17 +5,21 @@ REQUIREMENTS ?= requirements/dev.txt
 BIN := $(VENV)/bin
 # An environment is reused for as long as the requirements and this folder's path stay the same.
 READY := $(VENV)/.ready-$(shell (pwd; cat pyproject.toml requirements/*.txt) | cksum | cut -d' ' -f1)
+DEMO_READY := $(READY)-demo
 
 # Other tests' load would rightly fire its alerts for a slow run.
 ALONE := tests/stack/test_whole_path.py
 
 BENCHMARKS ?= overhead breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults report scale
 
-.PHONY: demo test test-install lint benchmark reference stack dashboards
+.PHONY: demo check test test-install lint benchmark keep-release reference stack dashboards
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
 	$(BIN)/otel-train report --html report.html
+
+check: lint
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not subprocess'
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore $(ALONE)
@@ -34,6 +38,9 @@ benchmark: $(READY)
 	missed=; for name in $(BENCHMARKS); do echo "$$name"; $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; done; \
 	test -z "$$missed" || { echo "Past a limit:$$missed"; exit 1; }
 
+keep-release: $(READY)
+	$(BIN)/python tests/compatibility/keep_release.py $(COMMIT)
+
 reference: $(READY)
 	$(BIN)/python docs/make_reference.py > docs/reference.md
 
@@ -43,8 +50,14 @@ dashboards: $(READY)
 stack:
 	$(PYTHON) deploy/local/stack.py
 
-$(READY):
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(DEMO_READY): | $(BIN)/pip
+	$(BIN)/pip install -r requirements/demo.txt -e .
+	touch $@
+
+$(READY): | $(BIN)/pip
 	$(BIN)/pip install --upgrade -r $(REQUIREMENTS) -e .
 	rm -f $(VENV)/.ready-*
-	touch $@
+	touch $@ $(DEMO_READY)
