@@ -25,6 +25,11 @@ settings.register_profile("quick", derandomize=True, max_examples=100, deadline=
 settings.load_profile("quick")
 
 
+def pytest_itemcollected(item):
+    if {"start_script", "program"} & set(item.fixturenames):
+        item.add_marker("subprocess")
+
+
 @pytest.fixture(scope="session")
 def shared_receiver():
     # Never stopped: this process's providers flush to it once more at exit.

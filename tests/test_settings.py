@@ -20,6 +20,7 @@ def read(name, typed):
         ("exit_timeout", ["90", "90s", "90 S", "1.5m", "1m30s", "1 min 30 sec", "90000ms"], 90),
         ("exit_timeout", ["5m", "5M", "5 minutes"], 300),
         ("exit_timeout", ["0"], 0),
+        ("exit_timeout", ["01:30:00", "1:30:00", "0-01:30:00"], 5400),
         ("price_per_hour", ["2.5", "2.50", "$2.50", "2,50", "2.5/h", "$2.5 / hr", "2.50 per Hour"], 2.5),
         ("currency", ["EUR", "eur", " 'Eur' "], "EUR"),
         ("summary", ["false", "FALSE", "Off", "no", "0", "'none'"], False),
@@ -27,6 +28,10 @@ def read(name, typed):
         ("stall_timeout", ["90", "90s", "1.5 min"], 90),
         ("on_nonfinite", ["raise", "RAISE", " 'Raise' "], "raise"),
         ("watch", ["norm,val/*", " norm , val/* ", "norm,val/*,", '"norm, val/*"'], ("norm", "val/*")),
+        ("watch", ["[a, b]", '["a","b"]', "a b", "('a', 'b')", "a;b", "'a' 'b'", "'[a, b]'"], ("a", "b")),
+        ("watch", ["[ab]_loss", "[[ab]_loss]"], ("[ab]_loss",)),
+        ("profile", ["2, 500", "[2, 500]", "2;500"], ("2", "500")),
+        ("run_name", ['"a" vs "b"', """'"a" vs "b"'"""], '"a" vs "b"'),
         ("spike_window", ["1000", "1k", "1,000"], 1000),
         ("spike_tolerance", ["7.5", " 7.50", "75e-1"], 7.5),
         ("run_name", ["My Run", " 'My Run' "], "My Run"),
@@ -72,7 +77,28 @@ def test_a_misspelt_setting_gets_a_suggestion_and_the_others_still_count():
     assert parsed == settings.Settings(run_name="a")
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("TRAIN_PRICE", "PRICE_PER_HOUR"),
+        ("TRAIN_STEPS", "TOTAL_STEPS"),
+        ("TRAINING_DIR", "DIR"),
+        ("TRAIN_NAME", "RUN_NAME"),
+    ],
+)
+def test_the_hint_is_the_setting_that_was_meant(typed, meant):
+    parsed, (complaint,) = settings.from_environment({f"OTEL_{typed}": "5"})
+    assert (parsed, complaint.endswith(f"did you mean OTEL_TRAIN_{meant}?")) == (settings.Settings(), True)
+
+
+def test_steps_that_could_be_one_number_are_named_as_in_doubt():
+    value, (complaint,) = read("profile", "2,500")
+    assert value == ("2", "500")
+    assert "write 2500 if it is one step, or '2, 500' if it is two" in complaint
+
+
 @given(st.sampled_from(list(settings.TABLE)), st.text() | st.text("0123456789_.,e+-kmsT '"))
 def test_any_text_gives_a_value_or_one_complaint(name, typed):
     value, complaints = read(name, typed)
-    assert not complaints or (len(complaints) == 1 and value == getattr(settings.Settings(), name))
+    assert len(complaints) <= 1
+    assert "ignoring" not in str(complaints) or value == getattr(settings.Settings(), name)

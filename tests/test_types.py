@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import otel_train
 
@@ -18,6 +20,7 @@ async def use() -> None:
 """
 
 
+@pytest.mark.subprocess
 def test_a_type_checker_sees_through_the_api(tmp_path):
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--config-file=", "-c", PROGRAM]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace("builtins.", "")

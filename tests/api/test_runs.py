@@ -40,6 +40,13 @@ def test_init_describes_the_run_and_outranks_the_environment(finish, monkeypatch
     assert expected.items() <= seen.info.items()
 
 
+def test_arguments_are_read_as_their_variables_are(finish, capsys):
+    otel_train.init(summary=0, run_name="", flops_per_step="", flops_per_token=1, exit_timeout="01:30:00")
+    train()
+    assert finish().value("training.flops") == 100
+    assert capsys.readouterr().err == ""
+
+
 def test_every_setting_is_an_argument_of_init():
     assert set(settings.TABLE) <= set(inspect.signature(otel_train.init).parameters)
 
@@ -109,6 +116,7 @@ def test_hyperparameters_are_on_the_run_without_secrets(finish):
         "model.tokenizer": "gpt2",
         "max_tokens": 512,
         "data": "https://host/data",
+        **dict.fromkeys(["model.hub_token", "password", "WANDB_API_KEY", "settings", "argv"], "[withheld]"),
     }
 
 

@@ -109,9 +109,11 @@ def test_a_dead_collector_costs_one_line_and_neither_the_exit_code_nor_the_rando
 
 
 @pytest.mark.parametrize("instrumented", [True, False])
-def test_loader_workers_survive_being_forked_while_an_export_hangs(run_script, instrumented):
-    script = """
+@pytest.mark.parametrize("first", ["", "import grpc; grpc.insecure_channel('127.0.0.1:1')"], ids=["", "gRPC in use"])
+def test_loader_workers_survive_being_forked_while_an_export_hangs(run_script, instrumented, first):
+    script = f"""
         import torch, otel_train
+        {first}
         loader = torch.utils.data.DataLoader(torch.ones(4, 2), num_workers=2, multiprocessing_context="fork")
         for _ in range(40):
             for batch in otel_train.step_iterator(loader):
@@ -126,18 +128,53 @@ def test_loader_workers_survive_being_forked_while_an_export_hangs(run_script, i
     assert all(line.startswith(("otel-train: ", " ")) for line in outcome.stderr.splitlines())
 
 
-@pytest.mark.parametrize(
-    ("flags", "variables", "setting"),
-    [
-        (["--exporter_otlp_protocol", "http/protobuf"], {}, None),
-        ([], {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}, None),
-        ([], {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}, "0"),
-        ([], {"GRPC_ENABLE_FORK_SUPPORT": "1"}, "1"),
-    ],
-)
-def test_grpcs_fork_setting_is_changed_only_where_it_must_be(run_script, flags, variables, setting):
-    script = "import json, os; print(json.dumps(os.environ.get('GRPC_ENABLE_FORK_SUPPORT')))"
-    assert run_script(script, flags=flags, **variables).said == setting
+def test_a_script_that_started_grpc_itself_is_exported_all_the_same(run_script, receiver):
+    script = """
+        import grpc, otel_train
+        channel = grpc.insecure_channel("127.0.0.1:1")
+        for _ in otel_train.step_iterator(range(3)):
+            pass
+    """
+    run_script(script, OTEL_TRAIN_EXIT_TIMEOUT="60", **receiver.variables)
+    assert (len(receiver.telemetry.spans("training.step")), receiver.telemetry.state) == (3, "completed")
+
+
+@pytest.mark.parametrize("setting", [None, "1"])
+def test_grpcs_fork_setting_is_left_as_it_was(run_script, receiver, setting):
+    script = """
+        import json, os, otel_train
+        otel_train.traced_step(int)()
+        print(json.dumps(os.environ.get("GRPC_ENABLE_FORK_SUPPORT")))
+    """
+    variables = {"GRPC_ENABLE_FORK_SUPPORT": setting} if setting else {}
+    assert run_script(script, **variables, **receiver.variables).said == setting
+
+
+def test_under_gevent_a_hung_collector_holds_up_neither_the_steps_nor_the_exit(run_script):
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import time, otel_train
+        for _ in otel_train.step_iterator(range(30)):
+            time.sleep(0.1)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        endpoint = f"http://127.0.0.1:{hung.getsockname()[1]}"
+        said = run_script(script, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_TIMEOUT="3600").stderr
+    assert "30 steps" in said
+
+
+@pytest.mark.parametrize("broken", ["optimizers.OptimizerProbe.install", "models.ModelInfo.__init__"])
+@pytest.mark.parametrize("strict", [True, False])
+def test_strict_raises_a_fault_of_ours_before_the_first_step_too(run_script, broken, strict):
+    script = f"""
+        import torch
+        from otel_train.instrumentation.torch import TorchInstrumentor, models, optimizers
+        {broken} = lambda *_: 1 / 0
+        TorchInstrumentor().instrument()
+        torch.nn.Linear(1, 1)(torch.ones(1))
+    """
+    said = run_script(script, instrumented=False, code=int(strict), OTEL_TRAIN_STRICT=str(strict)).stderr
+    assert ("ZeroDivisionError" in said, "switched off" in said) == (True, not strict)
 
 
 def test_processes_with_one_seed_have_different_ids(run_script, receiver):

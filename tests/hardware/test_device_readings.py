@@ -1,5 +1,6 @@
 """Readings from an accelerator, with stand-ins for its events and tensors. Waiting for a meta tensor raises."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ from support.training import model_and_optimizer, step
 
 import otel_train
 from otel_train.core import facts
-from otel_train.instrumentation.torch import TorchInstrumentor, devices
+from otel_train.instrumentation.torch import TorchInstrumentor, backward, devices
 from otel_train.readings import device_clock, device_steps, tensors
 
 
@@ -48,7 +49,9 @@ def test_a_device_that_cannot_be_read_freely_gives_no_loss(finish):
     assert (seen.value("training.steps"), seen.value("training.loss")) == (1, None)
 
 
-def test_steps_and_phases_are_timed_by_the_devices_events(finish, monkeypatch, request):
+@pytest.fixture
+def work(finish, monkeypatch):
+    """Puts PyTorch's hooks on a device, whose clock the function moves by so many milliseconds."""
     clock = SimpleNamespace(milliseconds=0)
 
     class TimedEvent(Event):
@@ -70,7 +73,35 @@ def test_steps_and_phases_are_timed_by_the_devices_events(finish, monkeypatch, r
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     TorchInstrumentor().instrument()
-    request.addfinalizer(TorchInstrumentor().uninstrument)
+    yield work
+    TorchInstrumentor().uninstrument()
+
+
+def test_backward_passes_with_no_update_do_not_pile_up(finish, work, live, monkeypatch):
+    class Arrived(Event):
+        done = True
+
+    def read_as_on_a_device(tensor):
+        return tensors.read(torch.empty((), device="meta"))
+
+    monkeypatch.setattr(tensors, "start_copy", lambda _: (Arrived(), torch.tensor(0.5)))
+    monkeypatch.setattr(backward, "function_mode_is_on", lambda: True)  # which takes it past its shortcut for a CPU
+    monkeypatch.setattr(backward, "read", read_as_on_a_device)
+    model, optimizer = model_and_optimizer()
+    step(model, optimizer)
+    objects = []
+    for passes in 1000, 2000:  # by the first, the marks of a timed step have reached their limit
+        for _ in range(passes):
+            model(torch.ones(4, 8)).sum().backward()
+        live()
+        gc.collect()
+        objects.append(len(gc.get_objects()))
+    assert objects[1] - objects[0] < 500
+    optimizer.step()
+    assert finish().step_values("training.loss") == [0.5, 0.5 * 3000]
+
+
+def test_steps_and_phases_are_timed_by_the_devices_events(finish, work):
     model, optimizer = model_and_optimizer()
     model.register_forward_hook(lambda *_: work(30))
     model[0].weight.register_hook(lambda _: work(60))

@@ -66,6 +66,16 @@ def test_raise_works_for_a_watched_gradient_norm_and_a_logged_value(finish):
     assert finish().by("training.nonfinite_values", "training.scalar.name") == {"reward": 1, "gradient_norm": 1}
 
 
+@pytest.mark.parametrize("typed", ["[a, train loss]", '["a","train loss"]', "a train loss", "a,train*"])
+def test_watched_names_are_read_as_typed_and_one_that_never_matched_is_named(finish, monkeypatch, capsys, typed):
+    monkeypatch.setenv("OTEL_TRAIN_WATCH", typed.replace("a", "rewrad a", 1))
+    step(*model_and_optimizer())
+    otel_train.log({"a": math.nan, "train loss": math.inf, "reward": math.nan})
+    assert finish().by("training.nonfinite_values", "training.scalar.name") == {"a": 1, "train loss": 1}
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "OTEL_TRAIN_WATCH" in line]
+    assert ("names 'rewrad', which no value has matched" in warning, "reward" in warning) == (True, True)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_updates_that_a_scaler_skips_are_counted_and_raise_no_alarm(finish, fused):
     otel_train.init(on_nonfinite="raise", watch="*")

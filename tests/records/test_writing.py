@@ -10,25 +10,13 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.fake_record import command, report_of
+from support.fake_record import ON_REQUEST, command, report_of, step_shown
 from support.long_run import write_long_run
 from support.monitoring import eventually
 
 from otel_train.export.durations import StepTimes
 
 STEPS = "import otel_train\nfor _ in otel_train.step_iterator(range(7), samples=2): otel_train.log(loss=0.5)\n"
-ON_REQUEST = """
-    import sys, otel_train
-    for line in sys.stdin:
-        for _ in otel_train.step_iterator(range(int(line))):
-            pass
-        print(flush=True)
-"""
-
-
-def step_shown():
-    out, _ = command("report", "--json", code=(0, 2))
-    return out and json.loads(out)["step"]
 
 
 def test_a_run_with_no_sdk_leaves_a_record_that_git_ignores(run_script, program, tmp_path):
@@ -160,7 +148,7 @@ def test_the_environment_and_the_command_line_stay_out_of_the_record(run_script,
     script = "import otel_train; otel_train.init(hyperparameters={'api_key': 'hush', 'lr': 0.1})\n" + STEPS
     run_script(script, "--token=hush", instrumented=False, PASSWORD="hush", OTEL_EXPORTER_OTLP_HEADERS="a=hush")
     assert "hush" not in next(records.glob("*/*.jsonl")).read_text()
-    assert report_of()["hyperparameters"] == {"lr": 0.1}
+    assert report_of()["hyperparameters"] == {"api_key": "[withheld]", "lr": 0.1}
 
 
 def test_watch_follows_a_run_in_a_terminal_until_it_ends(start_script):

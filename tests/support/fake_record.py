@@ -15,6 +15,13 @@ from otel_train.process.identity import Identity
 from otel_train.process.launchers import Job
 
 LONG_AGO = 1_700_000_000
+ON_REQUEST = """
+    import sys, otel_train
+    for line in sys.stdin:
+        for _ in otel_train.step_iterator(range(int(line)), samples=2):
+            pass
+        print(flush=True)
+"""
 
 
 class FakeRank(FakeRun):
@@ -91,3 +98,8 @@ def report_of(*arguments):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(command("report", "--json", *arguments)[0], parse_constant=refuse)
+
+
+def step_shown():
+    out, _ = command("report", "--json", code=(0, 2))
+    return out and json.loads(out)["step"]

@@ -1,0 +1,140 @@
+"""Signals, descriptors, forks and threads."""
+
+import signal
+
+from support.programs import Program
+
+_GEVENT = "from gevent import monkey; monkey.patch_all()\n"
+
+PROGRAMS = {
+    "a SIGTERM that is blocked during a save": Program(
+        """
+        train()
+        time.sleep(2)  # by when the first export has started whatever threads it needs
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(2)
+        print("saved", flush=True)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        time.sleep(120)
+        """,
+        code=-signal.SIGTERM,
+    ),
+    "signals that are blocked and waited for": Program(
+        """
+        numbers = [signal.SIGUSR1, signal.SIGINT, signal.SIGALRM, signal.SIGTERM]
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        for number in numbers:
+            train()
+            os.kill(os.getpid(), number)
+            time.sleep(0.5)
+            print(signal.sigpending(), signal.sigwait(numbers))
+        print(sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+        """
+    ),
+    "SIGPIPE at its default, and nobody reading stderr": Program(
+        """
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        os.close(reader)
+        train()
+        """
+    ),
+    "stderr closed": Program("os.close(2); train()"),
+    "the wake-up descriptor and the handlers": Program(
+        """
+        import asyncio, socket
+        train()
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        previous = set_wakeup_fd(writer.fileno())
+        print(previous, signal.signal(signal.SIGUSR1, lambda *_: None), signal.getsignal(signal.SIGTERM))
+        os.kill(os.getpid(), signal.SIGUSR1)
+        print(reader.recv(1), signal.set_wakeup_fd(previous) == writer.fileno(), set_wakeup_fd(-1))
+
+        async def wait():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (heard := asyncio.Event()).set)
+            os.kill(os.getpid(), signal.SIGTERM)
+            print(await heard.wait())
+        asyncio.run(wait())
+        train()
+        """,
+        first="from signal import set_wakeup_fd\n",
+    ),
+    "a child's descriptors, signals and environment": Program(
+        """
+        import subprocess
+        train()
+        time.sleep(1)
+        look = "import os, signal; print(os.listdir('/dev/fd'), signal.pthread_sigmask(0, []))"
+        look += "; print('GRPC' in str(os.environ))"
+        print(subprocess.check_output([sys.executable, "-I", "-c", look], close_fds=False))
+        """
+    ),
+    "faulthandler in a forked child": Program(
+        """
+        import faulthandler
+        train()
+        with open("stacks", "w") as file:
+            faulthandler.register(signal.SIGUSR1, file, all_threads=False)
+            faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
+            warnings.simplefilter("ignore")
+            if (child := os.fork()) == 0:
+                for number in signal.SIGUSR1, signal.SIGUSR1, signal.SIGTERM:
+                    os.kill(os.getpid(), number)
+                time.sleep(120)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            os.kill(os.getpid(), signal.SIGUSR1)
+        print(open("stacks").read().count("Stack (most"))
+        """
+    ),
+    "gevent": Program(
+        """
+        import gevent
+        order = []
+        def work(name):
+            for _ in range(3):
+                train(1)
+                order.append(name)
+                gevent.sleep(0.3)
+        gevent.joinall([gevent.spawn(work, "a"), gevent.spawn(work, "b")], raise_error=True)
+        print(sorted(order))
+        """,
+        first=_GEVENT,
+        needs=("gevent",),
+    ),
+    "gevent, and a SIGTERM": Program(
+        """
+        train()
+        print("waiting", flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(120)
+        """,
+        code=-signal.SIGTERM,
+        first=_GEVENT,
+        needs=("gevent",),
+    ),
+    "gRPC in the forked child of a program that never trains": Program(
+        """
+        import concurrent.futures, multiprocessing, os, grpc
+
+        def call_a_server_of_its_own():
+            server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+            echo = {"Echo": grpc.unary_unary_rpc_method_handler(lambda body, _: body)}
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Test", echo)])
+            port = server.add_insecure_port("127.0.0.1:0")
+            server.start()
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+                print(channel.unary_unary("/Test/Echo")(b"answered", timeout=60), flush=True)
+            server.stop(0).wait()
+
+        child = multiprocessing.get_context("fork").Process(target=call_a_server_of_its_own)
+        child.start()
+        child.join()
+        print(child.exitcode, os.environ.get("GRPC_ENABLE_FORK_SUPPORT"))
+        """,
+        with_torch=False,
+        trains=False,
+    ),
+}

@@ -1,0 +1,139 @@
+"""Ways to tell a wrapper from the function that it wraps."""
+
+from support.programs import Program
+
+# Every function and method of the named packages, so that a new wrapper is covered with no new row.
+_DESCRIBE = """
+import copy, inspect, pickle, sys
+
+def attempt(look, function):
+    try:
+        return look(function)
+    except Exception as error:
+        return type(error).__name__
+
+def described(function):
+    looks = [
+        lambda each: (each.__module__, each.__qualname__, len(each.__doc__ or "")),
+        lambda each: [(str(one.kind), name) for name, one in inspect.signature(each).parameters.items()],
+        lambda each: inspect.getfullargspec(each).args,
+        lambda each: inspect.getsourcelines(inspect.unwrap(each))[1],
+        lambda each: (pickle.loads(pickle.dumps(each)) is each, copy.deepcopy(each) is each),
+        lambda each: (inspect.isbuiltin(each), type("Holder", (), {"it": each})().it is each),
+    ]
+    return [attempt(look, function) for look in looks]
+
+def describe(*owners):
+    for owner in owners:
+        for name, function in sorted(vars(owner).items()):
+            if inspect.isfunction(function) or inspect.isbuiltin(function):
+                print(owner.__name__, name, described(function))
+"""
+
+PROGRAMS = {
+    "signatures and pickles of PyTorch and the interpreter": Program(
+        """
+        import safetensors.torch, torch.distributed.checkpoint, tqdm
+        from torch.optim import lr_scheduler
+        from torch.utils import data
+        warnings.simplefilter("ignore")
+        list(DataLoader(range(2), batch_sampler=[[0, 1]]))
+        train()
+        describe(sys, signal, type(exit), tqdm.tqdm, safetensors.torch, torch.distributed.checkpoint)
+        describe(torch.serialization, torch.autograd, nn.Module, nn.utils, nn.utils.clip_grad, torch.amp.GradScaler)
+        describe(torch.optim.Optimizer, lr_scheduler.LRScheduler, lr_scheduler.SequentialLR)
+        describe(DataLoader, data.dataloader._BaseDataLoaderIter, data.SequentialSampler)
+        print(described(torch.save), described(torch.load), repr(sys.exit))
+        """,
+        first=_DESCRIBE,
+    ),
+    "signatures and pickles of the trainers": Program(
+        """
+        import accelerate, lightning, transformers
+        warnings.simplefilter("ignore")
+        train()
+        describe(lightning.Trainer, lightning.Fabric, accelerate.Accelerator)
+        describe(transformers.Trainer, transformers.PreTrainedModel)
+        """,
+        first=_DESCRIBE,
+    ),
+    "signatures and pickles of JAX, Keras and the trackers": Program(
+        """
+        import os, warnings
+        os.environ["KERAS_BACKEND"] = "jax"
+        warnings.simplefilter("ignore")
+        import jax, keras, mlflow, optax, orbax.checkpoint, tensorboardX, wandb
+        describe(optax, keras.saving, keras.models, *keras.Model.__mro__[:-1])
+        describe(orbax.checkpoint.Checkpointer, orbax.checkpoint.AsyncCheckpointer)
+        describe(tensorboardX.SummaryWriter, wandb.Run)
+        print(described(jax.jit), described(mlflow.log_metric), described(mlflow.MlflowClient.log_batch))
+        print(described(jax.jit(attempt)))
+        """,
+        first=_DESCRIBE,
+        needs=("jax", "keras", "mlflow", "optax", "orbax", "tensorboardX", "wandb"),
+        with_torch=False,
+        trains=False,
+        same_stderr=False,
+    ),
+    "compiling the functions that are wrapped": Program(
+        """
+        warnings.simplefilter("ignore")
+        graphs = []
+        def compiled(function):
+            return torch.compile(function, backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)
+
+        optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.01))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        train()
+        parameters = list(model.parameters())
+        calls = [
+            (nn.utils.clip_grad_norm_, parameters, 1.0),
+            (lambda: nn.utils.clip_grad_norm_(parameters, 0.5),),
+            (model.__call__, torch.ones(2, 4)),
+            (optimizer.step,),
+            (schedule.step,),
+        ]
+        if hasattr(nn.utils, "clip_grads_with_norm_"):
+            calls.append((nn.utils.clip_grads_with_norm_, parameters, 0.1, torch.tensor(2.0)))
+        for function, *arguments in calls:
+            compiled(function)(*arguments)
+            print(graphs)
+        """,
+        same_stderr=False,
+    ),
+    "where warnings and log records point": Program(
+        """
+        import logging, tqdm
+        logging.basicConfig(stream=sys.stdout, format="%(filename)s:%(lineno)d %(message)s")
+        class Noisy(nn.Linear):
+            def forward(self, x):
+                for level in range(1, 6):
+                    warnings.warn(f"level {level}", stacklevel=level)
+                    logging.warning("level %d", level, stacklevel=level) if sys.version_info >= (3, 11) else None
+                return super().forward(x)
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.optim.lr_scheduler.StepLR(optimizer, 1).step()
+            train()
+            nn.utils.clip_grad_norm_((each for each in ()), 1.0)
+            nn.Softmax()(torch.ones(2))
+            nn.Sequential(Noisy(4, 4))(torch.ones(4))
+            torch.optim.SGD([model[0].weight] * 2)
+            iter(DataLoader(range(2), pin_memory=True))
+            torch.save({}, "empty.pt")
+            torch.load("empty.pt")
+        print([(os.path.basename(each.filename), each.lineno, str(each.message)[:30]) for each in caught])
+        """
+    ),
+    "sys.exit on a class": Program(
+        """
+        class Runner:
+            stop = sys.exit
+        train()
+        print("stopping", flush=True)
+        Runner().stop(7)
+        """,
+        code=7,
+    ),
+}
