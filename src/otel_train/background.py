@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import importlib
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +16,47 @@ _signals: Any = importlib.import_module("_signal")  # what `signal` wraps, with 
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")  # faulthandler must still see these
 
 
-def start(work: Callable[[], None], name: str) -> threading.Event:
+class Event:
+    """As `threading.Event`, which gevent replaces by one that a real thread can't wait for."""
+
+    def __init__(self) -> None:
+        self._set = False
+        self._gate = unpatched("_thread", "allocate_lock")()
+        self._gate.acquire()
+
+    def is_set(self) -> bool:
+        return self._set
+
+    def set(self) -> None:
+        self._set = True
+        with contextlib.suppress(RuntimeError):  # it is open already
+            self._gate.release()
+
+    def clear(self) -> None:
+        self._set = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._set and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, threading.TIMEOUT_MAX)) and self._set:
+                with contextlib.suppress(RuntimeError):
+                    self._gate.release()  # for the next that waits
+        return self._set
+
+
+def lock() -> _thread.RLock:
+    """One that holds between real threads, under gevent too."""
+    return _thread.RLock()
+
+
+def sleep(seconds: float) -> None:
+    """gevent's would let the script's other greenlets run."""
+    unpatched("time", "sleep")(seconds)
+
+
+def start(work: Callable[[], None], name: str) -> Event:
     """Run it on a daemon thread that takes no signals. Gives an event that is set when it has ended."""
-    ended = threading.Event()
+    ended = Event()
 
     def run() -> None:
         try:

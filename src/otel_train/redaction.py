@@ -27,7 +27,7 @@ _VALUE = r"""(?P<value>"[^"]*"|'[^']*'|(?:(?i:bearer|basic|token) +)?[^\s'",;&)}
 _NAMED_VALUE = re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)(?P<between>["']? *[=:] *| +){_VALUE})""")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]+-----.*", re.DOTALL)
 
-_PART = re.compile(r"[\w.+:@~%=-]+")  # of a path, or of a sentence
+_PART = re.compile(r"(?!\d+ bytes)[\w.+:@~%=-]+")  # of a path or a sentence; an allocation's size is no token
 _BASE64 = re.compile(r"(?<![\w./+~-])[A-Za-z0-9+/]{30,}={0,2}")  # its slashes make it look like a path
 _KNOWN_TOKEN = re.compile(
     r"(?<![A-Za-z0-9])(hf|sk|[sr]k_live|[sr]k_test|gh[pousr]|github_pat|glpat|xox[a-z]|pypi|npm|gsk|r8|nvapi|ya29)[_.-]"

@@ -5,8 +5,9 @@ from support.programs import Program
 PROGRAMS = {
     "the profiler with stacks": Program(
         """
-        with torch.profiler.profile(with_stack=True, with_modules=True) as profile:
+        with torch.profiler.profile(with_stack=True) as profile:
             train()
+            nn.Sequential(nn.Embedding(9, 4), model)(torch.arange(8).view(2, 4) + 1).mean().backward()
         profile.export_chrome_trace("trace.json")
         print([(each.key, each.count) for each in profile.key_averages() if "mm" in each.key])
         print(open("trace.json").read().count("nn.Module: Linear"))
@@ -36,9 +37,10 @@ PROGRAMS = {
             print([(str(node.target), list(node.meta.get("nn_module_stack", {}).values())) for node in graph.nodes])
             print(["otel_train" in (node.stack_trace or "") for node in graph.nodes])
         print(torch.fx.symbolic_trace(model).code, make_fx(model)(x).code)
-        print(torch.jit.script(model).code, torch.jit.trace(model, x).code)
+        script, trace = torch.jit._script.script, torch.jit._trace.trace  # the newest releases no longer offer them
+        print(script(model).code, trace(model, x).code)
 
-        @torch.jit.script
+        @script
         def learn(loss: torch.Tensor):
             torch.autograd.backward([loss])
 

@@ -3,6 +3,7 @@
 A new case is one more row in one of the four tables beside this file.
 """
 
+import difflib
 import re
 
 import pytest
@@ -13,18 +14,22 @@ PROGRAMS = other_tools.PROGRAMS | users_code.PROGRAMS | wrappers.PROGRAMS | the_
 SUMMARY = re.compile(r"^otel-train: train (completed|failed|interrupted) .*\n(  .*\n)*", re.MULTILINE)
 
 
+def differences(plain, watched):
+    return "".join(difflib.unified_diff(plain.splitlines(True), watched.splitlines(True), "plain", "watched", n=0))
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_is_the_same_either_way(run_script, receiver, name):
     program = PROGRAMS[name]
     needs(*program.needs)
-    options = {"code": program.code, "OTEL_TRAIN_EXIT_TIMEOUT": "60", **receiver.variables}
+    options = {"code": program.code, "OTEL_TRAIN_EXIT_TIMEOUT": "60", **receiver.variables, **program.variables}
     plain = run_script(program.source, instrumented=False, **options)
     assert plain.stdout
     assert receiver.requests == 0
 
     watched = run_script(program.source, **options)
-    assert watched.stdout == plain.stdout
+    assert differences(plain.stdout, watched.stdout) == ""
     if program.same_stderr:
-        assert SUMMARY.sub("", watched.stderr) == plain.stderr
+        assert differences(plain.stderr, SUMMARY.sub("", watched.stderr)) == ""
     assert "internal error" not in watched.stderr
     assert bool(receiver.telemetry.spans("training.step")) == program.trains

@@ -5,6 +5,8 @@ import signal
 from support.programs import Program
 
 _GEVENT = "from gevent import monkey; monkey.patch_all()\n"
+# Importing PyTorch starts a subprocess, in which gevent would complain of the threads that the SDK starts again.
+_PATCH_BEFORE_THE_SDK = {"OTEL_PYTHON_AUTO_INSTRUMENTATION_EXPERIMENTAL_GEVENT_PATCH": "patch_all"}
 
 PROGRAMS = {
     "a SIGTERM that is blocked during a save": Program(
@@ -102,7 +104,7 @@ PROGRAMS = {
         print(sorted(order))
         """,
         first=_GEVENT,
-        needs=("gevent",),
+        variables=_PATCH_BEFORE_THE_SDK,
     ),
     "gevent, and a SIGTERM": Program(
         """
@@ -112,8 +114,7 @@ PROGRAMS = {
         time.sleep(120)
         """,
         code=-signal.SIGTERM,
-        first=_GEVENT,
-        needs=("gevent",),
+        first=f"import warnings, torch; warnings.simplefilter('ignore')\n{_GEVENT}",
     ),
     "gRPC in the forked child of a program that never trains": Program(
         """

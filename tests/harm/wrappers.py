@@ -16,7 +16,7 @@ def described(function):
     looks = [
         lambda each: (each.__module__, each.__qualname__, len(each.__doc__ or "")),
         lambda each: [(str(one.kind), name) for name, one in inspect.signature(each).parameters.items()],
-        lambda each: inspect.getfullargspec(each).args,
+        lambda each: set(inspect.getfullargspec(each).args) <= set(inspect.signature(each).parameters),
         lambda each: inspect.getsourcelines(inspect.unwrap(each))[1],
         lambda each: (pickle.loads(pickle.dumps(each)) is each, copy.deepcopy(each) is each),
         lambda each: (inspect.isbuiltin(each), type("Holder", (), {"it": each})().it is each),
@@ -25,7 +25,7 @@ def described(function):
 
 def describe(*owners):
     for owner in owners:
-        for name, function in sorted(vars(owner).items()):
+        for name, function in inspect.getmembers(owner) if inspect.isclass(owner) else sorted(vars(owner).items()):
             if inspect.isfunction(function) or inspect.isbuiltin(function):
                 print(owner.__name__, name, described(function))
 """
@@ -44,6 +44,7 @@ PROGRAMS = {
         describe(torch.optim.Optimizer, lr_scheduler.LRScheduler, lr_scheduler.SequentialLR)
         describe(DataLoader, data.dataloader._BaseDataLoaderIter, data.SequentialSampler)
         print(described(torch.save), described(torch.load), repr(sys.exit))
+        print([inspect.getfullargspec(each).args for each in (torch.save, torch.autograd.backward, nn.Module.__call__)])
         """,
         first=_DESCRIBE,
     ),
@@ -63,7 +64,7 @@ PROGRAMS = {
         os.environ["KERAS_BACKEND"] = "jax"
         warnings.simplefilter("ignore")
         import jax, keras, mlflow, optax, orbax.checkpoint, tensorboardX, wandb
-        describe(optax, keras.saving, keras.models, *keras.Model.__mro__[:-1])
+        describe(optax, keras.saving, keras.models, keras.Model)
         describe(orbax.checkpoint.Checkpointer, orbax.checkpoint.AsyncCheckpointer)
         describe(tensorboardX.SummaryWriter, wandb.Run)
         print(described(jax.jit), described(mlflow.log_metric), described(mlflow.MlflowClient.log_batch))
@@ -96,6 +97,7 @@ PROGRAMS = {
         if hasattr(nn.utils, "clip_grads_with_norm_"):
             calls.append((nn.utils.clip_grads_with_norm_, parameters, 0.1, torch.tensor(2.0)))
         for function, *arguments in calls:
+            torch._dynamo.reset()
             compiled(function)(*arguments)
             print(graphs)
         """,

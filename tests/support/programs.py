@@ -1,7 +1,7 @@
 """A row of the differential suite in `tests/harm`."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _START = """
 import os, signal, sys, time, warnings
@@ -31,6 +31,7 @@ class Program:
     body: str
     code: int = 0
     first: str = ""  # comes before any import
+    variables: dict = field(default_factory=dict)
     needs: tuple[str, ...] = ()
     trains: bool = True
     with_torch: bool = True

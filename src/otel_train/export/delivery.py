@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -31,7 +30,7 @@ class _Courier:
         self.earlier: list[Any] = []  # providers of finished runs, to be shut down after this one
         self._asked = self._done = 0
         self._closing = self._leaving = False
-        self._wake = threading.Event()
+        self._wake = background.Event()
         self._recovery = Recovery(provider)
         if _wants_shutdown(provider):
             atexit.unregister(provider.shutdown)  # done here instead, against our deadline
@@ -120,7 +119,7 @@ class Delivery:
             # What has not reached its exporter yet may be for the console, whatever the collector does.
             if time.monotonic() >= deadline or (give_up() and not any(courier.unsent for courier in busy)):
                 return False
-            time.sleep(_POLL_SECONDS)
+            background.sleep(_POLL_SECONDS)
         return True
 
 

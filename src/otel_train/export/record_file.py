@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import os
 import re
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from otel_train.settings import variable
 _MAX_UNWRITTEN_BYTES = 8 * 2**20
 _LEAST_WAIT_SECONDS = 0.05
 
-_closing: list[threading.Event] = []
+_closing: list[background.Event] = []
 
 
 def folder_name(run_id: str) -> str:
@@ -48,7 +47,7 @@ class RecordFile:
         self._opened: os.stat_result | None = None
         self._path: Path | None = None
         self._closed = False
-        self._wake = threading.Event()
+        self._wake = background.Event()
         self.new_beginning: Callable[[], list[bytes]] = list
         self.unwritten_saves: Callable[[], bytes] = bytes
         self._saves_written = b""

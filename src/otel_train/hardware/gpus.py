@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -46,9 +45,9 @@ class GpuMonitor:
         self._gpus: list[_Gpu] | None = None
         self._asking: dict[tuple[_Gpu, Query], float] = {}  # since when
         self._poller = object()  # stands for the thread that is to go on polling
-        self._polling_ended = threading.Event()
+        self._polling_ended = background.Event()
         self._threads = 0
-        self._stopped = threading.Event()
+        self._stopped = background.Event()
         if uuids != ():
             self._start()
 

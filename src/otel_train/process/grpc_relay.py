@@ -12,9 +12,9 @@ import re
 import signal
 import subprocess
 import sys
-import threading
 from typing import Any
 
+from otel_train import background
 from otel_train.process.grpc_start import EXPORTERS
 
 
@@ -22,7 +22,7 @@ class Relay:
     """The training's end. The other process starts with the first export, and ends when this one does."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = background.lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def export(self, exporter: Any, data: Any) -> Any:

@@ -10,13 +10,12 @@ import contextlib
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from wrapt import register_post_import_hook
 
-from otel_train.background import signals_blocked
+from otel_train import background
 
 EXPORTERS = "opentelemetry.exporter.otlp.proto.grpc.exporter"
 OPENERS = "insecure_channel", "secure_channel"
@@ -31,7 +30,7 @@ class _DeferredChannel:
     def __init__(self, open_channel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         self._open = functools.partial(open_channel, *args, **kwargs)
         self._channel: Any = None
-        self._lock = threading.Lock()
+        self._lock = background.lock()
 
     def unary_unary(self, *method: Any, **encoding: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: self._opened().unary_unary(*method, **encoding)(*args, **kwargs)
@@ -41,7 +40,7 @@ class _DeferredChannel:
             self._channel.close()
 
     def _opened(self) -> Any:
-        with self._lock, signals_blocked():
+        with self._lock, background.signals_blocked():
             self._channel = self._channel or self._open()
         return self._channel
 
@@ -75,7 +74,7 @@ def start_without_fork_handlers() -> bool:
     threads = psutil.Process().num_threads()
     os.environ[_SWITCH] = "0"
     try:
-        with signals_blocked():
+        with background.signals_blocked():
             channel = grpc.insecure_channel("localhost")
     finally:
         del os.environ[_SWITCH]  # the script's subprocesses keep their handlers

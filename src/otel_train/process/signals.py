@@ -12,7 +12,6 @@ import functools
 import importlib
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,8 +48,8 @@ class Signals:
 
     def _forget(self) -> None:
         self._sockets: tuple[Any, Any] | None = None
-        self._listener_ended: threading.Event | None = None
-        self._lock = threading.RLock()
+        self._listener_ended: background.Event | None = None
+        self._lock = background.lock()
         self._hearing = False  # the wake-up descriptor is ours
         self._handled: set[int] = set()
         self._fatal: int | None = None
@@ -148,7 +147,7 @@ class Signals:
         # The script must not run on. But this may have interrupted it with a lock held that the last word needs.
         until = time.monotonic() + _HOLD_SECONDS
         while self.run_closed or time.monotonic() < until:
-            background.unpatched("time", "sleep")(_POLL_SECONDS)
+            background.sleep(_POLL_SECONDS)
 
     def _listen(self) -> None:
         assert self._sockets

@@ -31,7 +31,7 @@ def stands_for(original: Callable[..., Any]) -> Callable[[_Function], _Function]
 
     def disguise(wrapper: _Function) -> _Function:
         functools.update_wrapper(skipped_by_warnings(wrapper), original)
-        if inspect.isfunction(original) and not hasattr(original, "__wrapped__"):
+        if inspect.isfunction(original):
             vars(wrapper)["__signature__"] = inspect.signature(original)  # `getfullargspec` follows nothing else
         return wrapper
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from otel_train import background
 from otel_train.process import endings
 from otel_train.process.endings import Ending
 from otel_train.process.signals import Signals
@@ -28,8 +28,8 @@ class Exiting:
 
     def reset(self) -> None:
         self.fatal_signal: str | None = None
-        self.dying = threading.Event()  # wakes the background thread, which then calls `say_last_word`
-        self._said = threading.Event()
+        self.dying = background.Event()  # wakes the background thread, which then calls `say_last_word`
+        self._said = background.Event()
 
     def install(self) -> None:
         atexit.register(self.at_exit)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections import deque
 from collections.abc import Iterator
 from time import perf_counter, sleep
 from typing import TYPE_CHECKING
 
-from otel_train import diagnostics, own_time
+from otel_train import background, diagnostics, own_time
 from otel_train.session.threads import local
 from otel_train.settings import Settings, sdk_disabled
 
@@ -35,7 +34,7 @@ class Intake:
         self.enabled = not sdk_disabled(os.environ)
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = background.lock()
         self._queue: deque[Fact] = deque()
         self._working = False
         self.owner = local.thread

@@ -26,6 +26,7 @@ _dispatcher: Any = torch._C
 _keys: list[Any] = []
 _libraries: list[Any] = []  # kernels last as long as these
 next_node = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes in order
+_profiler_is_on = torch._C._autograd._profiler_enabled
 
 
 class Observer(Protocol):
@@ -65,7 +66,7 @@ def prepare(chosen: Callable[[str], bool]) -> bool:
         # A composite operator is seen through its parts. Attention's parts would not show its mask.
         if library in libraries and chosen(name) and (name == ATTENTION or not _is_composite(full_name)):
             operator = getattr(getattr(getattr(torch.ops, library), name), overload or "default")
-            libraries[library].impl(overloaded, functools.partial(_kernel, name, operator))
+            libraries[library].impl(overloaded, functools.partial(_kernel, name, operator), with_keyset=True)
     switch(False)  # so that any failure of the switch shows here, and not in the middle of a call
     return True
 
@@ -87,12 +88,21 @@ def _is_composite(full_name: str) -> bool:
 
 
 @dynamo.hidden
-def _kernel(name: str, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel(name: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _dispatcher._ExcludeDispatchKeyGuard(_dispatcher.DispatchKeySet(_keys[0])):
         first_node = next_node()
-        result = operator(*args, **kwargs)
+        # A profiler would count a call twice. But only a call takes a number in place of a tensor.
+        if _profiler_is_on() and not _has_number_for_tensor(operator, args):
+            result = operator.redispatch(keys.remove(_keys[0]), *args, **kwargs)
+        else:
+            result = operator(*args, **kwargs)
         if (observer := watching.observer) is not None:
             began = perf_counter()
             observer.observe(name, args, result, first_node)
             observer.seconds += perf_counter() - began + _DETOUR_SECONDS
     return result
+
+
+def _has_number_for_tensor(operator: Any, args: tuple[Any, ...]) -> bool:
+    declared = zip(operator._schema.arguments, args, strict=False)
+    return any("Tensor" in str(each.type) and isinstance(value, int | float | complex) for each, value in declared)
