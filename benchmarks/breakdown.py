@@ -16,12 +16,12 @@ UNTIMED_STEPS, STEPS = 500, 1500
 def train() -> None:
     import tiny_step
 
-    from otel_train.core.figures import FigureReader
-    from otel_train.core.run import Run
-    from otel_train.export.otel import OtelSink
-    from otel_train.export.record_file import RecordFile
-    from otel_train.export.recorder import Recorder
-    from otel_train.session.lifecycle import Session
+    from otel_train._internal.core.figures import FigureReader
+    from otel_train._internal.core.run import Run
+    from otel_train._internal.runtime.lifecycle import Session
+    from otel_train._internal.sinks.otel import OtelSink
+    from otel_train._internal.sinks.record_file import RecordFile
+    from otel_train._internal.sinks.recorder import Recorder
 
     parts = {
         "training thread, once a tick": (Session, "attend"),

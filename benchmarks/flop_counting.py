@@ -21,7 +21,7 @@ def shapes() -> list[tuple[int, int]]:
 def train() -> None:
     import torch
 
-    from otel_train.session import session
+    from otel_train._internal.runtime import session
 
     torch.set_num_threads(1)
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True) for _ in range(LAYERS)]

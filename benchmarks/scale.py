@@ -17,7 +17,7 @@ import grpc
 import psutil
 from simulated_ranks import TESTS, Rank, points_of, real_rank
 
-from otel_train.export.thinning import is_quiet
+from otel_train._internal.sinks.thinning import is_quiet
 
 sys.path += [str(TESTS), str(TESTS.parent / "deploy" / "local")]
 from stack import DEPLOY, PORTS, Stack

@@ -94,14 +94,16 @@ def main(variant: str, device: str = "cpu") -> None:
     def figures() -> dict[str, float]:
         found = {"padding cpu": padding.cpu, "padding wall": padding.wall}
         if variant == "otel-train":
-            found["telemetry time"] = sys.modules["otel_train.own_time"].spent.seconds
+            found["telemetry time"] = sys.modules["otel_train._internal.util.own_time"].spent.seconds
         if durations:
             found["p99.9"] = sorted(durations)[math.ceil(0.999 * len(durations)) - 1]
             del durations[:]
         return found
 
     if variant == "otel-train":
-        sys.modules["otel_train.core.tally"]._SLOW_FACTOR = math.inf  # or each wait for a turn would get a span
+        sys.modules[
+            "otel_train._internal.core.tally"
+        ]._SLOW_FACTOR = math.inf  # or each wait for a turn would get a span
     wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
     run = wrap(step, model) if wrap else step
     for seconds in turns(figures):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from otel_train import catalog, settings
+from otel_train._internal.schema import catalog, settings
 
 INTRODUCTION = """# Reference
 

@@ -40,8 +40,8 @@ def shared_receiver():
 def finish(shared_receiver, monkeypatch, tmp_path_factory):
     """For training in this process. Call it to end the run, and get what reached the receiver."""
     import otel_train
-    from otel_train import diagnostics
-    from otel_train.session import session
+    from otel_train._internal.runtime import session
+    from otel_train._internal.util import diagnostics
 
     name = uuid.uuid4().hex
     ours = {"OTEL_TRAIN_RUN_NAME": name, "OTEL_TRAIN_STRICT": "1", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
@@ -177,7 +177,7 @@ def driver(tmp_path_factory, program):
 @pytest.fixture
 def live():
     """The figures of the run that is going on in this process, as the next export would have them."""
-    from otel_train.session import session
+    from otel_train._internal.runtime import session
 
     def read():
         with session._guarded():

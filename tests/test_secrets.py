@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from support.fake_record import command, report_of
 
 import otel_train
-from otel_train.hyperparameters import flatten
-from otel_train.redaction import WITHHELD, redacted
+from otel_train._internal.hooks.hyperparameters import flatten
+from otel_train._internal.util.redaction import WITHHELD, redacted
 
 # Put together here, so that a scanner for secrets passes over this file.
 HUB = "hf" + "_QzRkPwLmXvBnTyHsJdGcFaUeOiKrNbVxZq"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from otel_train import settings
+from otel_train._internal.schema import settings
 
 
 def read(name, typed):

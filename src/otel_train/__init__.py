@@ -6,7 +6,7 @@ The names below and those that each package in `otel_train.instrumentation` expo
 import sys as _sys
 import typing as _typing
 
-from otel_train.version import __version__
+from otel_train._internal.version import __version__
 
 __all__ = [
     "NonFiniteError",
@@ -31,7 +31,7 @@ _INSTRUMENTED = any(str(each).endswith("auto_instrumentation") for each in _sys.
 )
 
 if _typing.TYPE_CHECKING or not _INSTRUMENTED:
-    from otel_train.api import (
+    from otel_train._internal.api import (
         NonFiniteError,
         TransformerFlops,
         checkpoint,
@@ -52,7 +52,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from otel_train import api
+        from otel_train._internal import api
 
         globals().update({each: getattr(api, each) for each in api.__all__})
         return globals()[name]

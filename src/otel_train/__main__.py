@@ -2,7 +2,7 @@
 
 import sys
 
-from otel_train.command.main import main
+from otel_train._internal.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

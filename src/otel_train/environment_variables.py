@@ -3,6 +3,6 @@
 It makes a flag of each name here: `--train_total_steps` and so on.
 """
 
-from otel_train.settings import TABLE, variable
+from otel_train._internal.schema.settings import TABLE, variable
 
 globals().update({variable(name): variable(name) for name in TABLE})

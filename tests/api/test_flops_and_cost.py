@@ -3,7 +3,7 @@ import time
 import pytest
 
 import otel_train
-from otel_train.process.time_limit import seconds_to_limit
+from otel_train._internal.host.time_limit import seconds_to_limit
 
 PALM = {"parameters": 540e9, "layers": 118, "heads": 48, "head_size": 256, "sequence_length": 2048}
 MT_NLG = {"parameters": 530e9, "layers": 105, "heads": 128, "head_size": 160, "sequence_length": 2048}
@@ -53,7 +53,7 @@ def test_a_run_that_is_cut_short_says_what_the_whole_would_cost(finish, capsys):
 
 @pytest.mark.parametrize(("total", "warnings"), [(10**7, 1), (100, 0)])
 def test_there_is_one_warning_if_the_eta_passes_slurms_limit(finish, live, monkeypatch, capsys, total, warnings):
-    from otel_train.session import session
+    from otel_train._internal.runtime import session
 
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
     otel_train.init(total_steps=total)

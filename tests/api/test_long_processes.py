@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support.monitoring import eventually
 
 import otel_train
-from otel_train import diagnostics
+from otel_train._internal.util import diagnostics
 
 train = otel_train.traced_step(lambda: 1.0)
 

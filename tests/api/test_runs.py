@@ -12,9 +12,10 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train
-from otel_train import diagnostics, settings
-from otel_train.export import spans
-from otel_train.session import session
+from otel_train._internal.runtime import session
+from otel_train._internal.schema import settings
+from otel_train._internal.sinks import spans
+from otel_train._internal.util import diagnostics
 
 train = otel_train.traced_step(lambda: 1.0, tokens=100)
 

@@ -12,7 +12,7 @@ from compatibility import surface
 from support.fake_record import command, report_of
 from support.frameworks import needs
 
-from otel_train.report import ranks
+from otel_train._internal.records import ranks
 
 ROOT = Path(__file__).parents[2]
 RELEASES = sorted(Path(__file__).with_name("releases").iterdir())

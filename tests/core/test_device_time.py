@@ -3,8 +3,8 @@
 import pytest
 from support.fake_run import FakeRun
 
-from otel_train.core import facts
-from otel_train.core.records import Step
+from otel_train._internal.core import facts
+from otel_train._internal.core.intervals import Step
 
 approx = pytest.approx
 GPU = facts.Devices("NVIDIA L4", accelerated=True)

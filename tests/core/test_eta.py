@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fake_run import FakeRun
 
-from otel_train.core import facts
+from otel_train._internal.core import facts
 
 approx = pytest.approx
 
@@ -71,7 +71,7 @@ def test_one_step_after_a_resume_the_rates_and_the_eta_are_this_runs():
 
 
 def test_a_restored_schedule_numbers_the_first_step_even_if_it_moves_late():
-    fake, schedule = FakeRun(), facts.Progress("lr_schedule", 200)
+    fake, schedule = FakeRun(), facts.LoopCounter("lr_schedule", 200)
     fake.tell(facts.PROGRESS_BEGIN, schedule, 100)
     fake.step(1.0, tokens=10)
     assert fake.figures().steps == 0

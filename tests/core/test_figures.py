@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 from support.fake_run import FakeRun
 
-from otel_train.core import facts
-from otel_train.core.later import Later
-from otel_train.core.records import Checkpoint, Epoch, Evaluation, Step
+from otel_train._internal.core import facts
+from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Step
+from otel_train._internal.core.pending import Pending
 
 
 def test_accumulated_micro_batches_are_one_step_with_all_their_flops():
@@ -153,7 +153,7 @@ def test_a_failed_save_is_not_the_last_good_checkpoint():
 
 def test_losses_that_arrive_late_are_all_seen_in_order():
     fake = FakeRun()
-    losses = [Later() for _ in range(3)]
+    losses = [Pending() for _ in range(3)]
     for loss in losses:
         fake.step(loss=loss)
     figures = fake.figures()
@@ -167,7 +167,7 @@ def test_losses_that_arrive_late_are_all_seen_in_order():
 
 def test_a_loss_that_never_arrives_is_absent():
     fake = FakeRun()
-    fake.step(loss=Later(), rows=4)
+    fake.step(loss=Pending(), rows=4)
     figures = fake.finish()
     assert (figures.steps, figures.samples, figures.loss) == (1, 4, None)
 

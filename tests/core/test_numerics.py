@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.fake_run import FakeRun
 
-from otel_train.core import facts
-from otel_train.core.anomalies import BURST, NonFinite, Spike
-from otel_train.core.later import Later
-from otel_train.core.spikes import SpikeDetector
+from otel_train._internal.core import facts
+from otel_train._internal.core.anomalies import BURST, NonFinite, Spike
+from otel_train._internal.core.pending import Pending
+from otel_train._internal.core.spikes import SpikeDetector
 
 NAN, INF = math.nan, math.inf
 
@@ -56,7 +56,7 @@ def test_a_bad_loss_is_reported_though_its_step_never_ends():
 
 
 def test_a_loss_on_its_way_from_the_device_keeps_its_step_number():
-    late = Later()
+    late = Pending()
     fake = trained([1.0, late, NAN, NAN])
     assert fake.figures().health.nonfinite_steps == 0
     late.value, late.ready = INF, True

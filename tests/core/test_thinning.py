@@ -1,5 +1,5 @@
-from otel_train.core.records import Step
-from otel_train.export.thinning import StepThinning, is_quiet
+from otel_train._internal.core.intervals import Step
+from otel_train._internal.sinks.thinning import StepThinning, is_quiet
 
 
 def test_the_first_hundred_steps_get_spans_and_then_one_every_ten_seconds():

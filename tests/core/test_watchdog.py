@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.fake_run import FakeRun
 
-from otel_train.core import facts
-from otel_train.core.anomalies import Stall
-from otel_train.core.records import Checkpoint, Evaluation
+from otel_train._internal.core import facts
+from otel_train._internal.core.anomalies import Stall
+from otel_train._internal.core.intervals import Checkpoint, Evaluation
 
 TRAINING, EVALUATING = facts.Call(1, True, True), facts.Call(1, False, False)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train import catalog
+from otel_train._internal.schema import catalog
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny_gpt.py"
 

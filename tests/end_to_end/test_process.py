@@ -223,13 +223,16 @@ def test_ten_times_the_steps_leave_no_more_objects_behind(run_script, receiver):
 
 def test_the_launcher_imports_only_the_settings(run_script):
     imports = run_script("", PYTHONPROFILEIMPORTTIME="1").stderr
-    assert (imports.count(" otel_train.settings\n"), imports.count(" otel_train.session\n")) == (2, 1)
+    assert (
+        imports.count(" otel_train._internal.schema.settings\n"),
+        imports.count(" otel_train._internal.runtime\n"),
+    ) == (2, 1)
 
 
 def test_a_process_that_never_trains_imports_neither_the_core_nor_the_api(run_script):
     script = """
         import json, sys, otel_train
-        loaded = [name in sys.modules for name in ("otel_train.core.run", "otel_train.core.records", "otel_train.api")]
+        loaded = [name in sys.modules for name in ("otel_train._internal.core.run", "otel_train._internal.core.intervals", "otel_train._internal.api")]
         listed = set(otel_train.__all__) <= set(dir(otel_train))
         from otel_train import *
         print(json.dumps([loaded, listed, log is otel_train.log, hasattr(otel_train, "logg")]))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train import catalog
+from otel_train._internal.schema import catalog
 
 USERS_OWN = {catalog.SCALAR, catalog.NONFINITE_VALUES}
 RANK = """

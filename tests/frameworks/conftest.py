@@ -1,8 +1,7 @@
 import pytest
 
-from otel_train.instrumentation import base
+from otel_train._internal.adapters.torch.flops import supervisor
 from otel_train.instrumentation.torch import TorchInstrumentor
-from otel_train.instrumentation.torch.flops import supervisor
 
 
 @pytest.fixture
@@ -22,5 +21,5 @@ def instrument(finish, monkeypatch, tmp_path):
     for instrumentor in used:
         if instrumentor.is_instrumented_by_opentelemetry:
             instrumentor.uninstrument()
-    for probe in list(base._probes.values()):
+    for probe in list(instrumentor._probes.values()):
         probe.remove()

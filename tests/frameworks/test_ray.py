@@ -50,7 +50,7 @@ def test_the_training_function_still_runs_in_a_worker_that_lacks_this_package(ru
     script = """
         import sys
         from ray import cloudpickle
-        from otel_train.instrumentation.ray_train.driver import _reporting
+        from otel_train._internal.adapters.ray_train.driver import _reporting
         sent = cloudpickle.dumps(_reporting(lambda: 7, {}))
         sys.modules.update({name: None for name in sys.modules if name.startswith("otel_train")})
         print(cloudpickle.loads(sent)())

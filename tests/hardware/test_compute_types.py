@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from otel_train.hardware.peaks import peak_flops
-from otel_train.instrumentation.torch.devices import compute_type, describe
+from otel_train._internal.adapters.torch.devices import compute_type, describe
+from otel_train._internal.hardware.peaks import peak_flops
 
 
 @pytest.mark.parametrize(

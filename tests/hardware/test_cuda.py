@@ -6,7 +6,7 @@ import pytest
 import torch
 from pytest import approx  # noqa: PT013
 
-from otel_train.hardware.peaks import peak_flops
+from otel_train._internal.hardware.peaks import peak_flops
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import otel_train
-from otel_train.readings.device_steps import allocator_memory
+from otel_train._internal.readers.device_steps import allocator_memory
 
 
 def test_the_hosts_memory_and_cpu_are_reported(finish):

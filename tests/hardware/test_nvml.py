@@ -2,7 +2,7 @@
 
 import pytest
 
-from otel_train.hardware.nvml import visible
+from otel_train._internal.hardware.nvml import visible
 
 UUIDS = ["GPU-00ab", "GPU-10ab", "GPU-20ab", "GPU-30ab"]
 
@@ -10,8 +10,8 @@ UUIDS = ["GPU-00ab", "GPU-10ab", "GPU-20ab", "GPU-30ab"]
 # Steps until the third GPU has been polled twice.
 POLLED = """
     import time, otel_train
-    from otel_train.hardware import gpus
-    from otel_train.session import session
+    from otel_train._internal.hardware import gpus
+    from otel_train._internal.runtime import session
     gpus.POLL_SECONDS, gpus.HUNG_SECONDS = 0.05, 0.2
     for _ in otel_train.step_iterator(range(600)):
         time.sleep(0.1)

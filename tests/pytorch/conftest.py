@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from otel_train._internal.adapters.torch.flops import supervisor
 from otel_train.instrumentation.torch import TorchInstrumentor
-from otel_train.instrumentation.torch.flops import supervisor
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from otel_train.hardware import peaks
-from otel_train.instrumentation.torch.flops import supervisor, watch
+from otel_train._internal.adapters.torch.flops import supervisor, watch
+from otel_train._internal.hardware import peaks
 
 
 class Around(nn.Module):
@@ -233,11 +233,11 @@ def test_the_scripts_own_dispatch_mode_meets_no_operator_of_ours(finish, instrum
             met.append(operator)
             return operator(*args, **(kwargs or {}))
 
-    attend = prepare(lambda x, mask: functional.scaled_dot_product_attention(x, x, x, mask) @ x.mT)
+    check_in = prepare(lambda x, mask: functional.scaled_dot_product_attention(x, x, x, mask) @ x.mT)
 
     def recorded(x):
         with Record():
-            return attend(x, mask)
+            return check_in(x, mask)
 
     mask, batches = mask_of(3, 5), [torch.randn(1, 2, 8, 4, requires_grad=True)] * 3
     met = []

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from otel_train import diagnostics
-from otel_train.instrumentation.torch import inputs
+from otel_train._internal.adapters.torch import inputs
+from otel_train._internal.util import diagnostics
 
 
 class Zoo(nn.Module):
@@ -25,7 +25,7 @@ class Zoo(nn.Module):
         self.embed, self.lazy = nn.Embedding(10, 8), nn.LazyLinear(8)
         self.convolve = nn.Sequential(nn.Conv1d(6, 6, 3, padding=1), nn.BatchNorm1d(6), nn.MaxPool1d(1), nn.Dropout())
         self.recur, self.gated = nn.LSTM(8, 8, 2, batch_first=True), nn.GRU(8, 8, batch_first=True)
-        self.attend = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.check_in = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
         self.teacher = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval().requires_grad_(False)
         self.register_buffer("mixing", torch.rand(1, 6, 6))
         self.register_buffer("class_weights", torch.rand(8))
@@ -33,7 +33,7 @@ class Zoo(nn.Module):
     def forward(self, ids):
         x = self.convolve(self.lazy(self.embed(ids).transpose(0, 1)).transpose(0, 1))
         x = self.mixing @ x + self.teacher(x.detach())
-        x = checkpoint(self.attend, self.gated(self.recur(x)[0])[0], use_reentrant=False)
+        x = checkpoint(self.check_in, self.gated(self.recur(x)[0])[0], use_reentrant=False)
         targets = ids.masked_fill(ids > 7, -100).flatten()
         smoothed = functional.cross_entropy(x.flatten(0, 1), targets, self.class_weights, label_smoothing=0.1)
         lengths = torch.full([len(x)], 6), torch.full([len(x)], 2)
@@ -45,7 +45,7 @@ class Zoo(nn.Module):
 def test_losses_and_weights_are_the_same_to_the_bit(finish, instrumented, autocast):
     def train():
         torch.manual_seed(1)
-        model = Zoo() if not autocast else nn.Sequential(nn.Embedding(10, 8), Zoo().attend, nn.Linear(8, 3))
+        model = Zoo() if not autocast else nn.Sequential(nn.Embedding(10, 8), Zoo().check_in, nn.Linear(8, 3))
         optimizer, losses = torch.optim.AdamW(model.parameters()), []
         for rows in range(20, 40):
             with torch.autocast("cpu", enabled=autocast):

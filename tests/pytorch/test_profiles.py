@@ -10,10 +10,10 @@ from support.fake_record import command, report_of
 from torch import nn
 
 import otel_train
-from otel_train import parsing
-from otel_train.core.rates import Totals
-from otel_train.profiling.schedule import Schedule
-from otel_train.settings import Settings
+from otel_train._internal.core.rates import Totals
+from otel_train._internal.profiling.schedule import Schedule
+from otel_train._internal.schema import parsing
+from otel_train._internal.schema.settings import Settings
 
 ON_REQUEST = """
     import sys, torch, otel_train
@@ -101,8 +101,8 @@ def test_with_a_spare_optimizer_a_capture_begins_at_the_third_step_at_the_earlie
 
 
 def test_a_capture_does_not_outlast_the_loop_for_long(finish, monkeypatch):
-    monkeypatch.setattr("otel_train.profiling.director._LEAST_TIME_LIMIT_SECONDS", 0)
-    monkeypatch.setattr("otel_train.profiling.director._TIME_LIMIT_FACTOR", 0)
+    monkeypatch.setattr("otel_train._internal.profiling.director._LEAST_TIME_LIMIT_SECONDS", 0)
+    monkeypatch.setattr("otel_train._internal.profiling.director._TIME_LIMIT_FACTOR", 0)
     otel_train.init(profile="3-900")
     train(3)
     assert not torch.autograd._profiler_enabled()

@@ -96,7 +96,7 @@ def test_a_replay_gives_what_a_collector_got_at_the_time(run_script, receiver, a
 
 
 def test_a_killed_run_is_replayed_with_its_times_and_in_traces_of_bounded_size(rank, receiver, aim_at, monkeypatch):
-    monkeypatch.setattr("otel_train.export.spans.MAX_TRACE_SPANS", 50)
+    monkeypatch.setattr("otel_train._internal.sinks.spans.MAX_TRACE_SPANS", 50)
     rank().train(90)
     aim_at(receiver.variables)
     command("replay"), command("replay")
@@ -109,7 +109,7 @@ def test_a_killed_run_is_replayed_with_its_times_and_in_traces_of_bounded_size(r
 
 @BOTH
 def test_a_replay_that_is_not_accepted_fails_loudly(rank, receiver, aim_at, monkeypatch):
-    monkeypatch.setattr("otel_train.command.replay._WAITS_SECONDS", [0])
+    monkeypatch.setattr("otel_train._internal.cli.replay._WAITS_SECONDS", [0])
     rank().train(5).end()
     assert "set OTEL_EXPORTER_OTLP_ENDPOINT" in command("replay", code=2)[1]
     aim_at(receiver.variables)
@@ -172,7 +172,7 @@ def test_doctor_gives_the_fix_for_each_problem_and_shows_no_secret(answering, ai
 
 
 def test_doctor_lists_gpus_with_their_peaks_and_measures_one(run_script, driver):
-    script = "import sys; from otel_train.command.main import main; main(['doctor', '--measure-peak'])"
+    script = "import sys; from otel_train._internal.cli.main import main; main(['doctor', '--measure-peak'])"
     out = run_script(script, instrumented=False, JAX_PLATFORMS="cpu", **driver).stdout
     assert "3 x NVIDIA L4: fp32 30.3 TFLOP/s" in out
     assert "1 x an unnamed GPU: no peak is known" in out

@@ -5,7 +5,7 @@ import pytest
 from support.fake_record import command, report_of
 from support.monitoring import eventually
 
-from otel_train.core import facts
+from otel_train._internal.core import facts
 
 RANKS = """
     import time, torch

@@ -14,7 +14,7 @@ from support.fake_record import ON_REQUEST, command, report_of, step_shown
 from support.long_run import write_long_run
 from support.monitoring import eventually
 
-from otel_train.export.durations import StepTimes
+from otel_train._internal.sinks.durations import StepTimes
 
 STEPS = "import otel_train\nfor _ in otel_train.step_iterator(range(7), samples=2): otel_train.log(loss=0.5)\n"
 
@@ -37,7 +37,7 @@ def test_the_users_own_folder_is_not_hidden_from_git_and_none_means_nowhere(run_
 
 def test_a_training_imports_neither_the_commands_libraries_nor_the_profiling(run_script):
     script = STEPS + "otel_train.finish(); import sys, json; print(json.dumps(list(sys.modules)))"
-    assert not {"rich", "matplotlib", "jinja2", "numpy", "otel_train.profiling"} & set(
+    assert not {"rich", "matplotlib", "jinja2", "numpy", "otel_train._internal.profiling"} & set(
         run_script(script, instrumented=False).said
     )
 

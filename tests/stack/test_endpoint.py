@@ -6,7 +6,7 @@ import time
 from prometheus_client.parser import text_string_to_metric_families
 from support.monitoring import eventually, fetch, free_ports
 
-from otel_train import catalog
+from otel_train._internal.schema import catalog
 
 STEPS = """
     import sys, otel_train
@@ -19,7 +19,7 @@ STEPS = """
 EVERY_METRIC = """
     import otel_train
     from otel_train import catalog
-    from otel_train.session import session
+    from otel_train._internal.runtime import session
     otel_train.traced_step(float)(1)
     sink = session.reporting._sink
     points = [(each, 1, {"x.y": 1}) for each in catalog.METRICS if each.kind != "histogram"]

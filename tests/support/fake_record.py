@@ -6,13 +6,13 @@ import json
 
 from support.fake_run import FakeRun
 
-from otel_train.command.main import main
-from otel_train.export.gauges import Gauges
-from otel_train.export.record_file import folder_name
-from otel_train.export.recorder import Recorder
-from otel_train.export.spans import WallClock
-from otel_train.process.identity import Identity
-from otel_train.process.launchers import Job
+from otel_train._internal.cli.main import main
+from otel_train._internal.host.identity import Identity
+from otel_train._internal.host.launchers import Job
+from otel_train._internal.sinks.gauges import Gauges
+from otel_train._internal.sinks.record_file import folder_name
+from otel_train._internal.sinks.recorder import Recorder
+from otel_train._internal.sinks.spans import WallClock
 
 LONG_AGO = 1_700_000_000
 ON_REQUEST = """
@@ -68,7 +68,7 @@ class FakeRank(FakeRun):
         return self
 
     def _hand_over(self, figures):
-        records, anomalies = self.run.tally.records, self.run.anomalies
+        records, anomalies = self.run.tally.finished, self.run.anomalies
         self.recorder.add(records)
         self.recorder.report(anomalies.unrecorded)
         records.clear(), anomalies.unrecorded.clear(), anomalies.unsent.clear()

@@ -1,12 +1,12 @@
 """Drives the core with facts on a fake clock."""
 
-from otel_train.core import facts
-from otel_train.core.figures import FigureReader
-from otel_train.core.records import Checkpoint, Evaluation
-from otel_train.core.run import Run
-from otel_train.core.watchdog import Sighting
-from otel_train.hardware.peaks import peak_flops
-from otel_train.settings import Settings
+from otel_train._internal.core import facts
+from otel_train._internal.core.figures import FigureReader
+from otel_train._internal.core.intervals import Checkpoint, Evaluation
+from otel_train._internal.core.run import Run
+from otel_train._internal.core.watchdog import StackSample
+from otel_train._internal.hardware.peaks import peak_flops
+from otel_train._internal.schema.settings import Settings
 
 
 class FakeRun:
@@ -60,7 +60,7 @@ class FakeRun:
         for _ in range(round(seconds * 2)):
             self.now += 0.5
             self.run.tick(self.now)
-            self.run.watchdog.look(self.now, self.run.activity(hook), lambda: Sighting("the stack", **seen))
+            self.run.watchdog.look(self.now, self.run.activity(hook), lambda: StackSample("the stack", **seen))
         return start, self.now
 
     def anomalies(self, kind):
@@ -76,4 +76,4 @@ class FakeRun:
         return self._reader.read(self.now)
 
     def records(self, kind):
-        return [record for record in self.run.tally.records if isinstance(record, kind)]
+        return [record for record in self.run.tally.finished if isinstance(record, kind)]

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import otel_train
-from otel_train.instrumentation.torch import devices
-from otel_train.session import session
+from otel_train._internal.adapters.torch import devices
+from otel_train._internal.runtime import session
 
 describe = devices.describe
 devices.describe = lambda places: dataclasses.replace(describe(places), uuids=("GPU-20ab",))

@@ -4,10 +4,10 @@ import random
 
 from support.fake_record import FakeRank
 
-from otel_train import catalog
-from otel_train.core import facts
-from otel_train.hardware import nvml
-from otel_train.hardware.gpus import GpuReading
+from otel_train._internal.core import facts
+from otel_train._internal.hardware import nvml
+from otel_train._internal.hardware.gpus import GpuSample
+from otel_train._internal.schema import catalog
 
 DAY = 86_400
 
@@ -15,7 +15,7 @@ DAY = 86_400
 def gpu_reading(chance):
     figures = [nvml.Figure(metric) for metric in catalog.METRICS if metric.name.startswith("hw.")]
     figures += [nvml.Figure(catalog.GPU_THROTTLED, (catalog.THROTTLE_REASON, each)) for each in nvml.THROTTLE_BITS]
-    return GpuReading("GPU-00000000-1111-2222-3333-444444444444", "NVIDIA H100", {each: chance() for each in figures})
+    return GpuSample("GPU-00000000-1111-2222-3333-444444444444", "NVIDIA H100", {each: chance() for each in figures})
 
 
 def write_long_run(records, days, **identity):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from otel_train.instrumentation.base import Instrumentor, lazy_callback
+from otel_train._internal.hooks.instrumentor import Instrumentor, lazy_callback
 
 if TYPE_CHECKING:
     from otel_train.instrumentation.dmlcloud.callback import TelemetryCallback

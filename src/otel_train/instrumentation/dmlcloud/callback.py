@@ -6,12 +6,12 @@ from typing import Any
 
 import dmlcloud
 
-from otel_train.core.facts import FitPlan, Trainer
-from otel_train.core.records import Epoch, Stage
-from otel_train.hyperparameters import flatten
-from otel_train.instrumentation.base import is_supported, switch_on
-from otel_train.instrumentation.fit import Fit, FitCallback, guarded, state_scalars
-from otel_train.session import session
+from otel_train._internal.core.facts import FitPlan, Trainer
+from otel_train._internal.core.intervals import Epoch, Stage
+from otel_train._internal.hooks.fit import Fit, FitCallback, guarded, log_scalars
+from otel_train._internal.hooks.hyperparameters import flatten
+from otel_train._internal.hooks.instrumentor import is_supported, switch_on
+from otel_train._internal.runtime import session
 
 
 class TelemetryCallback(FitCallback, dmlcloud.Callback):
@@ -39,7 +39,7 @@ class TelemetryCallback(FitCallback, dmlcloud.Callback):
     def post_epoch(self, stage: Any) -> None:
         if self._fit:
             reduced = stage.history.last().items() if stage.history.num_steps else ()
-            state_scalars({name: value for name, value in reduced if not name.startswith("misc/")}, "last")
+            log_scalars({name: value for name, value in reduced if not name.startswith("misc/")}, "last")
             self._fit.leave(Epoch)
 
     @guarded

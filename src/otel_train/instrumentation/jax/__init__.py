@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from otel_train.instrumentation.base import Instrumentor
+from otel_train._internal.hooks.instrumentor import Instrumentor
 
 __all__ = ["JaxInstrumentor"]
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import keras
 
-from otel_train.core.facts import ALIVE, FitPlan, Trainer
-from otel_train.core.records import Epoch, Evaluation
-from otel_train.hyperparameters import flatten
-from otel_train.instrumentation.fit import FitCallback, current, guarded, state_scalars
-from otel_train.instrumentation.keras.probe import KerasProbe
-from otel_train.instrumentation.keras.steps import KerasFit
-from otel_train.model_size import count_parameters
-from otel_train.session import session
+from otel_train._internal.adapters.keras.probe import KerasProbe
+from otel_train._internal.adapters.keras.steps import KerasFit
+from otel_train._internal.core.facts import ALIVE, FitPlan, Trainer
+from otel_train._internal.core.intervals import Epoch, Evaluation
+from otel_train._internal.hooks.fit import FitCallback, current, guarded, log_scalars
+from otel_train._internal.hooks.hyperparameters import flatten
+from otel_train._internal.hooks.model_size import count_parameters
+from otel_train._internal.runtime import session
 
 
 class TelemetryCallback(FitCallback, keras.callbacks.Callback):
@@ -52,7 +52,7 @@ class TelemetryCallback(FitCallback, keras.callbacks.Callback):
     @guarded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._fit:
-            state_scalars({name: value for name, value in (logs or {}).items() if name != "loss"}, "last")
+            log_scalars({name: value for name, value in (logs or {}).items() if name != "loss"}, "last")
             self._fit.leave(Epoch)
             self._stopped_short = epoch + 1 < (self.params.get("epochs") or 0) or bool(self._fit.steps_left)
 

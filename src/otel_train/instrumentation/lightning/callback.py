@@ -10,16 +10,16 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from otel_train.core.facts import Trainer
-from otel_train.core.records import Epoch, Evaluation
-from otel_train.hyperparameters import flatten
-from otel_train.instrumentation.base import switch_on
-from otel_train.instrumentation.fit import Fit, FitCallback, guarded, state_scalars
-from otel_train.instrumentation.lightning import progress
-from otel_train.instrumentation.lightning.probes import TrainerProbe
-from otel_train.intervals import evaluating
-from otel_train.readings import read
-from otel_train.session import session
+from otel_train._internal.adapters.lightning import progress
+from otel_train._internal.adapters.lightning.probes import TrainerProbe
+from otel_train._internal.core.facts import Trainer
+from otel_train._internal.core.intervals import Epoch, Evaluation
+from otel_train._internal.hooks.fit import Fit, FitCallback, guarded, log_scalars
+from otel_train._internal.hooks.hyperparameters import flatten
+from otel_train._internal.hooks.instrumentor import switch_on
+from otel_train._internal.hooks.scopes import evaluating
+from otel_train._internal.readers import read
+from otel_train._internal.runtime import session
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
@@ -178,4 +178,4 @@ def _joined(ours: type, *bases: type) -> type:
 
 def _state_logged_values(trainer: Any) -> None:
     # `trainer.callback_metrics` would compute them afresh, with a wait for the device and perhaps a collective.
-    state_scalars(trainer._logger_connector._callback_metrics)
+    log_scalars(trainer._logger_connector._callback_metrics)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from otel_train.instrumentation.base import Instrumentor, is_supported
+from otel_train._internal.hooks.instrumentor import Instrumentor, is_supported
 
 __all__ = ["TorchInstrumentor"]
 
@@ -17,7 +17,7 @@ class TorchInstrumentor(Instrumentor):
 
     def _install(self, torch: ModuleType) -> None:
         if is_supported(torch):
-            from otel_train.instrumentation.torch.hooks import Hooks
+            from otel_train._internal.adapters.torch.hooks import Hooks
 
             hooks = Hooks()
             self._attached(hooks.remove)

@@ -8,11 +8,11 @@ from typing import Any
 from transformers import trainer as trainer_module
 from transformers.trainer_callback import TrainerCallback
 
-from otel_train.core.facts import FitPlan
-from otel_train.core.records import Epoch
-from otel_train.instrumentation.base import switch_on
-from otel_train.instrumentation.fit import FitCallback, guarded, state_scalars
-from otel_train.instrumentation.transformers.trainer import TrainerProbe
+from otel_train._internal.adapters.transformers.trainer import TrainerProbe
+from otel_train._internal.core.facts import FitPlan
+from otel_train._internal.core.intervals import Epoch
+from otel_train._internal.hooks.fit import FitCallback, guarded, log_scalars
+from otel_train._internal.hooks.instrumentor import switch_on
 
 _OURS_ALREADY = ("loss", "learning_rate", "grad_norm", "epoch")  # and its loss is a mean, with NaN left out
 
@@ -57,7 +57,7 @@ class TelemetryCallback(FitCallback, TrainerCallback):
 
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        state_scalars({name: value for name, value in (logs or {}).items() if name not in _OURS_ALREADY})
+        log_scalars({name: value for name, value in (logs or {}).items() if name not in _OURS_ALREADY})
 
     @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

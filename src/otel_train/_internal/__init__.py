@@ -1,0 +1,1 @@
+"""Everything that is private. Any name in here may change in any release."""

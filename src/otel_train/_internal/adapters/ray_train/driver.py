@@ -1,0 +1,104 @@
+"""On the driver: one span for the launch, and a training function that makes its worker report."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.hooks.instrumentor import FrameworkProbe
+from otel_train._internal.hooks.probe import Arguments
+from otel_train._internal.host import identity
+from otel_train._internal.runtime import session
+from otel_train._internal.schema import settings
+from otel_train._internal.util.diagnostics import warn_once
+
+_UNNAMED = "ray_train_run-"  # and the date
+# Not the exporters' headers, which hold credentials.
+_PASSED_ON = ("_ENDPOINT", "_PROTOCOL", "_INSECURE", "_EXPORTER", "_INTERVAL", "_INSTRUMENTATIONS", "SERVICE_NAME")
+
+
+class _Launching(threading.local):
+    orders: dict[str, Any] | None = None
+
+
+class OldTrainerProbe(FrameworkProbe):
+    name = "watching Ray Train V1"
+
+    def install(self) -> None:
+        self.surround(self.module.BaseTrainer, "fit", self._warning)
+
+    def _warning(self, _: Arguments) -> contextlib.nullcontext[None]:
+        warn_once("Ray Train V1 is not supported, which leaves the PyTorch hooks and the explicit API")
+        return contextlib.nullcontext()
+
+
+class DriverProbe(FrameworkProbe):
+    name = "watching Ray Train"
+
+    def install(self) -> None:
+        trainer_class = self.module.DataParallelTrainer
+        self._launching = _Launching()
+        self.surround(trainer_class, "fit", self._fitting)
+        original = trainer_class._get_train_func
+
+        @stands_for(original)
+        def _get_train_func(trainer: Any) -> Any:
+            orders = self._launching.orders
+            return original(trainer) if orders is None else _reporting(original(trainer), orders)
+
+        self.replace(trainer_class, "_get_train_func", _get_train_func)
+
+    @contextlib.contextmanager
+    def _fitting(self, given: Arguments) -> Iterator[None]:
+        from otel_train._internal.runtime.launch import launch_span
+
+        chosen = session.settings()
+        experiment = str(given["self"].run_config.name or _UNNAMED)
+        name = chosen.run_name or identity.default_name(None if experiment.startswith(_UNNAMED) else experiment)
+        with launch_span(name, chosen.exit_timeout) as parent:
+            variables = {key: value for key, value in os.environ.items() if _is_passed_on(key)}
+            variables.update(_as_variables(session.options.settings if session.options else {}))
+            variables[settings.variable("dir")] = str(settings.records_folder(chosen) or settings.NOWHERE)
+            self._launching.orders = {
+                "id": identity.random_id(),
+                "name": name,
+                "parent": parent,
+                "variables": variables,
+            }
+            try:
+                yield
+            finally:
+                self._launching.orders = None
+
+
+def _is_passed_on(key: str) -> bool:
+    return key.startswith(settings.PREFIX) or (key.startswith("OTEL_") and key.endswith(_PASSED_ON))
+
+
+def _as_variables(given: dict[str, Any]) -> dict[str, str]:
+    return {
+        settings.variable(name): ", ".join(value) if isinstance(value, tuple) else str(value)
+        for name, value in given.items()
+        if name in settings.TABLE and value is not None
+    }
+
+
+def _reporting(train: Callable[[], Any], orders: dict[str, Any]) -> Callable[[], Any]:
+    # Pickled by value, and with no name of this module in it, so it runs where this package is absent.
+    @functools.wraps(train)
+    def train_and_report() -> Any:
+        try:
+            from otel_train._internal.adapters.ray_train.worker import reporting
+        except ImportError:
+            reporting = None  # type: ignore[assignment]
+        if reporting is None:
+            return train()
+        with reporting(orders):
+            return train()
+
+    return train_and_report

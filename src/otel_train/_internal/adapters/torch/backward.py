@@ -1,0 +1,125 @@
+"""Backward passes: their time, and the loss that they start from."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import torch
+
+from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch.models import leave_model_call
+from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
+from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.core import facts
+from otel_train._internal.core.pending import UNKNOWN, Value, add, divide
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.readers.tensors import dispatch_modes, function_mode_is_on, read
+from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.util.own_time import spent
+
+_Seen: TypeAlias = tuple[Value | None, int | None]
+_Tensor = torch.Tensor
+_running_graph_task = torch._C._current_graph_task_id
+
+
+class BackwardProbe(Probe):
+    name = "watching backward passes"
+
+    def __init__(self, training: Training, optimizers: OptimizerProbe) -> None:
+        super().__init__()
+        self._training = training
+        self._optimizers = optimizers
+
+    def install(self) -> None:
+        # `Tensor.backward` goes through this.
+        original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
+        timer, audits = training.timer, training.supervisor.audits
+
+        @dynamo.transparent
+        @stands_for(original)
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            # Activation checkpoints and tensor subclasses call it again from within.
+            if is_tracing() or not self.on or (training.in_backward and _running_graph_task() != -1):
+                return original(tensors, *args, **kwargs)
+            entered, thread = perf_counter(), local.thread
+            seen: _Seen | None = None
+            # The usual case on a CPU, inline: each further call costs microseconds on cold caches.
+            unusual = thread.inside or training.scaling or audits or function_mode_is_on() or dispatch_modes()
+            if not unusual and type(tensors) is _Tensor and tensors.is_cpu:
+                try:  # noqa: SIM105
+                    seen = float(tensors.item()), None
+                except (RuntimeError, TypeError):
+                    pass
+            if seen is None and (seen := self._before(thread, tensors)) is None:
+                return original(tensors, *args, **kwargs)
+            if timer.on:
+                timer.mark("backward")
+            start = perf_counter()
+            spent.seconds += start - entered
+            try:
+                thread.inside, training.in_backward = "backward", True
+                result = original(tensors, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
+            finally:
+                thread.inside = training.in_backward = False
+            thread.append((facts.BACKWARD, start, perf_counter(), seen[0], seen[1], training.repeating))
+            if timer.on:
+                timer.mark("other")
+            if thread.must_check_in or training.updated_in_backward:
+                self._after(thread)
+            if session.raising:
+                errors.stop_if_nonfinite(seen[0])
+            return result
+
+        self.replace(torch.autograd, "backward", backward)
+        # TorchScript knows the original by its id.
+        builtins: Any = torch.jit._builtins
+        builtins._builtin_ops.append((backward, "aten::backward"))
+        if builtins._builtin_table is not None:
+            builtins._register_builtin(backward, "aten::backward")
+
+    @dynamo.private
+    def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:
+        """The loss, and what a check of its graph found. None for a pass that is no part of training."""
+        try:
+            if thread.inside and not leave_model_call(thread):
+                return None
+            training = self._training
+            if isinstance(tensors, _Tensor):
+                loss = self._unscaled(tensors) if training.scaled_losses else read(tensors)
+                roots = [tensors]
+            else:
+                given = tensors if isinstance(tensors, list | tuple) else ()
+                loss, roots = None, [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
+                for tensor in roots:
+                    loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
+            found = training.supervisor.check(thread, roots) if training.supervisor.audits else None
+            return UNKNOWN if training.scaled_unseen else loss, found
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def _unscaled(self, tensor: torch.Tensor) -> Value | None:
+        training = self._training
+        training.scaled_losses -= 1
+        if training.loss_before_scaling is not None:
+            return training.loss_before_scaling
+        scaled = read(tensor)
+        return None if scaled is None else divide(scaled, training.loss_scale or UNKNOWN)
+
+    @dynamo.hidden
+    def _after(self, thread: ThreadState) -> None:
+        try:
+            training = self._training
+            known, training.updated_in_backward = training.updated_in_backward, None
+            if known is not None and (optimizer := known.reference()) is not None:
+                now = perf_counter()
+                self._optimizers.report(optimizer, now, now)
+            else:
+                session.check_in(thread)
+        except Exception as error:
+            self.fail(error)

@@ -1,0 +1,177 @@
+"""Saves and loads through `torch.save`, safetensors and `torch.distributed.checkpoint`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.core import facts
+from otel_train._internal.hooks import checkpoint_files
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.runtime import local, session
+from otel_train._internal.util import stored
+
+_Locate = Callable[[dict[str, Any]], Any]  # finds the path or the file among a call's arguments
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+
+
+class _Seen:
+    def __init__(self, operation: str, path: str | None, file: Any) -> None:
+        self.path, self.file = path, file
+        self.position = _position(file)
+        self.checkpoint = checkpoint_files.starting(operation, path)
+
+    def size(self) -> int | None:
+        if self.file is None or self.checkpoint.operation == "load":
+            return checkpoint_files.size_of(self.path)
+        position = _position(self.file)  # the file may not be flushed yet
+        return None if position is None or self.position is None else position - self.position
+
+
+class CheckpointProbe(Probe):
+    name = "watching checkpoints"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saving: dict[str | None, _Seen] = {}  # asynchronous saves, by path
+
+    def install(self) -> None:
+        for operation in ("save", "load"):
+            self._watch([torch, torch.serialization], operation, operation, lambda given: given["f"])
+
+    def watch_safetensors(self, module: ModuleType) -> None:
+        self._watch([module], "save_file", "save", lambda given: given["filename"])
+        self._watch([module], "load_file", "load", lambda given: given["filename"])
+
+    def watch_distributed(self, package: ModuleType) -> None:
+        for name in ("save", "async_save", "save_state_dict"):
+            self._watch([package, package.state_dict_saver], name, "save", _distributed_folder)
+        for name in ("load", "load_state_dict"):
+            self._watch([package, package.state_dict_loader], name, "load", _distributed_folder)
+
+    def _watch(self, modules: list[Any], name: str, operation: str, locate: _Locate) -> None:
+        original = getattr(modules[0], name, None)
+        if original is None:
+            return
+        signature = inspect.signature(original)
+
+        @dynamo.transparent
+        @stands_for(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if dynamo.is_tracing():
+                return original(*args, **kwargs)
+            seen = self._before(sys._getframe(1).f_globals, signature, args, kwargs, operation, locate)
+            # An asynchronous save calls the plain one, on a thread of its own.
+            if seen is None or (seen.checkpoint.background and seen.path in self._saving):
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    errors.passing(error)
+                    raise
+            if name == "async_save":
+                self._saving[seen.path] = seen
+            thread = local.thread
+            try:
+                thread.inside = "checkpoint"
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                self._after(seen, None, type(error).__name__)
+                errors.passing(error)
+                raise
+            finally:
+                thread.inside = False
+            self._after(seen, result if name == "async_save" else None, None)
+            return result
+
+        self.replace(modules, name, wrapper)
+
+    @dynamo.hidden
+    def _before(
+        self,
+        caller: dict[str, Any],
+        signature: inspect.Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        operation: str,
+        locate: _Locate,
+    ) -> _Seen | None:
+        # A dataset that loads its samples is no checkpoint, and neither are PyTorch's own caches and shards.
+        if not self.on or local.thread.inside or str(caller.get("__name__")).startswith("torch."):
+            return None
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError:
+            return None
+        try:
+            target = locate(given)
+            path = checkpoint_files.path_of(target)
+            if target is None or path is not None:
+                return _Seen(operation, path, None)
+            # A memory buffer has no name. A remote file has a path.
+            held = stored.attributes(target)
+            name = target.name if type(target) in _FILES else held.get("name")
+            path = checkpoint_files.path_of(held.get("path")) or checkpoint_files.path_of(name)
+            if path is None and not (type(name) is int and os.path.isfile(name)):
+                return None
+            return _Seen(operation, path, target)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.hidden
+    def _after(self, seen: _Seen, pending: Any, error: str | None) -> None:
+        try:
+            checkpoint, now = seen.checkpoint, perf_counter()
+            future = getattr(pending, "upload_completion", pending)
+            if isinstance(future, Future):
+                checkpoint.blocked_until = now
+                session.tell((facts.CHECKPOINT, checkpoint))
+                future.add_done_callback(functools.partial(self._saved_in_background, seen))
+                return
+            self._forget(seen)
+            checkpoint.end, checkpoint.error = now, error
+            checkpoint.size = None if error else seen.size()
+            session.tell((facts.CHECKPOINT, checkpoint))
+        except Exception as failure:
+            self.fail(failure)
+
+    def _saved_in_background(self, seen: _Seen, future: Future[Any]) -> None:
+        checkpoint, now = seen.checkpoint, perf_counter()
+        self._forget(seen)
+        if future.cancelled():
+            checkpoint.error = "cancelled"
+        elif (error := future.exception()) is not None:
+            checkpoint.error = type(error).__name__
+        else:
+            checkpoint.size = seen.size()
+        session.tell((facts.SCOPE_END, checkpoint, now))
+
+    def _forget(self, seen: _Seen) -> None:
+        if self._saving.get(seen.path) is seen:
+            del self._saving[seen.path]
+
+
+def _distributed_folder(given: dict[str, Any]) -> str | None:
+    storage = given.get("storage_writer") or given.get("storage_reader")
+    return checkpoint_files.path_of(given.get("checkpoint_id") or stored.attributes(storage).get("path"))
+
+
+def _position(file: Any) -> int | None:
+    file = stored.attributes(file).get("file", file)  # `tempfile` wraps its own
+    if issubclass(type(file), io.IOBase):
+        with contextlib.suppress(Exception):  # a pipe, say
+            return int(file.tell())
+    return None

@@ -1,0 +1,61 @@
+"""Checks counted work against the autograd graph, which shows what the backward pass really goes through."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from otel_train._internal.adapters.torch.flops.formulas import MATRIX_NAME
+from otel_train._internal.adapters.torch.flops.operators import next_node
+from otel_train._internal.core.facts import UNCOUNTABLE
+
+_MAX_STRETCHES = 50_000
+
+
+class Audit:
+    """Holds the stretches of one thread's autograd nodes whose work is accounted for."""
+
+    def __init__(self) -> None:
+        self.unreached: set[int] = set()
+        self.idle_updates = 0
+        self._since = next_node()
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._expected: set[int] = set()
+
+    def cover(self, start: int, expected: bool, end: int | None = None) -> bool:
+        """Account for the nodes made since `start`. True if a backward pass is now expected to reach them."""
+        end = next_node() if end is None else end
+        if end <= start:
+            return False
+        if len(self._starts) >= _MAX_STRETCHES:
+            self._since, self._starts, self._ends, self._expected, self.unreached = start, [], [], set(), set()
+        self._starts.append(start)
+        self._ends.append(end)
+        if expected:
+            self._expected.add(start)
+            self.unreached.add(start)
+            self.idle_updates = 0
+        return expected
+
+    def check(self, roots: Iterable[torch.Tensor]) -> int:
+        """How many expected stretches the graph reaches, or UNCOUNTABLE if it has matrix work outside them all."""
+        pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+        visited, reached, stray = set(pending), set(), False
+        while pending:
+            node = pending.pop()
+            number = node._sequence_nr()
+            at = bisect.bisect(self._starts, number) - 1
+            if at >= 0 and number < self._ends[at]:
+                reached.add(self._starts[at])
+            elif number >= self._since and MATRIX_NAME.search(node.name()):
+                stray = True
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in visited:
+                    visited.add(earlier)
+                    pending.append(earlier)
+        self.unreached -= reached
+        return UNCOUNTABLE if stray else len(reached & self._expected)

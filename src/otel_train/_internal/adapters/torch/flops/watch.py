@@ -1,0 +1,214 @@
+"""Counts a real call's matrix operators as they go by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from otel_train._internal.adapters.torch import dynamo
+from otel_train._internal.adapters.torch.devices import compute_type
+from otel_train._internal.adapters.torch.flops import documents, interceptions, operators
+from otel_train._internal.adapters.torch.flops.audit import Audit
+from otel_train._internal.adapters.torch.flops.count import Count
+from otel_train._internal.adapters.torch.flops.formulas import (
+    ATTENTION,
+    FORMULAS,
+    LAYER_FORMULAS,
+    MATRIX_OPERATOR,
+    PACKED_ATTENTION,
+)
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
+from otel_train._internal.adapters.torch.inputs import named_tensors
+from otel_train._internal.adapters.torch.token_paths import TOKEN_OPERATORS, TokenPaths
+from otel_train._internal.compat.wrappers import skipped_by_warnings
+from otel_train._internal.core.facts import UNCOUNTABLE
+from otel_train._internal.core.pending import UNKNOWN, Value
+from otel_train._internal.readers.tensors import is_plain, read
+from otel_train._internal.util.diagnostics import fault
+
+SPECIAL_TENSORS = "the model has sharded, sparse or other special tensors"
+UNWATCHABLE_RELEASE = "operators can't be watched in this release of PyTorch"
+CUSTOM_FUNCTION = "the model does matrix work inside a custom autograd function"
+
+
+def _is_watched(name: str) -> bool:
+    return name in FORMULAS or name in TOKEN_OPERATORS or bool(MATRIX_OPERATOR.search(name) and "backward" not in name)
+
+
+def can_watch() -> bool:
+    return operators.prepare(_is_watched)
+
+
+class OperatorWatch:
+    """With no audit, the call is one with no gradients."""
+
+    def __init__(self, supervisor: Supervisor, audit: Audit | None, tokens: TokenPaths | None = None) -> None:
+        self.count = Count()
+        self.tokens = tokens
+        self.expected = 0  # stretches of the autograd graph that a backward pass should reach
+        self.seconds = 0.0
+        self.checkpoints = 0  # reentrant ones that the call is inside
+        self.paused_by: object = None  # the frame that entered compiled code
+        self.met_compiled_code = False
+        self.compiled_parts = 0
+        self._supervisor = supervisor
+        self._audit = audit
+        self._counts_forward = True
+        self._outer: operators.Observer | None = None
+        self._masks: dict[tuple[Any, ...], tuple[torch.Tensor, Value]] = {}
+
+    @dynamo.transparent
+    def start(self) -> None:
+        self._start(dynamo.is_on())
+
+    @dynamo.hidden
+    def _start(self, inside_compiled_code: bool) -> None:
+        interceptions.begin(self)
+        self._outer, operators.watching.observer = operators.watching.observer, self
+        if inside_compiled_code:
+            self.paused_by = self.met_compiled_code = True
+        else:
+            operators.switch(True)
+
+    @dynamo.hidden
+    def stop(self) -> None:
+        if operators.watching.observer is self:
+            operators.switch(False)
+            operators.watching.observer, self.paused_by = self._outer, None
+            interceptions.end(self)
+            self._masks.clear()
+            self._supervisor.charge(self.seconds, grad=self._audit is not None)
+
+    def observe(self, name: str, args: tuple[Any, ...], result: Any, first_node: int) -> None:
+        try:
+            if torch._C._are_functorch_transforms_active():
+                self.count.unknown = "the model uses torch.func transforms"
+            elif name in FORMULAS:
+                self._count(name, args, result, first_node)
+            elif name not in TOKEN_OPERATORS:
+                self.count.unknown = f"the cost of aten::{name} is unknown"
+            elif self.tokens is not None:
+                self.tokens.follow(name, args, result)
+        except Exception as error:
+            self.count.unknown = f"aten::{name} could not be counted"
+            fault("counting FLOPs", error)
+
+    def add_compiled(self, graph: Count, first_node: int) -> None:
+        if self._inside_custom_function():
+            self.count.unknown = CUSTOM_FUNCTION
+        self.compiled_parts += 1
+        self.count.add(graph)
+        self._cover(first_node, graph.backward > 0)
+
+    @dynamo.hidden
+    def add_layer(self, layer: torch.nn.Module, args: tuple[Any, ...], output: Any, first_node: int) -> None:
+        """After a graph break, Dynamo leaves PyTorch's own layers to run eagerly, while the watch is paused."""
+        formula = LAYER_FORMULAS.get(type(layer).forward)
+        weight: Any = layer._parameters.get("weight")
+        if formula is not None and len(args) == 1 and all(map(is_plain, (args[0], weight, output))):
+            part = Count()
+            forward, backward = formula(args[0], weight, output)
+            part.forward[compute_type(output.dtype, output.device, by_cudnn=weight.dim() > 2)] = forward
+            part.backward = backward * output.requires_grad
+            self.add_compiled(part, first_node)
+
+    @dynamo.hidden
+    def await_recomputation(self, context: Any) -> None:
+        if self._audit is None:
+            return
+        self._audit.cover(context._sequence_nr(), expected=False, end=context._sequence_nr() + 1)
+        if any(context.needs_input_grad):
+            later = Count()
+            self.count.recomputed.append(later)
+            self._supervisor.await_recomputation(later)
+            context.run_function = _recounted(context.run_function, later, self._supervisor)
+
+    def _count(self, name: str, args: tuple[Any, ...], result: Any, first_node: int) -> None:
+        count = self.count
+        if not all(is_plain(each) for each in args if isinstance(each, torch.Tensor)):
+            count.unknown = SPECIAL_TENSORS
+            return
+        if self._inside_custom_function():
+            count.unknown = CUSTOM_FUNCTION
+            return
+        output = result[0] if isinstance(result, tuple) else result
+        forward, backward = FORMULAS[name](args, output)
+        backward *= output.requires_grad
+        count.forward[compute_type(output.dtype, output.device, by_cudnn="conv" in name or "rnn" in name)] += forward
+        count.backward += backward
+        self._cover(first_node, backward > 0)
+        flops = backward + forward * self._counts_forward
+        if name == PACKED_ATTENTION:
+            pairs = len(args[0]) * len(args[1])
+            apart = UNKNOWN if args[4] is None else _read(documents.pairs_between, args[3], args[4], pairs)
+            count.masked_out.append((flops / (pairs or 1), apart))
+        elif name == ATTENTION and len(args) > 3 and args[3] is not None and documents.could_separate(*args[:4]):
+            count.masked_out.append((flops / math.prod(args[3].shape), self._kept_apart(args[3])))
+
+    def _kept_apart(self, mask: torch.Tensor) -> Value:
+        key = mask.data_ptr(), mask.shape, mask.stride()
+        if key not in self._masks:  # layers mostly share one. Only the latest is kept alive
+            self._masks = {key: (mask, _read(documents.pairs_kept_apart, mask))}
+        return self._masks[key][1]
+
+    def _cover(self, first_node: int, expected: bool) -> None:
+        if self._audit is not None:
+            self.expected += self._audit.cover(first_node, expected)
+
+    def _inside_custom_function(self) -> bool:
+        # Only there, or under inference mode, is forward-mode differentiation off too.
+        return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or self.checkpoints)
+
+
+def _read(compute: Callable[..., torch.Tensor], *args: Any) -> Value:
+    with operators.unseen_by_the_script():
+        reading = read(compute(*args))
+    return UNKNOWN if reading is None else reading
+
+
+@dynamo.transparent
+@skipped_by_warnings
+def call_layer(call: Callable[..., Any], layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    watch = operators.watching.observer
+    if type(watch) is not OperatorWatch or watch.paused_by is None:
+        return call(layer, *args, **kwargs)
+    parts, first_node = watch.compiled_parts, operators.next_node()
+    output = call(layer, *args, **kwargs)
+    if watch.compiled_parts == parts:
+        watch.add_layer(layer, args, output, first_node)
+    return output
+
+
+def _recounted(function: Callable[..., Any], later: Count, supervisor: Supervisor) -> Callable[..., Any]:
+    @dynamo.transparent
+    @skipped_by_warnings
+    def recompute(*args: Any) -> Any:
+        if later.closed:
+            return function(*args)
+        audit = Audit()
+        watch = OperatorWatch(supervisor, audit)
+        watch.count, watch._counts_forward = later, False
+        try:
+            watch.start()
+            outputs = function(*args)
+        finally:
+            watch.stop()
+        _close_recount(later, audit, outputs)
+        return outputs
+
+    return recompute
+
+
+@dynamo.hidden
+def _close_recount(later: Count, audit: Audit, outputs: Any) -> None:
+    try:
+        if audit.check(tensor for _, tensor in named_tensors("", outputs)) == UNCOUNTABLE:
+            later.unknown = later.unknown or "a checkpointed part has matrix work that could not be counted"
+    except Exception as error:
+        later.unknown = "a checkpointed part could not be counted"
+        fault("counting FLOPs", error)
+    later.forward.clear()
+    later.closed = True

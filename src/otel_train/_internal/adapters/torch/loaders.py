@@ -1,0 +1,213 @@
+"""Passes over a DataLoader: the wait for each batch, and its size."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch.inputs import named_tensors
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
+from otel_train._internal.adapters.torch.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
+from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.core import facts
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.runtime import ThreadState, local, session
+
+_MAX_AHEAD = 16_384
+
+
+class _Feed:
+    """One iterator's pass. Kept by the iterator's id, so nothing is stored on the iterator."""
+
+    reference: weakref.ref[Any]
+
+    def __init__(self, data: facts.Pass, thread: ThreadState, loader: Any = None) -> None:
+        self.data = data
+        self.thread = thread
+        batched = loader is not None and loader.batch_sampler is not None
+        streamed = batched and isinstance(loader.dataset, IterableDataset)
+        self.indices: Any = None if loader is None else loader._index_sampler  # until its length has been asked for
+        self._batched = batched
+        self.foreseen: Iterator[int] | None = None
+        # Another sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
+        self.drawn: deque[int | None] | None = None
+        if batched and not streamed and type(_single_indices(self.indices)) not in STOCK_SAMPLERS:
+            self.drawn = deque(maxlen=_MAX_AHEAD)
+        self.streamed_size: int | None = loader.batch_size if streamed else None
+        self.stacked = streamed and loader.collate_fn is default_collate
+
+    def foresee(self, samplers: SamplerProbe) -> None:
+        """After the first batch, by when the sampler has found its length."""
+        indices, self.indices = self.indices, None
+        sampler = _single_indices(indices)
+        self.data.length = length = samplers.length(sampler)
+        if length and sampler is not indices:
+            full, rest = divmod(length, indices.batch_size)
+            last = [rest] if rest and not indices.drop_last else []
+            self.data.length = full + len(last)
+            if self._batched:
+                self.foreseen = itertools.chain(itertools.repeat(indices.batch_size, full), last)
+
+    def size_of(self, batch: Any) -> int | None:
+        if self.foreseen is not None:
+            return next(self.foreseen, None)
+        return self.drawn.popleft() if self.drawn else self._size_of_streamed(batch)
+
+    def _size_of_streamed(self, batch: Any) -> int | None:
+        """A stream's last batch may be short, and only the batch itself can tell."""
+        if self.streamed_size is None:
+            return None
+        shape = next((tensor.shape for _, tensor in named_tensors("", batch) if not tensor.is_nested), ())
+        if self.stacked and shape:
+            return shape[0]
+        return self.streamed_size if self.streamed_size in shape[:2] else None
+
+
+class _Opening(threading.local):
+    feed: _Feed | None = None  # workers are given indices before their iterator has been returned
+
+
+class LoaderProbe(Probe):
+    name = "watching data loaders"
+
+    def __init__(self, timer: PhaseTimer, samplers: SamplerProbe) -> None:
+        super().__init__()
+        self._samplers = samplers
+        self._timer = timer
+        self._watching_draws = False
+        self._feeds: dict[int, _Feed] = {}
+        self._opening = _Opening()
+        self._numbers = itertools.count()
+        self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def install(self) -> None:
+        iterate, advance = DataLoader.__iter__, _BaseDataLoaderIter.__next__
+        feeds, opening, timer, is_tracing = self._feeds, self._opening, self._timer, dynamo.is_tracing
+
+        @dynamo.transparent
+        @stands_for(iterate)
+        def __iter__(loader: Any) -> Any:
+            if is_tracing() or not self.on or (thread := local.thread).inside:
+                return iterate(loader)
+            feed = opening.feed = self._feed(loader, thread)
+            try:
+                thread.inside = "data"
+                iterator = iterate(loader)
+            except BaseException as error:
+                errors.passing(error)
+                raise
+            finally:
+                thread.inside, opening.feed = False, None
+            if feed is not None:
+                self._follow(iterator, feed)
+            return iterator
+
+        @dynamo.transparent
+        @stands_for(advance)
+        def __next__(iterator: Any) -> Any:
+            if is_tracing() or not self.on or (thread := local.thread).inside:
+                return advance(iterator)
+            if timer.on:
+                timer.mark("data")
+            start = perf_counter()
+            try:
+                thread.inside = "data"
+                batch = advance(iterator)
+            except StopIteration:
+                self._end(id(iterator), start, True)
+                raise
+            except BaseException as error:
+                errors.passing(error)
+                raise
+            finally:
+                thread.inside = False
+                if timer.on:
+                    timer.mark("other")
+            feed = feeds.get(id(iterator))
+            if feed is not None and feed.foreseen and not thread.must_check_in:
+                thread.append((facts.FETCH, feed.data, start, perf_counter(), next(feed.foreseen, None)))
+            else:
+                self._fetched(thread, iterator, batch, start, perf_counter())
+            return batch
+
+        self.replace(DataLoader, "__iter__", __iter__)
+        self.replace(_BaseDataLoaderIter, "__next__", __next__)
+
+    def _watch_draws(self) -> None:
+        """Only once some loader needs it, since it costs every batch of every loader."""
+        draw, feeds, opening = _BaseDataLoaderIter._next_index, self._feeds, self._opening
+
+        @dynamo.transparent
+        @stands_for(draw)
+        def _next_index(iterator: Any) -> Any:
+            indices = draw(iterator)
+            if not dynamo.is_tracing():
+                feed = opening.feed or feeds.get(id(iterator))
+                if feed is not None and feed.drawn is not None and self.on:
+                    feed.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
+            return indices
+
+        self._watching_draws = True
+        self.replace(_BaseDataLoaderIter, "_next_index", _next_index)
+
+    @dynamo.hidden
+    def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
+        try:
+            number = self._loaders.setdefault(loader, next(self._numbers))
+            feed = _Feed(facts.Pass(number, perf_counter()), thread, loader)
+            if feed.drawn is not None and not self._watching_draws:
+                self._watch_draws()
+            return feed
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.hidden
+    def _follow(self, iterator: Any, feed: _Feed) -> None:
+        if not isinstance(iterator, _BaseDataLoaderIter):
+            return
+        key = id(iterator)
+        self._end(key, feed.data.start, False)  # persistent workers bring the same iterator back
+        feed.data.waited = perf_counter() - feed.data.start
+        finalizing = sys.is_finalizing  # by then this module's names may be gone
+        feed.reference = weakref.ref(
+            iterator, lambda _: None if finalizing() else self._end(key, perf_counter(), False)
+        )
+        self._feeds[key] = feed
+
+    @dynamo.private
+    def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:
+        try:
+            feed = self._feeds.get(id(iterator))
+            if feed is None:  # made before we were there, or by a subclass's own `__iter__`
+                feed = _Feed(facts.Pass(next(self._numbers), start), thread)
+                self._follow(iterator, feed)
+                feed.data.waited = 0.0
+            if feed.indices is not None:
+                feed.foresee(self._samplers)
+            thread.append((facts.FETCH, feed.data, start, end, feed.size_of(batch)))
+            if thread.must_check_in:
+                session.check_in(thread)
+        except Exception as error:
+            self.fail(error)
+
+    @dynamo.hidden
+    def _end(self, key: int, start: float, exhausted: bool) -> None:
+        if (feed := self._feeds.pop(key, None)) is not None:
+            end = perf_counter() if exhausted else start
+            feed.thread.append((facts.PASS_END, feed.data, start, end, exhausted))
+
+
+def _single_indices(indices: Any) -> Any:
+    return indices.sampler if type(indices) is torch_data.BatchSampler else indices

@@ -1,0 +1,153 @@
+"""What we learn about a model once, and about each way in which it is called."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from otel_train._internal.adapters.torch import devices, inputs
+from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
+from otel_train._internal.adapters.torch.flops.watch import OperatorWatch
+from otel_train._internal.adapters.torch.inputs import TokenInput
+from otel_train._internal.adapters.torch.parameters import batch_share, layers_of, sizes
+from otel_train._internal.core.facts import Call
+
+MAX_SHAPES = 1024
+model_numbers = itertools.count(1)
+_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """The script's own module, inside what `torch.compile` and data parallelism put around it."""
+    while (name := "module" if isinstance(model, _WRAPPERS) else "_orig_mod") in model._modules:
+        model = getattr(model, name)
+    return model
+
+
+def described_call(
+    number: int,
+    grad: bool,
+    train_mode: bool,
+    parameters: Sequence[Any],
+    optimized: set[int],
+    layers: Iterable[Any] = (),
+) -> Call:
+    call = Call(number, grad, train_mode)
+    call.optimized = not optimized.isdisjoint(map(id, parameters))
+    call.devices = devices.describe(each.device for each in parameters)
+    call.parameters = sizes(parameters, layers)
+    if parameters:
+        place, dtype = parameters[0].device, parameters[0].dtype
+        if place.type in ("cpu", "cuda", "xpu") and torch.is_autocast_enabled(place.type):
+            dtype = torch.get_autocast_dtype(place.type)
+        call.compute_type = devices.compute_type(dtype, place)
+    return call
+
+
+class Shape(Entry):
+    """One combination of input shapes and modes."""
+
+    def __init__(self, call: Call, key: list[Any], names: list[str]) -> None:
+        mode = tuple(len(part) if type(part) is torch.Size else part for part in key)
+        super().__init__(call, mode, tuple(size for part in key if type(part) is torch.Size for size in part))
+        self.key = key
+        self.names = names
+        self.token_inputs: list[TokenInput] = []
+
+
+class ModelInfo:
+    """Keeps no layer or parameter alive, so the model can be freed, copied and pickled as without us."""
+
+    reference: weakref.ref[torch.nn.Module]
+
+    def __init__(self, model: torch.nn.Module, number: int | None, generation: int, flop_cache: FlopCache) -> None:
+        self.number = number or next(model_numbers)
+        self.flop_cache = flop_cache
+        self._described: dict[Any, Call] = {}  # by mode, since going through a large model's parameters is slow
+        self.generation = generation
+        self.shapes: dict[Any, Shape] = {}
+        self.latest: Shape | None = None
+        self.embedded: dict[tuple[str, ...], dict[int, int | None]] = {}  # by the inputs' names
+        layers = layers_of(unwrapped(model))
+        # The dictionaries, not their contents, since sharding and lazy layers replace parameters.
+        self.parameter_tables = [layer._parameters for layer in layers if layer._parameters]
+        self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
+        self.batch_first = _batch_first(layers)
+        embeddings = [layer for layer in layers if isinstance(layer, torch.nn.Embedding)]
+        self._has_embedding = bool(embeddings)
+        self._padding_id = embeddings[0].padding_idx if embeddings else None
+
+    def _layer_gone(self, _: object) -> None:
+        self.generation, self.parameter_tables = -1, []
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        found = {id(each): each for table in self.parameter_tables for each in table.values() if each is not None}
+        return list(found.values())
+
+    def new_shape(
+        self,
+        model: torch.nn.Module,
+        key: list[Any],
+        names: list[str],
+        tensors: list[torch.Tensor],
+        optimized_ids: Callable[[], set[int]],
+    ) -> Shape:
+        if len(self.shapes) >= MAX_SHAPES:
+            del self.shapes[next(iter(self.shapes))]
+        shape = self.shapes[tuple(key)] = Shape(Call(self.number, False, False), key, names)
+        like = self._described.get(shape.mode) or self._describe(model, shape.mode, optimized_ids())
+        shape.call = dataclasses.replace(like)
+        embedded = self.embedded.get(tuple(shape.names))
+        if embedded is None:
+            embedded = self._first_input_as_tokens(shape.names, tensors)
+        fitting = {at: padding for at, padding in embedded.items() if tensors[at].dim() == 2}
+        shape.token_inputs = inputs.token_inputs(shape.names, tensors, fitting)
+        return shape
+
+    def learn(self, model: torch.nn.Module, shape: Shape, watch: OperatorWatch, tensors: list[torch.Tensor]) -> Call:
+        """Take in what a watched call showed, and describe that very call."""
+        call, count = shape.call, watch.count
+        count.closed = True
+        if call.parameters is None:
+            call.parameters = sizes(self.parameters(), layers_of(model))
+        for each in call, self._described.get(shape.mode, call):
+            each.compute_type = count.compute_type or each.compute_type
+            each.forward_flops = count.forward.total()
+        self.flop_cache.add(shape, count)
+        embedded = watch.tokens.embedded if watch.tokens else {}
+        if not embedded and watch.met_compiled_code:
+            embedded = self._first_input_as_tokens(shape.names, tensors)
+        self.embedded[tuple(shape.names)] = embedded
+        shape.token_inputs = inputs.token_inputs(shape.names, tensors, embedded)
+        flops = count.value if count.poll() else count
+        return dataclasses.replace(call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected)
+
+    def _describe(self, model: torch.nn.Module, mode: Any, optimized_ids: set[int]) -> Call:
+        parameters, layers = self.parameters(), layers_of(model)
+        call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids, layers)
+        call.share = batch_share(parameters, layers)
+        if call.parameters is not None and len(self._described) < MAX_SHAPES:
+            self._described[mode] = call
+        return call
+
+    def _first_input_as_tokens(self, names: list[str], tensors: list[torch.Tensor]) -> dict[int, int | None]:
+        """For a model whose operators we can't watch."""
+        at = names.index("input_ids") if "input_ids" in names else 0
+        if self._has_embedding and tensors and inputs.could_be_tokens(names[at], tensors[at]):
+            return {at: self._padding_id}
+        return {}
+
+
+def _batch_first(layers: list[torch.nn.Module]) -> bool | None:
+    """Whether the input has its batch first. None where a layer that may not be the first to see it says no."""
+    for layer in layers:
+        if vars(layer).get("batch_first") is False:
+            return False
+        if layer._parameters and not isinstance(layer, torch.nn.Embedding):
+            break
+    return None if any(vars(layer).get("batch_first") is False for layer in layers) else True

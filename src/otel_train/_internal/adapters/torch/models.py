@@ -1,0 +1,244 @@
+"""Calls of a model from outside any other: their time, samples, tokens and FLOPs.
+
+`Module.__call__` is wrapped, because global hooks slow every layer and don't see keyword arguments, and hooks
+on the model would be saved and copied with it. A layer inside a model pays one test of a flag.
+"""
+
+from __future__ import annotations
+
+import weakref
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from otel_train._internal.adapters.torch import dynamo, errors, inputs
+from otel_train._internal.adapters.torch.flops.cache import FlopCache
+from otel_train._internal.adapters.torch.flops.interceptions import watches
+from otel_train._internal.adapters.torch.flops.operators import next_node
+from otel_train._internal.adapters.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, call_layer, can_watch
+from otel_train._internal.adapters.torch.model_info import ModelInfo, Shape, unwrapped
+from otel_train._internal.adapters.torch.token_paths import TokenPaths
+from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.core import facts
+from otel_train._internal.core.pending import Value
+from otel_train._internal.hooks.fit import current
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.readers import tensors as tensor_readings
+from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.util.own_time import spent
+
+_Tensor = torch.Tensor
+_in_flight = tensor_readings.in_flight
+_grad_enabled = torch.is_grad_enabled
+_jit_tracing = torch._C._get_tracing_state
+
+
+class _Examined:
+    """A call whose operators are being watched or, with no watch, whose autograd nodes an audit must pass over."""
+
+    def __init__(self, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor], watch: OperatorWatch | None) -> None:
+        self.info, self.shape, self.tensors, self.watch = info, shape, tensors, watch
+        self.first_node = next_node()
+
+
+class ModelProbe(Probe):
+    name = "watching models"
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self._training = training
+        self._models: dict[int, ModelInfo] = {}
+
+    def install(self) -> None:
+        original, training, is_tracing = torch.nn.Module.__call__, self._training, dynamo.is_tracing
+        probe = self
+
+        @dynamo.transparent
+        @stands_for(original)
+        def __call__(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # `torch.profiler` reads its `self`
+            if is_tracing():
+                return original(self, *args, **kwargs)
+            # The training thread's flag is the cheaper to reach, and other threads' calls don't count.
+            if (
+                session.training_thread.inside
+                or (thread := local.thread).inside
+                or (seen := probe._before(thread, self, args, kwargs)) is None
+            ):
+                try:
+                    if watches:
+                        return call_layer(original, self, args, kwargs)
+                    return original(self, *args, **kwargs)
+                except BaseException as error:
+                    errors.passing(error)
+                    raise
+            call, tokens, examined = seen
+            watch = examined and examined.watch
+            start = perf_counter()
+            try:
+                thread.inside = marker = watch or call
+                if watch:
+                    watch.start()
+                result = original(self, *args, **kwargs)
+                end = perf_counter() if thread.inside is marker else None
+            except BaseException as error:
+                errors.passing(error)
+                raise
+            finally:
+                thread.inside = False
+                if watch:
+                    watch.stop()
+            if end is not None:
+                if examined:
+                    call, tokens = probe._learn(thread, self, examined)
+                thread.append((facts.FORWARD, start, end, call, tokens, training.repeating))
+            return result
+
+        self.replace(torch.nn.Module, "__call__", __call__)
+
+    @dynamo.private
+    def _before(
+        self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[facts.Call, Value | None, _Examined | None] | None:
+        """None for what is no model call: a loss or a transform, tracing, or recomputation in a backward pass."""
+        if not self.on:
+            return None
+        try:
+            entered, training = perf_counter(), self._training
+            info = self._models.get(id(model))
+            if info is None or info.generation != training.generation:
+                info = self._meet(model)
+            if info is None or not info.parameter_tables or _jit_tracing():
+                return None
+            if training.in_backward and torch._C._current_graph_task_id() != -1:
+                return None
+            if len(args) == 1 and not kwargs and type(only := args[0]) is _Tensor and not only.is_nested:
+                tensors, key = [only], [only.shape, only.requires_grad, _grad_enabled(), model.training]
+            else:
+                tensors, key = inputs.flat_inputs(args, kwargs)
+                key += _grad_enabled(), model.training
+            for table in info.parameter_tables:
+                for name, parameter in table.items():
+                    if parameter is not None and not parameter.requires_grad:
+                        key += id(table), name
+            shape = info.latest
+            if shape is None or key != shape.key:
+                shape = info.latest = info.shapes.get(tuple(key))
+            if _in_flight and thread is session.training_thread:
+                tensor_readings.collect()
+            if thread.must_check_in:
+                self._check_in(thread)
+            supervisor = training.supervisor
+            if shape is None or not shape.settled or supervisor.checking or supervisor.audits:
+                if _transformed():
+                    return None
+                shape = shape or self._new_shape(info, model, key, args, kwargs, tensors)
+                examined = self._examine(thread, info, shape, tensors)
+            else:
+                examined = None
+            spent.seconds += perf_counter() - entered
+            if training.timer.on:
+                training.timer.mark("forward")
+            if examined:
+                return shape.call, None, examined
+            counted = shape.token_inputs and shape.call.grad
+            return shape.call, inputs.count_tokens(shape.token_inputs, tensors) if counted else None, None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def _meet(self, model: torch.nn.Module) -> ModelInfo | None:
+        # A module whose constructor has not run, or one with nothing to learn.
+        if "_modules" not in vars(model) or not (model._modules or model._parameters):
+            return None
+        if "compile_subgraph_reason" in vars(model):  # a graph of Dynamo's, as some backends run it
+            return None
+        inner, key = unwrapped(model), id(model)
+        if key in self._models:
+            same: ModelInfo | None = self._models[key]
+        else:
+            same = None if inner is model else self._meet(inner)
+        info = ModelInfo(
+            model, same.number if same else None, self._training.generation, FlopCache(self._training.supervisor)
+        )
+        info.reference = weakref.ref(model, lambda _: self._models.pop(key, None))
+        self._models[key] = info
+        return info
+
+    def _check_in(self, thread: ThreadState) -> None:
+        if session.active_run is None:
+            self._training.supervisor.await_run()
+        session.check_in(thread)
+
+    def _new_shape(
+        self,
+        info: ModelInfo,
+        model: torch.nn.Module,
+        key: list[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+    ) -> Shape:
+        inner = unwrapped(model)
+        shape = info.new_shape(
+            model, key, inputs.input_names(inner, args, kwargs), tensors, self._training.optimized_ids
+        )
+        shape.call.rows = inputs.rows(tensors, args, info.batch_first)
+        if shape.call.grad and shape.call.optimized:
+            self._training.trained_models[info.number] = inner
+        return shape
+
+    def _examine(
+        self, thread: ThreadState, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor]
+    ) -> _Examined | None:
+        call, supervisor = shape.call, self._training.supervisor
+        if (reason := self._why_unwatchable(call)) is not None:
+            if call.flops is None:
+                call.why_no_flops, shape.settled = reason, not tensor_readings.capturing()
+                if not self._training.optimizers:  # a look at the model before training adds nothing to step 1
+                    call.flops = 0.0
+        elif info.flop_cache.wants_count(shape):
+            named = enumerate(zip(shape.names, tensors, strict=True))
+            tokens = TokenPaths({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
+            audit = supervisor.audit_for(thread) if call.grad else None
+            return _Examined(info, shape, tensors, OperatorWatch(supervisor, audit, tokens))
+        return _Examined(info, shape, tensors, None) if thread in supervisor.audits else None
+
+    def _why_unwatchable(self, call: facts.Call) -> str | None:
+        if not self._training.optimizers and current.fit is None:  # Keras has optimizers of its own
+            return "no optimizer was seen"
+        if call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
+            return "operators can't be watched on this device"
+        return None if can_watch() else UNWATCHABLE_RELEASE
+
+    @dynamo.private
+    def _learn(
+        self, thread: ThreadState, model: torch.nn.Module, examined: _Examined
+    ) -> tuple[facts.Call, Value | None]:
+        shape, supervisor = examined.shape, self._training.supervisor
+        try:
+            call = shape.call
+            if examined.watch is not None:
+                began = perf_counter()
+                call = examined.info.learn(model, shape, examined.watch, examined.tensors)
+                supervisor.charge(perf_counter() - began, call.grad)
+            else:
+                supervisor.pass_over(thread, examined.first_node)
+            return call, inputs.count_tokens(shape.token_inputs, examined.tensors) if call.grad else None
+        except Exception as error:
+            self.fail(error)
+            return shape.call, None
+
+
+def leave_model_call(thread: ThreadState) -> bool:
+    """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
+    if isinstance(thread.inside, OperatorWatch):
+        thread.inside.stop()
+        return True
+    return isinstance(thread.inside, facts.Call)
+
+
+def _transformed() -> bool:
+    """Whether the call is being traced, mapped or watched by someone else."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())

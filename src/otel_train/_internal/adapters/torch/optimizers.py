@@ -1,0 +1,251 @@
+"""Optimizer updates, which end steps; and new optimizers, which can begin a new run."""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from otel_train._internal.adapters.torch import devices, dynamo, errors
+from otel_train._internal.adapters.torch.parameters import layers_of
+from otel_train._internal.adapters.torch.schedules import ScheduleProbe
+from otel_train._internal.adapters.torch.training import Known, Training, parameters_of
+from otel_train._internal.compat.wrappers import skipped_by_warnings, stands_for
+from otel_train._internal.core import facts
+from otel_train._internal.core.pending import Value, value_of
+from otel_train._internal.core.trained import MAX_GROUPS
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.readers import read, tensors
+from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.util.own_time import spent
+
+_HYPERPARAMETERS = ("lr", "momentum", "weight_decay", "betas", "eps")
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class OptimizerProbe(Probe):
+    name = "watching optimizers"
+
+    def __init__(self, training: Training, schedules: ScheduleProbe) -> None:
+        super().__init__()
+        self._schedules = schedules
+        self._training = training
+        self._split_at = 0  # the number of the last run that a new optimizer ended
+        self._may_split = True
+
+    def install(self) -> None:
+        is_tracing, may_break_graph, optimizers = dynamo.is_tracing, dynamo.may_break_graph, self._training.optimizers
+        timer = self._training.timer
+
+        # In a compiled region the hooks run outside the graph, which PyTorch's optimizers break anyway.
+        @dynamo.transparent
+        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if is_tracing():
+                return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
+            if timer.on and not self._training.in_backward:
+                timer.mark("optimizer")
+            known = optimizers.get(id(optimizer))
+            if known is None or known.run != session.active_run or known.repeats_closure:
+                return self._before(optimizer, args, kwargs)
+            known.update_began = perf_counter()
+            return None
+
+        @dynamo.transparent
+        def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if not is_tracing():
+                self.report(optimizer, None, perf_counter())
+            elif may_break_graph():
+                after_untraced(optimizer, args, kwargs)
+
+        before_untraced, after_untraced = dynamo.untraced(before), dynamo.untraced(after)
+        self._undo.append(register_optimizer_step_pre_hook(before).remove)
+        self._undo.append(register_optimizer_step_post_hook(after).remove)
+        original = torch.optim.Optimizer.__init__
+
+        @dynamo.transparent
+        @stands_for(original)
+        def construct(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+            try:
+                original(optimizer, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
+            if not dynamo.is_tracing():
+                self._created(optimizer)
+
+        self.replace(torch.optim.Optimizer, "__init__", construct)
+        load = torch.optim.Optimizer.load_state_dict
+
+        @dynamo.transparent
+        @stands_for(load)
+        def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = load(optimizer, *args, **kwargs)
+            except BaseException as error:
+                errors.passing(error)
+                raise
+            if not dynamo.is_tracing():
+                self._restored(optimizer)
+            return result
+
+        self.replace(torch.optim.Optimizer, "load_state_dict", load_state_dict)
+        if "torch._dynamo" in sys.modules:  # making any optimizer imports it
+            for found in gc.get_objects():
+                if issubclass(type(found), torch.optim.Optimizer):
+                    self._training.register(found)
+
+    @dynamo.hidden
+    def report(self, optimizer: Any, start: float | None, end: float) -> None:
+        """State an update, real or skipped. With no start, it began when `_before` was called."""
+        if not self.on:
+            return
+        try:
+            training = self._training
+            known = training.optimizers.get(id(optimizer)) or training.register(optimizer)
+            if training.in_backward and torch._C._current_graph_task_id() != -1:
+                training.updated_in_backward = known  # one optimizer for each parameter, stepped by hooks
+                return
+            if (known.places or known.described is None) and tensors.capturing():
+                return
+            thread = local.thread
+            if thread.must_check_in or known.run != session.active_run:
+                self._check_in(thread, known, optimizer)
+            groups = optimizer.param_groups
+            # One rate that has not changed is the usual case, and needs no new list.
+            if len(groups) != 1 or groups[0].get("lr") is not known.rates[0] or len(known.rates) != 1:
+                known.rates = [read(group.get("lr")) for group in groups[:MAX_GROUPS]] or [None]
+            if known.places:
+                training.timer.updated(thread, known.places, training.updates_in_step)
+            began = start or known.update_began or end
+            thread.append((facts.UPDATE, began, end, known.described, len(training.optimizers), known.rates))
+            training.scaled_losses = 0
+            thread.steps += 1
+            supervisor = training.supervisor
+            supervisor.updates += 1
+            if supervisor.updates >= supervisor.next_review:
+                supervisor.review(training.updates_in_step)
+            spent.seconds += perf_counter() - end
+            if session.profiling is not None:
+                training.timer.also_tell(session.profiling.phase)
+                session.profiling.step_ended(1, in_update=True)
+        except Exception as error:
+            self.fail(error)
+
+    @dynamo.hidden
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+        if not self.on:
+            return None
+        try:
+            known = self._training.optimizers.get(id(optimizer)) or self._training.register(optimizer)
+            if known.run != session.active_run:
+                self._first_update(known, optimizer)
+            known.update_began = perf_counter()
+            return self._with_counted_closure(args, kwargs) if known.repeats_closure else None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.private
+    def _first_update(self, known: Known, optimizer: Any) -> None:
+        if known.run and known.run <= self._split_at:
+            self._may_split = False  # the earlier training is going on after all
+        if session.enabled and not self._training.in_backward:
+            tensors.collect()
+            counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
+            most = max((count for count in map(value_of, counts) if count is not None), default=math.nan)
+            if 1 <= most < 2**53:
+                session.tell((facts.RESUMED, int(most)))
+            self._check_in(local.thread, known, optimizer)
+            self._schedules.announce(optimizer)
+
+    @dynamo.private
+    def _restored(self, optimizer: torch.optim.Optimizer) -> None:
+        """A fused optimizer counts on the device. Asked for now, the count is here by the first update."""
+        try:
+            if self.on and (known := self._training.optimizers.get(id(optimizer))) is not None:
+                known.restored_steps = _step_counts(optimizer, on_device=1)
+        except Exception as error:
+            self.fail(error)
+
+    def _check_in(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
+        if known.described is None:
+            with tensors.unseen_by_modes():
+                places = {each.device for each in parameters_of(optimizer)}
+            where = devices.describe(places)
+            known.described = facts.Optimizer("torch", known.created, where, _hyperparameters(optimizer))
+            known.places = devices.accelerators_among(places)
+        session.check_in(thread, training=True)
+        known.run = session.runs
+
+    def _with_counted_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+        """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
+        by_name = "closure" in kwargs
+        closure = kwargs["closure"] if by_name else args[1] if len(args) > 1 else None
+        if not callable(closure):
+            return None
+        training, calls = self._training, 0
+
+        @dynamo.transparent
+        @skipped_by_warnings
+        def counted() -> Any:
+            nonlocal calls
+            training.repeating, calls = calls > 0, calls + 1
+            try:
+                return closure()
+            finally:
+                training.repeating = False
+
+        return (args, {**kwargs, "closure": counted}) if by_name else ((args[0], counted, *args[2:]), kwargs)
+
+    @dynamo.private
+    def _created(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self.on:
+            return
+        try:
+            training = self._training
+            if self._may_split and session.run_is_inferred() and self._is_for_another_model(optimizer):
+                ending, self._may_split = session.runs, session.split()
+                if self._may_split:
+                    self._split_at = ending
+                    training.trained_models.clear()
+            training.register(optimizer).created = perf_counter()
+            session.expect_training()
+            if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
+                training.generation += 1
+        except Exception as error:
+            self.fail(error)
+
+    def _is_for_another_model(self, optimizer: torch.optim.Optimizer) -> bool:
+        training = self._training
+        # An optimizer over plain tensors is an inner loop, such as an adversarial attack.
+        new = {id(p) for p in parameters_of(optimizer) if isinstance(p, torch.nn.Parameter) and p.requires_grad}
+        if not new or local.thread is not session.training_thread or local.thread.inside:
+            return False
+        current = training.optimized_ids([k for k in list(training.optimizers.values()) if k.run == session.runs])
+        for model in list(training.trained_models.values()):
+            current.update(id(each) for layer in layers_of(model) for each in layer._parameters.values())
+        return new.isdisjoint(current)
+
+
+def _step_counts(optimizer: Any, on_device: int = 0) -> list[Value | None]:
+    """From its state: those on the host, and so many of the others. L-BFGS and SGD keep none."""
+    steps = [state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state]
+    on_host = [step for step in steps if getattr(step, "is_cpu", True)]
+    return [read(step) for step in on_host or steps[:on_device]]
+
+
+def _hyperparameters(optimizer: Any) -> dict[str, facts.Attribute]:
+    found: dict[str, facts.Attribute] = {"name": type(optimizer).__name__}
+    for name in _HYPERPARAMETERS:
+        value = getattr(optimizer, "defaults", {}).get(name)
+        if isinstance(value, int | float):
+            found[name] = float(value)
+        elif isinstance(value, tuple | list) and all(isinstance(item, float) for item in value):
+            found[name] = str(list(value))
+    return found

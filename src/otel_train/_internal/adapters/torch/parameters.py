@@ -1,0 +1,60 @@
+"""A model's parameters as a whole, however they are sharded."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from otel_train._internal.core.facts import Parameter, Share
+
+_TENSOR_PARALLEL = re.compile(r"tp|tensor.*|mp|model.*", re.IGNORECASE)  # names of a mesh's dimensions
+
+
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `model.modules()` has them, which the script may have overridden."""
+    found: dict[int, torch.nn.Module] = {}
+    pending: list[Any] = [model]
+    while pending:
+        if (layer := pending.pop()) is not None and id(layer) not in found:
+            found[id(layer)] = layer
+            pending += reversed(list(layer._modules.values()))
+    return list(found.values())
+
+
+def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Parameter] | None:
+    """None while a lazy layer is not built. A DTensor gives its whole size by itself."""
+    found = {}
+    flat = [each for layer in layers if (each := _flat_parameter(layer)) is not None]
+    for each in [*parameters, *flat]:
+        if torch.nn.parameter.is_lazy(each):
+            return None
+        if hasattr(each, "_numels"):  # FSDP's first version joins many into one, and leaves each rank a share
+            originals = each._params or [each] * len(each._numels)
+            trainable = sum(size for size, part in zip(each._numels, originals, strict=True) if part.requires_grad)
+            found[id(each)] = Parameter(sum(each._numels), trainable)
+        elif not hasattr(each, "_fsdp_flattened"):
+            found[id(each)] = Parameter(each.numel(), each.numel() * each.requires_grad)
+        elif not flat:  # a part of a sharded model, called by itself
+            return None
+    return found
+
+
+def batch_share(parameters: Iterable[Any], layers: Iterable[Any]) -> Share | None:
+    """This rank's place among those that tensor parallelism gives one batch."""
+    meshes = {each.device_mesh for each in parameters if hasattr(each, "device_mesh")}
+    data_parallel = bool(meshes) and any(hasattr(type(layer), "_get_fsdp_state") for layer in layers)
+    for mesh in meshes:
+        names = mesh.mesh_dim_names or ()
+        dimension = next((at for at, name in enumerate(names) if _TENSOR_PARALLEL.fullmatch(name)), None)
+        if dimension is None and not names and mesh.ndim == 1 and not data_parallel:
+            dimension = 0
+        if dimension is not None and (place := mesh.get_coordinate()) is not None:
+            return Share(place[dimension], mesh.size(dimension))
+    return None
+
+
+def _flat_parameter(layer: Any) -> Any:
+    return getattr(vars(layer).get("_handle"), "flat_param", None)

@@ -1,0 +1,76 @@
+"""Times the phases of a few steps on a CUDA device's own clock, and tells a profile of them."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from time import perf_counter
+
+import torch
+
+from otel_train._internal.adapters.torch import dynamo
+from otel_train._internal.readers import device_clock, tensors
+from otel_train._internal.readers.device_steps import device_steps
+from otel_train._internal.runtime import ThreadState, local, session
+
+_FIRST_UPDATES = 8
+_SECONDS_APART = 2.0
+_MAX_MARKS = 2048
+
+
+class PhaseTimer:
+    def __init__(self) -> None:
+        self.on = False  # hooks must call `mark`
+        self._timing = False
+        self._listener: Callable[[str], None] | None = None
+        self._device = torch.device("cpu")
+        self._marks: device_clock.Marks = []
+        self._chance = random.Random()
+        self._run: int | None = None
+        self._updates = self._timed_from = self._timed_until = 0
+        self._planned_at = 0, 0.0
+
+    @dynamo.hidden
+    def mark(self, phase: str) -> None:
+        """What is queued from here on belongs to this phase."""
+        if local.thread is not session.training_thread:
+            return
+        if self._listener is not None:
+            self._listener(phase)
+        if not self._timing:
+            return
+        try:
+            if len(self._marks) < _MAX_MARKS and torch.cuda.is_initialized() and not tensors.capturing():
+                self._marks.append((phase, device_clock.record(self._device)))
+                return
+        except RuntimeError:  # the device has failed, and the script will hear of it from its own next call
+            pass
+        self._time(False)
+
+    def also_tell(self, listener: Callable[[str], None]) -> None:
+        self._listener, self.on = listener, True
+
+    def updated(self, thread: ThreadState, places: list[torch.device], updates_in_step: int) -> None:
+        device_steps.ended(places, thread.append, self._marks if self._timing else None)
+        if self._marks:
+            self._marks = []
+        self._updates += 1
+        if self._run != session.active_run:
+            self._run, self._timed_from = session.active_run, self._updates
+            self._timed_until = self._updates + _FIRST_UPDATES * updates_in_step
+            self._planned_at = self._updates, perf_counter()
+        elif self._updates >= self._timed_until:
+            self._plan(updates_in_step)
+        self._time(self._updates >= self._timed_from and len(places) == 1 and places[0].type == "cuda")
+        self._device = places[0]
+
+    def _time(self, timing: bool) -> None:
+        self._timing, self.on = timing, timing or self._listener is not None
+
+    def _plan(self, updates_in_step: int) -> None:
+        # By a random number of steps: going by the clock would favour the step after a slow one.
+        (updates, then), now = self._planned_at, perf_counter()
+        usual = (self._updates - updates) / max(now - then, 1e-3) * _SECONDS_APART
+        self._timed_from = self._updates + int(min(usual, 2 * self._updates) * self._chance.uniform(0.5, 1.5))
+        self._timed_until = self._timed_from + 2 * updates_in_step
+        self._planned_at = self._updates, now

@@ -1,0 +1,67 @@
+"""What the PyTorch probes need to know of each other."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
+from otel_train._internal.core import facts
+from otel_train._internal.core.pending import Value
+
+_MAX_UPDATES_IN_STEP = 4
+
+
+class Known:
+    """What we keep about one live optimizer, which we don't keep alive."""
+
+    def __init__(self, reference: weakref.ref[torch.optim.Optimizer]) -> None:
+        self.reference = reference
+        self.described: facts.Optimizer | None = None
+        self.update_began = 0.0
+        self.created = 0.0  # where we saw it being made
+        self.places: list[torch.device] = []  # its accelerators
+        self.rates: list[Value | None] = [None]
+        self.restored_steps: list[Value | None] = []
+        self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
+        self.run = 0  # the last run in which it made an update
+
+
+class Training:
+    def __init__(self) -> None:
+        self.optimizers: dict[int, Known] = {}
+        self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.supervisor = Supervisor()
+        self.timer = PhaseTimer()
+        self.generation = 0  # a new optimizer often follows changes to the model, so what we know of it is dated
+        self.repeating = False  # an optimizer is evaluating its closure again
+        self.in_backward = False
+        self.updated_in_backward: Known | None = None
+        self.scaling = False  # a gradient scaler is in use
+        self.loss_scale: Value | None = None
+        self.loss_before_scaling: Value | None = None  # where the scaled one may overflow
+        self.scaled_losses = 0  # that have not reached `backward` yet
+        self.scaled_unseen = False  # the loss may be scaled, and we can't tell by how much
+
+    @property
+    def updates_in_step(self) -> int:
+        """At most, for all that we can tell."""
+        return min(len(self.optimizers), _MAX_UPDATES_IN_STEP) or 1
+
+    def register(self, optimizer: torch.optim.Optimizer) -> Known:
+        key = id(optimizer)
+        known = self.optimizers[key] = Known(weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None)))
+        return known
+
+    def optimized_ids(self, among: Iterable[Known] | None = None) -> set[int]:
+        entries = list(self.optimizers.values()) if among is None else among
+        return {id(parameter) for known in entries for parameter in parameters_of(known.reference())}
+
+
+def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from group["params"]

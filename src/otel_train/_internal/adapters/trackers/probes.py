@@ -1,0 +1,57 @@
+"""Each tracker's calls that take numbers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from otel_train._internal.hooks.fit import log_scalars
+from otel_train._internal.hooks.instrumentor import FrameworkProbe
+from otel_train._internal.hooks.probe import Arguments
+
+
+class _TrackerProbe(FrameworkProbe):
+    name = "watching trackers"
+
+    def _follow(self, owner: Any, name: str, values: Callable[[Arguments], Mapping[Any, Any]]) -> None:
+        @contextlib.contextmanager
+        def once_accepted(given: Arguments) -> Iterator[None]:
+            yield
+            log_scalars(values(given))
+
+        self.surround(owner, name, once_accepted)
+
+
+class SummaryWriterProbe(_TrackerProbe):
+    def install(self) -> None:
+        writer = self.module.SummaryWriter
+        self._follow(writer, "add_scalar", lambda given: {given["tag"]: given["scalar_value"]})
+        self._follow(writer, "add_scalars", lambda given: {given["main_tag"]: given["tag_scalar_dict"]})
+
+
+class TensorFlowProbe(_TrackerProbe):
+    def install(self) -> None:
+        tf = self.module
+        if hasattr(getattr(tf, "summary", None), "scalar"):
+            self._follow(
+                tf.summary, "scalar", lambda given: {given["name"]: given["data"]} if tf.executing_eagerly() else {}
+            )
+            tf.summary.scalar.autograph_info__ = None  # so that `tf.function` calls it as it is
+
+
+class WandbProbe(_TrackerProbe):
+    def install(self) -> None:
+        self._follow(self.module.Run, "log", lambda given: given["data"])
+
+
+class MlflowProbe(_TrackerProbe):
+    def install(self) -> None:
+        client = self.module.MlflowClient
+        self._follow(client, "log_metric", lambda given: {given["key"]: given["value"]})
+        self._follow(client, "log_batch", _batch_of_metrics)
+
+
+def _batch_of_metrics(given: Arguments) -> dict[str, Any]:
+    """Without those that MLflow's own monitor of the machine sends."""
+    return {each.key: each.value for each in given["metrics"] or () if not each.key.startswith("system/")}

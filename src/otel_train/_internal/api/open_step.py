@@ -1,0 +1,86 @@
+"""A step that the script has begun. Steps inside it are its parts, and are never counted themselves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from time import perf_counter
+
+from otel_train._internal import readers
+from otel_train._internal.core.facts import STEP_BEGIN, STEP_END
+from otel_train._internal.core.pending import Pending, Value, add
+from otel_train._internal.runtime import local, session
+
+# A context variable, so that coroutines and threads each have their own.
+innermost: ContextVar[OpenStep | None] = ContextVar("otel_train_step", default=None)
+
+
+class OpenStep:
+    outer: OpenStep | None = None
+    ended = False
+    by_step_begin = False
+    count = 1
+    samples: Value | None = None
+    tokens: Value | None = None
+    _inner_loss: Value | None = None
+    _inner_samples: Value | None = None
+    _inner_tokens: Value | None = None
+
+    def begin(self, waited: float = 0.0) -> None:
+        outer = innermost.get()
+        if outer is not None and not outer.ended:
+            self.outer = outer
+        else:
+            thread = local.thread
+            if thread.must_check_in:
+                session.check_in(thread, training=True)
+            # `tell` is dearer, and the step's end will see to the queue's length.
+            state = thread.append if thread is session.training_thread else session.tell
+            state((STEP_BEGIN, perf_counter(), waited, self.samples, self.tokens))
+        innermost.set(self)
+
+    def end(self, loss: Value | None = None, outcome: str | None = None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        outer = self.outer
+        around = innermost.get()
+        while around is not None and around is not self:
+            around = around.outer
+        if around is self:  # not so where the garbage collector closes a loop that was left long ago
+            innermost.set(outer)
+        loss = self._inner_loss if loss is None else loss
+        samples = self._inner_samples if self.samples is None else self.samples
+        tokens = self._inner_tokens if self.tokens is None else self.tokens
+        if outer is None:
+            local.thread.steps += 1
+            if outcome is None and (readers.latest_device or isinstance(loss, Pending)):
+                readers.end_step(loss, session.tell)
+            session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome, self.count))
+            if session.profiling is not None:
+                session.profiling.step_ended(self.count, in_update=False)
+            if session.raising and outcome is None:
+                session.stop_if_nonfinite(loss)
+        elif outcome is None:
+            outer._inner_loss = add(outer._inner_loss, loss)
+            outer._inner_samples = add(outer._inner_samples, samples)
+            outer._inner_tokens = add(outer._inner_tokens, tokens)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Steps begun inside become parts of a step that is never reported."""
+    outer = innermost.get()
+    innermost.set(OpenStep())
+    try:
+        yield
+    finally:
+        innermost.set(outer)
+
+
+def forget_open_steps() -> None:
+    """Their run is ending, so the next run's steps must not become their parts."""
+    step = innermost.get()
+    while step is not None:
+        step.ended, step = True, step.outer

@@ -1,0 +1,203 @@
+"""Everything that a report holds, before it is text, HTML or JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from otel_train._internal.diagnosis import verdict
+from otel_train._internal.records import goodput, restarts
+from otel_train._internal.records.folders import Shelf
+from otel_train._internal.records.launches import Launch
+from otel_train._internal.records.overview import Overview, overview
+from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema.settings import variable
+from otel_train._internal.util import wording
+from otel_train._internal.util.wording import counted, duration, number
+
+
+class Report:
+    def __init__(self, launch: Launch) -> None:
+        self.run = RecordedRun(launch)
+        shelf = Shelf(Path(os.path.abspath(self.run.folder)).parent)
+        links = restarts.job_of(launch, shelf.launches)
+        self.job_runs = [self.run if link.launch.header == launch.header else _skimmed(link.launch) for link in links]
+        self._resumed_at = [link.resumed_at for link in links[1:]]
+        self._judge()
+
+    def catch_up(self) -> None:
+        self.run.catch_up()
+        self._judge()
+
+    def _judge(self) -> None:
+        self.figures = overview(self.run)
+        self.verdict, *self.findings = verdict.findings(self.run)
+        self.missing = self.run.missing()
+        self.job = goodput.job(self.job_runs, self._resumed_at) if self._resumed_at else None
+        for other in (run for run in self.job_runs if run is not self.run):
+            self.missing += [f"run {other.lead.header.run_id}: {each}" for each in other.missing()[:1]]
+
+    def anomalies(self) -> list[dict[str, Any]]:
+        found = [
+            {"name": event.name, "step": event.step, "rank": rank.number, "seconds": event.time, "text": event.text}
+            for rank in self.run.ranks
+            for event in rank.anomalies
+        ]
+        return sorted(found, key=lambda each: (each["step"], each["rank"]))
+
+    def anomalies_by_step(self) -> list[tuple[float, str]]:
+        """When, and what: one that many ranks had together is told once."""
+        together: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
+        for each in self.anomalies():
+            together[each["name"], each["step"]].append(each)
+        return [
+            (first["seconds"], first["text"] + f" (and {len(rest):,} more at that step)" * bool(rest))
+            for first, *rest in together.values()
+        ]
+
+    def profiles(self) -> list[dict[str, Any]]:
+        """Each is looked for beside the record, which may have been copied from another machine."""
+        found = []
+        for rank, event in [(each, event) for each in self.run.ranks for event in each.profiles]:
+            name = re.search(r"profile-rank\d+-step[\d.]+\.json$", str(event.attributes.get(catalog.PROFILE_PATH)))
+            path = self.run.folder / name[0] if name else None
+            described = {
+                "step": event.step,
+                "rank": rank.number,
+                "trigger": event.attributes.get(catalog.PROFILE_TRIGGER),
+            }
+            found.append(
+                {**described, "text": event.text, "path": str(path) if path and os.path.isfile(path) else None}
+            )
+        return found
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "verdict": dataclasses.asdict(self.verdict),
+            "findings": [dataclasses.asdict(each) for each in self.findings],
+            "missing": self.missing,
+            **dataclasses.asdict(self.figures),
+            "anomaly_counts": verdict.anomaly_counts(self.run),
+            "anomalies": self.anomalies(),
+            "profiles": self.profiles(),
+            "hyperparameters": self.run.lead.hyperparameters,
+            "job": dataclasses.asdict(self.job) if self.job else None,
+        }
+
+
+def _skimmed(launch: Launch) -> RecordedRun:
+    """Only its first rank's history is needed."""
+    return RecordedRun(launch, skim=launch.files[1:])
+
+
+def subtitle(figures: Overview) -> str:
+    parts = [f"{figures.state} after {duration(figures.elapsed_seconds)}".replace("running after", "running for")]
+    parts += [counted(figures.world_size, "rank")] * (figures.world_size > 1)
+    parts += (
+        [f"{figures.devices:,} x {figures.device}" if figures.devices > 1 else figures.device] if figures.device else []
+    )
+    return ", ".join([*parts, f"started {figures.started[:16].replace('T', ' ')} UTC"])
+
+
+def rows(figures: Overview) -> Iterator[tuple[str, str, str]]:
+    """Each known figure's label, its main value, and more about it."""
+    of = "" if figures.planned_steps is None else f" of {figures.planned_steps:,}"
+    amounts = (figures.samples, "samples"), (figures.tokens, "tokens")
+    more = [f"{figures.steps:,} in this run"] * (figures.steps != figures.step)
+    yield (
+        "step",
+        f"{figures.step:,}{of}",
+        ", ".join(more + [f"{amount:,} {unit}" for amount, unit in amounts if amount]),
+    )
+    if figures.loss is not None:
+        yield "loss", f"{figures.loss:.4g}", "at the latest step"
+    if times := figures.step_seconds:
+        spread = ", ".join(f"{name} {wording.short_duration(times[name])}" for name in ("p90", "p99", "max"))
+        yield "step time", wording.short_duration(times["p50"]), f"median; {spread}"
+    if rates := [f"{number(rate)} {unit}/s" for unit, rate in rates_of(figures).items() if rate]:
+        yield "throughput", rates[0], ", ".join(rates[1:])
+    if figures.flops_per_second:
+        rate = wording.flop_rate(figures.flops_per_second)
+        if figures.mfu is None:
+            yield "compute", rate, f"for MFU, set {variable('peak_flops')}"
+        else:
+            yield "MFU", f"{number(figures.mfu * 100)}%", rate
+    if figures.energy_joules:
+        watt_hours = figures.energy_joules / 3600
+        yield (
+            "energy",
+            f"{number(watt_hours)} Wh" if watt_hours < 1000 else f"{number(watt_hours / 1000)} kWh",
+            "GPUs only",
+        )
+    hours = f"{number(figures.device_seconds / 3600)} device-hours"
+    if figures.cost is None:
+        yield "cost", hours, f"for money, set {variable('price_per_hour')}"
+    else:
+        yield "cost", money(figures.cost, figures.currency), hours
+    if figures.remaining_seconds and figures.projected_seconds is not None:
+        cost = "" if figures.projected_cost is None else f"{money(figures.projected_cost, figures.currency)} "
+        yield (
+            "projected",
+            duration(figures.projected_seconds),
+            f"{cost}in all; {duration(figures.remaining_seconds)} to go",
+        )
+
+
+def rates_of(figures: Overview) -> dict[str, float | None]:
+    """The most telling first."""
+    return {
+        "tokens": figures.tokens_per_second,
+        "samples": figures.samples_per_second,
+        "steps": figures.steps_per_second,
+    }
+
+
+def money(amount: float | None, currency: str | None) -> str:
+    return "" if amount is None else wording.money(amount, currency or "")
+
+
+def phase_times(figures: Overview) -> list[tuple[str, float, float]]:
+    """Each phase with its seconds and its share, the largest first."""
+    whole = sum(figures.phase_seconds.values())
+    return sorted(((name, each, each / whole) for name, each in figures.phase_seconds.items()), key=lambda row: -row[1])
+
+
+def job_rows(job: goodput.Job) -> list[tuple[str, str, float, str, str]]:
+    """Each use of the wall time: its key, words, share, time and cost."""
+    return [
+        (key, goodput.USES[key], use.seconds / job.wall_seconds, _hours(use.seconds), money(use.cost, job.currency))
+        for key, use in job.time.items()
+        if use.seconds > 1e-3
+    ]
+
+
+def attempt_rows(job: goodput.Job) -> list[list[str]]:
+    return [
+        [
+            each.id,
+            each.state,
+            f"{each.first_step:,} to {each.last_step:,}",
+            f"{each.repeated_steps:,}",
+            duration(each.elapsed_seconds),
+        ]
+        for each in job.runs
+    ]
+
+
+def job_line(job: goodput.Job) -> str:
+    text = f"{counted(len(job.runs), 'run')} over {duration(job.wall_seconds)}"
+    text += "" if job.cost is None else f", which cost {money(job.cost, job.currency)} while they ran"
+    if job.projected_seconds is not None and job.projected_seconds > job.wall_seconds:
+        text += f"; projected {duration(job.projected_seconds)}"
+        text += "" if job.projected_cost is None else f" and {money(job.projected_cost, job.currency)}"
+    return text
+
+
+def _hours(seconds: float) -> str:
+    return f"{number(seconds / 3600)} h" + f" ({duration(seconds)})" * (seconds < 3600)

@@ -1,0 +1,106 @@
+"""The command line. Each command's module is imported only when it is run."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from otel_train._internal.records.lines import RecordError
+from otel_train._internal.schema import parsing, settings
+from otel_train._internal.util import diagnostics
+from otel_train._internal.version import __version__
+
+_RUN = "a run's id or name, or the path of its file or folder"
+_REFUSED, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            options = _parser().parse_args(arguments)
+            module, _, function = options.command.partition(":")
+            return int(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
+        finally:
+            print(end="", flush=True)
+    except RecordError as error:
+        diagnostics.say(diagnostics.printable(str(error), 2000))
+        return _REFUSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except OSError as error:  # a record's own are RecordErrors
+        if not isinstance(error, BrokenPipeError):  # as under `head`
+            diagnostics.say(f"the output can't be written: {error.strerror}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the interpreter would try again at exit
+        return _REFUSED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="otel-train", description="Reads the records that training runs leave.")
+    parser.add_argument("--version", action="version", version=f"otel-train {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    configured = settings.from_environment(os.environ)[0].dir
+    folder = Path(settings.Settings.dir if configured == settings.NOWHERE else configured)
+
+    def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        added.set_defaults(command=function)
+        if name != "doctor":
+            added.add_argument("--dir", type=_path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
+        return added
+
+    report = command("report", "reading:report", "Say how a run went, and what to try next.")
+    report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
+    report.add_argument("--html", type=_path, metavar="FILE", help="also write it as one page, with plots")
+    manner = report.add_mutually_exclusive_group()
+    manner.add_argument("--json", action="store_true", help="print JSON")
+    manner.add_argument("--watch", action="store_true", help="follow the run until it ends")
+
+    listing = command("list", "reading:list_runs", "List the runs, oldest first.")
+    listing.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default all")
+    compare = command("compare", "reading:compare", "Set runs side by side, against the first.")
+    compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; the latest make up two")
+    percent, count = (
+        _typed(parsing.percentage, "a percentage, such as 5%"),
+        _typed(parsing.count, settings.COUNT.accepted),
+    )
+    compare.add_argument(
+        "--max-slowdown", type=percent, metavar="PERCENT", help="exit with 1 if a run is slower by more"
+    )
+    compare.add_argument("--total-steps", type=count, metavar="N", help="project to this step, not the planned one")
+    for each in listing, compare:
+        form = each.add_mutually_exclusive_group()
+        form.add_argument("--json", action="store_true", help="print JSON")
+        form.add_argument("--csv", action="store_true", help="print CSV")
+
+    replay = command("replay", "replay:replay", "Send a run to the OTLP endpoint, with its original times.")
+    replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
+    doctor = command("doctor", "doctor:doctor", "Check the frameworks, GPUs, settings and endpoint.")
+    doctor.add_argument("--measure-peak", action="store_true", help="time a matrix product on each kind of device")
+    return parser
+
+
+def _path(text: str) -> Path:
+    """The shell leaves the `~` of `--dir=~/runs` as it is."""
+    return Path(os.path.expanduser(text))
+
+
+def _run(text: str) -> str:
+    return str(_path(text)) if os.path.exists(_path(text)) and text.startswith("~") else text
+
+
+def _typed(parse: Callable[[object], Any], accepted: str) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected {accepted}, not {text!r}") from None
+
+    return checked

@@ -1,0 +1,131 @@
+"""A rank's recorded figures as OTLP metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
+from opentelemetry.sdk.resources import Resource
+
+from otel_train._internal.records.ranks import Rank
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema import record_format as lines
+from otel_train._internal.sinks.points import Attributes, gpu_attributes
+from otel_train._internal.sinks.record_lines import IN_PROGRESS
+from otel_train._internal.sinks.spans import WallClock
+from otel_train._internal.version import __version__
+
+_PROGRESS_SECONDS = 15.0
+_BATCH = 2000
+_METRICS = {metric.name: metric for metric in catalog.METRICS}
+_FIELDS = {bool: "bool_value", int: "int_value", float: "double_value"}
+
+
+class MetricRequests:
+    """In order of time, since a backend may refuse a point that is older than one it has."""
+
+    def __init__(self, rank: Rank, common: Attributes, clock: WallClock, resource: Resource) -> None:
+        self._rank, self._common, self._clock, self._resource = rank, common, clock, resource
+        self._sent_until = self._read_until = -1.0
+        self._begin()
+
+    def add(self, line: lines.Progress | lines.Reading) -> bool:
+        """Whether there is now enough for a request. What is from the last moment waits for `close`."""
+        if line.time < self._rank.latest.time:
+            if isinstance(line, lines.Reading):
+                self._reading(line)
+            elif self._sent_until < 0 or line.time >= self._sent_until + _PROGRESS_SECONDS:
+                self._progress(line, "running")
+        return self._count >= _BATCH
+
+    def close(self) -> None:
+        rank = self._rank
+        if rank.reading:
+            self._reading(rank.reading)
+        self._progress(rank.latest, rank.end.state if rank.end else "running")
+
+    def take(self) -> tuple[bytes, int]:
+        taken = self._request.SerializeToString(), self._count
+        self._begin()
+        return taken
+
+    def _begin(self) -> None:
+        self._request, self._count = ExportMetricsServiceRequest(), 0
+        self._scope = scoped(self._request.resource_metrics.add(), "scope_metrics", self._resource)
+        self._series: dict[str, Any] = {}
+
+    def _progress(self, line: lines.Progress, state: str) -> None:
+        self._sent_until = line.time
+        for point in _progress_points(line, state):
+            self._number(line.time, *point)
+
+    def _reading(self, line: lines.Reading) -> None:
+        if line.time <= self._read_until:
+            return
+        self._read_until = line.time
+        self._number(line.time, catalog.RUN_INFO.name, 1, line.info)
+        for point in line.points:
+            self._number(line.time, *point)
+        for gpu in line.gpus:
+            for name, value, attributes in gpu.points:
+                self._number(line.time, name, value, {**gpu_attributes(gpu.id, gpu.name), **attributes})
+        for each in line.histograms:
+            if _kind(each.name) == "histogram" and sum(each.counts) < 2**63:
+                point = self._point(line.time, each.name, each.attributes)
+                point.count, point.sum = sum(each.counts), each.sum
+                point.bucket_counts.extend(each.counts)
+                point.explicit_bounds.extend(each.bounds)
+
+    def _number(self, time: float, name: str, value: float | None, attributes: Mapping[str, Any]) -> None:
+        if value is not None and _kind(name) not in (None, "histogram"):
+            setattr(self._point(time, name, attributes), "as_int" if isinstance(value, int) else "as_double", value)
+
+    def _point(self, time: float, name: str, attributes: Mapping[str, Any]) -> Any:
+        if name not in self._series:
+            metric = _METRICS[name]
+            added = self._scope.metrics.add(name=name, unit=metric.unit, description=metric.description)
+            data = self._series[name] = getattr(added, "sum" if "counter" in metric.kind else metric.kind)
+            if metric.kind != "gauge":
+                data.aggregation_temporality = AGGREGATION_TEMPORALITY_CUMULATIVE
+            if metric.kind == "counter":
+                data.is_monotonic = True
+        self._count += 1
+        return self._series[name].data_points.add(
+            start_time_unix_nano=self._clock.nanoseconds(0),
+            time_unix_nano=self._clock.nanoseconds(time),
+            attributes=key_values({**self._common, **attributes}),
+        )
+
+
+def _kind(name: str) -> str | None:
+    return _METRICS[name].kind if name in _METRICS else None
+
+
+def _progress_points(line: lines.Progress, state: str) -> Iterator[lines.Point]:
+    for field, metric in IN_PROGRESS.items():
+        if state == "running" or field not in ("idle", "remaining"):
+            yield metric.name, getattr(line, field), {}
+    for phase in catalog.PHASES:
+        yield catalog.PHASE_TIME.name, getattr(line, phase) or None, {catalog.PHASE_NAME: phase}
+    for each in catalog.STATES:
+        yield catalog.RUN_STATUS.name, int(each == state), {catalog.RUN_STATE: each}
+
+
+def scoped(holder: Any, field: str, resource: Resource) -> Any:
+    """Fills in a request's resource, and gives its one scope."""
+    holder.resource.attributes.extend(key_values(resource.attributes))
+    added = getattr(holder, field).add()
+    added.scope.name, added.scope.version = "otel_train", __version__
+    return added
+
+
+def key_values(attributes: Mapping[str, Any]) -> list[KeyValue]:
+    return [KeyValue(key=name, value=_any_value(value)) for name, value in attributes.items() if value is not None]
+
+
+def _any_value(value: Any) -> AnyValue:
+    field = _FIELDS.get(type(value))
+    return AnyValue(**{field: value}) if field else AnyValue(string_value=str(value))

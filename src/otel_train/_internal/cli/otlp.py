@@ -1,0 +1,134 @@
+"""Sends an OTLP request, and tells what came of it. The SDK's exporters only log a failure, or ignore it."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import ssl
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import grpc
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
+
+from otel_train._internal.schema.settings import exports_otlp, otlp_variable
+from otel_train._internal.util.redaction import redacted
+
+GRPC, HTTP = "grpc", "http/protobuf"
+SERVICES: dict[str, tuple[Any, Any]] = {  # by signal: its service and its answer
+    "TRACES": (traces.DESCRIPTOR.services_by_name["TraceService"], traces.ExportTraceServiceResponse),
+    "METRICS": (metrics.DESCRIPTOR.services_by_name["MetricsService"], metrics.ExportMetricsServiceResponse),
+    "LOGS": (logs.DESCRIPTOR.services_by_name["LogsService"], logs.ExportLogsServiceResponse),
+}
+_PROTOBUF = "application/x-protobuf"
+_BUSY = {429, 502, 503, 504, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED}
+_DENIED = {401, 403, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
+_UNKNOWN_THERE = {404, grpc.StatusCode.UNIMPLEMENTED}
+_TIMEOUT_SECONDS = 10.0
+_MAX_ANSWER_BYTES = 2**16
+
+
+class NotAccepted(Exception):
+    def __init__(self, cause: str, status: object = None) -> None:
+        super().__init__(" ".join(redacted(cause).split())[:300])
+        self.busy, self.denied, self.unknown_there = status in _BUSY, status in _DENIED, status in _UNKNOWN_THERE
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        """One would drop the data, and take the credentials elsewhere."""
+
+
+class Endpoint:
+    """One signal's, as the standard variables describe it."""
+
+    def __init__(self, environ: Mapping[str, str], signal: str, protocol: str | None = None) -> None:
+        self.signal, self._environ = signal, environ
+        self.protocol = protocol or self._setting("PROTOCOL").lower() or GRPC
+        self._address = self._setting("ENDPOINT")
+        if self.protocol == HTTP and not environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT"):
+            self._address = f"{self._address.rstrip('/')}/v1/{signal.lower()}"
+        self.shown = redacted(self._address) if "://" in self._address else self._address.rpartition("@")[2]
+        self._channel: Any = None
+
+    def send(self, request: bytes, timeout: float | None = None) -> None:
+        if self.protocol not in (GRPC, HTTP):
+            raise NotAccepted(f"OTEL_EXPORTER_OTLP_PROTOCOL is {self.protocol!r}; expected {GRPC} or {HTTP}")
+        try:
+            timeout = timeout or float(self._setting("TIMEOUT") or _TIMEOUT_SECONDS)
+            answer = (self._by_grpc if self.protocol == GRPC else self._by_http)(request, timeout)
+            partly = SERVICES[self.signal][1].FromString(answer).partial_success
+        except DecodeError:
+            raise NotAccepted("its answer is not OTLP") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise NotAccepted(str(getattr(error, "reason", None) or error)) from None
+        except ValueError:  # its text may quote a header
+            raise NotAccepted("the endpoint, the headers or the timeout in OTEL_EXPORTER_OTLP_* is malformed") from None
+        if rejected := sum(value for field, value in partly.ListFields() if field.name.startswith("rejected")):
+            raise NotAccepted(f"it rejected {rejected:,} of a batch: {partly.error_message or 'it gave no reason'}")
+
+    def _setting(self, name: str) -> str:
+        return otlp_variable(self._environ, self.signal, name)
+
+    def _headers(self) -> dict[str, str]:
+        pairs = (each.partition("=") for each in self._setting("HEADERS").split(",") if "=" in each)
+        return {unquote(name).strip().lower(): unquote(value).strip() for name, _, value in pairs}
+
+    def _by_grpc(self, request: bytes, timeout: float) -> bytes:
+        if self._channel is None:
+            url = urlsplit(self._address)
+            target = url.netloc if "://" in self._address else self._address
+            if (
+                url.scheme != "https"
+                and (self._setting("INSECURE").lower() or str(url.scheme == "http").lower()) == "true"
+            ):
+                self._channel = grpc.insecure_channel(target)
+            else:
+                files = map(self._setting, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
+                credentials = grpc.ssl_channel_credentials(
+                    *(Path(file).read_bytes() if file else None for file in files)
+                )
+                self._channel = grpc.secure_channel(target, credentials)
+        export = self._channel.unary_unary(f"/{SERVICES[self.signal][0].full_name}/Export")
+        try:
+            return bytes(export(request, timeout=timeout, metadata=tuple(self._headers().items())))
+        except grpc.RpcError as error:
+            raise NotAccepted(f"{error.code().name}: {error.details()}", error.code()) from None
+
+    def _by_http(self, request: bytes, timeout: float) -> bytes:
+        if not self._address.lower().startswith(("http://", "https://")):
+            raise NotAccepted("over HTTP, the endpoint must begin with http:// or https://")
+        if self._channel is None:
+            context = ssl.create_default_context(cafile=self._setting("CERTIFICATE") or None)
+            if certificate := self._setting("CLIENT_CERTIFICATE"):
+                context.load_cert_chain(certificate, self._setting("CLIENT_KEY") or None)
+            self._channel = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=context))
+        url, headers = urlsplit(self._address), {**self._headers(), "content-type": _PROTOBUF}
+        if url.username is not None:
+            secret = unquote(f"{url.username}:{url.password or ''}").encode()
+            headers["authorization"] = f"Basic {base64.b64encode(secret).decode()}"
+        address = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+        try:
+            with self._channel.open(urllib.request.Request(address, request, headers), timeout=timeout) as response:
+                answer, kind = response.read(_MAX_ANSWER_BYTES), response.headers.get_content_type()
+        except urllib.error.HTTPError as error:
+            raise NotAccepted(f"HTTP {error.code} {error.reason}", error.code) from None
+        if answer and kind == "text/html":
+            raise NotAccepted("it answers with a web page, not OTLP")
+        return b"" if kind == "application/json" and b"rejected" not in answer else bytes(answer)
+
+
+def endpoints(environ: Mapping[str, str]) -> dict[str, Endpoint]:
+    """Of the signals that have one, and are not switched off."""
+    return {
+        signal: Endpoint(environ, signal)
+        for signal in SERVICES
+        if otlp_variable(environ, signal, "ENDPOINT") and exports_otlp(environ, signal)
+    }

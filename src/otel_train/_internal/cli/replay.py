@@ -1,0 +1,62 @@
+"""`replay`."""
+
+from __future__ import annotations
+
+import os
+import time
+from argparse import Namespace
+from collections import Counter
+
+from otel_train._internal.cli import otlp
+from otel_train._internal.cli.requests import RankRequests
+from otel_train._internal.records.folders import Shelf, find
+from otel_train._internal.records.lines import RecordError
+from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.util.diagnostics import printable, say
+from otel_train._internal.util.wording import counted
+
+_NOUNS = {"METRICS": "metric point", "TRACES": "span", "LOGS": "event"}
+_WAITS_SECONDS = 0.5, 1.0, 2.0
+
+
+def replay(options: Namespace) -> int:
+    run = RecordedRun(find(options.run, Shelf(options.dir)))  # whole, so that none of a bad record is sent
+    if not (endpoints := otlp.endpoints(os.environ)):
+        raise RecordError("there is nowhere to send it; set OTEL_EXPORTER_OTLP_ENDPOINT")
+    for each in run.missing():
+        say(printable(each, 2000))
+    sent: Counter[str] = Counter()
+    for rank in run.ranks:
+        for signal, request, count in RankRequests(rank).requests():
+            if (endpoint := endpoints.get(signal)) is None:
+                continue
+            try:
+                _send(endpoint, request)
+            except otlp.NotAccepted as error:
+                what = f"rank {rank.number}'s {_NOUNS[signal]}s over {endpoint.protocol}"
+                say(printable(f"{endpoint.shown} did not accept {what}: {error}", 2000))
+                hint = (
+                    f"set OTEL_{signal}_EXPORTER=none to leave them out"
+                    if error.unknown_there
+                    else "try `otel-train doctor`"
+                )
+                say(f"accepted before that: {_in_words(sent)}; {hint}")
+                return 1
+            sent[signal] += count
+    print(printable(f"Accepted from run {run.lead.header.run_id}: {_in_words(sent)}", 2000))
+    return 0
+
+
+def _send(endpoint: otlp.Endpoint, request: bytes) -> None:
+    for seconds in _WAITS_SECONDS:
+        try:
+            return endpoint.send(request)
+        except otlp.NotAccepted as error:
+            if not error.busy:
+                raise
+            time.sleep(seconds)
+    return endpoint.send(request)
+
+
+def _in_words(sent: Counter[str]) -> str:
+    return ", ".join(counted(sent[signal], noun) for signal, noun in _NOUNS.items() if sent[signal]) or "nothing"

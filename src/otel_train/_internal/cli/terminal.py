@@ -1,0 +1,126 @@
+"""Reports and tables for a terminal. All text goes through `plain`, so none is markup or an escape."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.align import Align
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from otel_train._internal.cli import contents
+from otel_train._internal.cli.contents import Report
+from otel_train._internal.diagnosis.findings import Finding, tone
+from otel_train._internal.records.goodput import Job
+from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.util.wording import duration, share
+
+_COLOURS = {"good": "green", "slow": "yellow", "bad": "red"}
+_SHOWN = 5  # of anomalies, and of what is missing
+_BAR_WIDTH = 30
+_PIPED_WIDTH = 10_000  # for grep, no line is folded
+_REFRESH_SECONDS = 1.0
+_PIPED_REFRESH_SECONDS = 10.0
+
+
+def console() -> Console:
+    made = Console(highlight=False, emoji=False, markup=False)
+    if not made.is_terminal:
+        made.width = _PIPED_WIDTH
+    return made
+
+
+def show(*parts: RenderableType) -> None:
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(Group(*parts))
+    print("\n".join(line.rstrip(" ") for line in captured.get().split("\n")), end="", flush=True)
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(printable(str(text), 2000), style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[RenderableType]], numeric_from: int = 99) -> Table:
+    made = Table(box=None, show_header=any(headings), pad_edge=False, header_style="bold")
+    for index, heading in enumerate(headings):
+        made.add_column(plain(heading), justify="right" if index >= numeric_from else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
+    return made
+
+
+def report(found: Report) -> Group:
+    return Group(*_parts(found))
+
+
+def watch(found: Report) -> None:
+    """Until the run ends. Into a pipe, one line now and then."""
+    screen = console()
+    with Live(console=screen, auto_refresh=False, transient=True) as live:
+        due = 0.0
+        while found.run.state == "running":
+            if screen.is_terminal:
+                live.update(report(found), refresh=True)
+            elif time.monotonic() >= due:
+                due = time.monotonic() + _PIPED_REFRESH_SECONDS
+                values = [f"{label} {value}" for label, value, _ in contents.rows(found.figures)]
+                print(printable(f"{found.verdict.headline}; {'; '.join(values)}", 2000), flush=True)
+            time.sleep(_REFRESH_SECONDS)
+            found.catch_up()
+
+
+def _parts(found: Report) -> Iterator[RenderableType]:
+    figures = found.figures
+    for finding in found.verdict, *found.findings:
+        yield from _finding(finding)
+    yield plain(f"{figures.name} ({figures.id})", "bold") + plain(f": {contents.subtitle(figures)}")
+    if figures.planned_steps:
+        done = min(1.0, figures.step / figures.planned_steps)
+        running = figures.state == "running" and figures.remaining_seconds is not None
+        left = f", {duration(figures.remaining_seconds or 0)} left" * running
+        yield table(["", ""], [[ProgressBar(1, done, width=_BAR_WIDTH + 12), f"{int(done * 100)}%{left}"]])
+    yield Text()
+    rows = contents.rows(figures)
+    yield table(["", "", ""], ([label, plain(value, "bold"), plain(more, "dim")] for label, value, more in rows))
+    if phase_times := contents.phase_times(figures):
+        yield Text()
+        shares = ((phase, duration(seconds), share(part), _bar(part)) for phase, seconds, part in phase_times)
+        yield table(["time", "", "", ""], shares, numeric_from=1)
+    if found.job:
+        yield from _job(found.job)
+    yield from _listed("anomalies", [text for _, text in found.anomalies_by_step()], "")
+    yield from _listed("profiles", [f"{each['text']}: {each['path'] or 'not here'}" for each in found.profiles()], "")
+    yield from _listed("missing", found.missing, "yellow")
+
+
+def _finding(finding: Finding) -> Iterator[RenderableType]:
+    yield plain(finding.headline, f"bold {_COLOURS[tone(finding)]}")
+    rows = [[" ", each] for each in finding.evidence] + [[" ", f"Next: {finding.advice}"]] * bool(finding.advice)
+    yield table(["", ""], rows)
+    yield Text()
+
+
+def _job(job: Job) -> Iterator[RenderableType]:
+    yield Text()
+    yield plain(f"One job, with a goodput of {share(job.goodput or 0)}", "bold") + plain(f": {contents.job_line(job)}")
+    yield table(["run", "state", "steps", "repeated", "time"], contents.attempt_rows(job), numeric_from=2)
+    yield Text()
+    uses = ([words, share(part), hours, cost] for _, words, part, hours, cost in contents.job_rows(job))
+    yield table(["wall time", "", "", ""], uses, numeric_from=1)
+
+
+def _listed(title: str, entries: list[str], style: str) -> Iterator[RenderableType]:
+    if entries:
+        more = [f"and {len(entries) - _SHOWN:,} more; --json has them all"] * (len(entries) > _SHOWN)
+        yield Text()
+        yield table([title], ([plain(each, style)] for each in entries[:_SHOWN] + more))
+
+
+def _bar(part: float) -> Align:
+    mark = "#" if console().options.ascii_only else "■"
+    return Align.left(Text(mark * round(part * _BAR_WIDTH), "blue", justify="left"))

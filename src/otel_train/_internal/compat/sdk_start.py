@@ -1,0 +1,40 @@
+"""Keeps the SDK that `opentelemetry-instrument` sets up from changing the process.
+
+Its threads would take the signals that the script blocks, and gRPC would start before we know whether there is a
+training. Instrumentors are loaded too late to prevent either, so `otel_train.pth` imports this module.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+
+class _BeforeSitecustomize:
+    """An import finder that finds nothing. Until `sitecustomize` is looked for, `sys.path` may not be complete."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if name == "sitecustomize":
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            with contextlib.suppress(ImportError, AttributeError):  # the SDK then starts in its own way
+                _guard_set_up()
+
+
+def _guard_set_up() -> None:
+    loader: Any = importlib.import_module("opentelemetry.instrumentation.auto_instrumentation")
+    from otel_train._internal.compat.grpc_start import channels_deferred
+    from otel_train._internal.util.background import signals_blocked
+
+    set_up = loader._load_configurators
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        loader._load_configurators = set_up
+        with signals_blocked(), channels_deferred():
+            return set_up(*args, **kwargs)
+
+    loader._load_configurators = guarded
+
+
+sys.meta_path.insert(0, _BeforeSitecustomize())

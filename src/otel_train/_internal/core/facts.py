@@ -1,0 +1,171 @@
+"""What hooks and the API can tell the core.
+
+A fact is a flat tuple: one of the kinds below, then the arguments of the method that `Run` maps it to.
+Tuples are the cheapest thing that the training thread can make. Times are seconds on one monotonic clock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from otel_train._internal.core.pending import Pending, Value
+
+Fact: TypeAlias = tuple[Any, ...]
+Attribute: TypeAlias = str | bool | int | float
+
+(
+    FETCH,  # pass, start, end, samples in the batch or None
+    PASS_END,  # pass, start and end of the last wait, whether the data ran out
+    FORWARD,  # start, end, Call, tokens, whether it repeats an earlier call of the step
+    BACKWARD,  # start, end, loss, counted stretches that its graph reached (if checked), whether it is a repeat
+    UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
+    SCALED_UPDATE,  # loss scale, whether the scaler skipped the update just stated
+    GRADIENT_NORM,  # norm, whether a gradient scaler is in use
+    RESUMED,  # steps taken before this run, and who says so
+    STEP_BEGIN,  # time, seconds waited for its data, samples, tokens
+    STEP_END,  # time, loss, samples, tokens, outcome, how many steps it stands for
+    SCOPE_BEGIN,  # Stage, Epoch, Evaluation or Checkpoint
+    SCOPE_END,  # the same object or an asynchronous Checkpoint, time
+    CHECKPOINT,  # a Checkpoint that a hook saw, once the thread is free again
+    LOG,  # name, value, reduction
+    DEVICE_TIMES,  # DeviceTimes, just before the update or the step's end that they lead up to
+    MEMORY,  # Memory
+    OUT_OF_MEMORY,  # time, the allocator's message, Memory or None
+    PROGRESS_BEGIN,  # Progress, position
+    PROGRESS,  # Progress, position
+    PROGRESS_END,  # Progress
+    SCALAR,  # name, value, reduction: from a framework or a tracker, so that no name has a special meaning
+    ALIVE,  # time
+    FIT_BEGIN,  # time, Trainer
+    FIT_PLAN,  # FitPlan
+    FIT_STEP_BEGIN,  # time
+    FIT_STEP_END,  # time, loss, samples, outcome, how many steps it stands for, the trainer's own FLOPs
+    FIT_END,  # time, why it stopped early
+    STAGING,  # saves are from now on gathered into a later one
+) = range(28)
+
+# Outcomes of an explicit step, beside None for success and an exception's class name.
+ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
+DROPPED = "<dropped>"  # it never ended
+
+MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
+UNCOUNTABLE = -1  # for BACKWARD: the graph holds work that the FLOP count cannot see
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where a model lives."""
+
+    name: str | None
+    accelerated: bool = False
+    count: int = 1
+    uuids: tuple[str, ...] | None = ()  # None where the framework doesn't tell
+
+
+class Memory(NamedTuple):
+    """Bytes, by the framework's allocator."""
+
+    allocated: int
+    reserved: int
+    peak: int | None
+
+
+class Parameter(NamedTuple):
+    size: int
+    trainable: int | None
+
+
+class Share(NamedTuple):
+    """One of the ranks that work on the same batch."""
+
+    place: int
+    ranks: int
+
+
+class DeviceTimes(Pending):
+    """Its value is the seconds since the one before, on the device's clock."""
+
+    lag = 0.0  # how far the device was behind the host
+    phases: dict[str, float] | None = None
+
+
+@dataclass(eq=False)
+class LoopCounter:
+    """A counter of the script's own."""
+
+    source: str
+    total: float | None
+    began: float = 0.0
+    iterating: bool = False  # it is a loop
+    over_loader: bool = False
+
+
+@dataclass(eq=False)
+class Call:
+    """One way of calling a model: the same object serves every call with these shapes and modes."""
+
+    model: int
+    grad: bool
+    train_mode: bool
+    optimized: bool = True  # an optimizer holds some of its parameters
+    rows: int | None = None
+    flops: Value | None = None  # with the backward pass that it will cause
+    forward_flops: float = 0.0
+    why_no_flops: str | None = None
+    graph_operations: int = 0  # stretches of the autograd graph that a backward pass should reach
+    compute_type: str | None = None
+    parameters: Mapping[int, Parameter] | None = None  # by a key that is the same in any model
+    share: Share | None = None
+    devices: Devices | None = None
+
+
+@dataclass(eq=False)
+class Optimizer:
+    framework: str
+    created: float = 0.0
+    devices: Devices | None = None
+    hyperparameters: Mapping[str, Attribute] = field(default_factory=dict)
+    loss_source: str = "backward"
+
+
+class Trainer(NamedTuple):
+    framework: str
+    run_name: str | None = None
+    hyperparameters: Mapping[str, Attribute] = {}
+    parameters: Parameter | None = None
+
+
+class FitPlan(NamedTuple):
+    """What is left from here on. None for what is unknown, or has no limit."""
+
+    steps: int | None = None
+    epochs: int | None = None  # with the one that begins here
+    epoch_steps: int | None = None
+    deadline: float | None = None
+
+
+class Pass:
+    """One iteration over a data loader. An adapter makes it; the core keeps its state in it."""
+
+    def __init__(self, loader: int, start: float, length: int | None = None) -> None:
+        self.loader = loader
+        self.length = length  # in batches
+        self.fetches = 0
+        self.start = start
+        self.end: float | None = None
+        self.exhausted = False
+        self.training: bool | None = None  # None until its batches show what they are for
+        self.learning = False  # a model was called on it as in training
+        self.ahead = False  # each batch is fetched before the one before it is used, as under Accelerate
+        self.waited = 0.0
+        self.fetched_at = start
+        self.since: float | None = start  # start of its activity that is not booked yet
+        self.batches: deque[int | None] = deque(maxlen=1024)
+        self.deferred: list[Callable[[], None]] = []
+
+    def follows(self, other: Pass) -> bool:
+        """Whether this starts the other's loader afresh, rather than running beside it."""
+        return self.loader == other.loader and self.start >= other.fetched_at

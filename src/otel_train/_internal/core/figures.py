@@ -1,0 +1,220 @@
+"""A run's figures at one moment. Whatever is unknown is None, or left out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from otel_train._internal.core.anomalies import Anomaly
+from otel_train._internal.core.facts import Devices, Memory, Parameter
+from otel_train._internal.core.forecast import forecast
+from otel_train._internal.core.pending import Value, is_ready, value_of
+from otel_train._internal.core.rates import Rates
+from otel_train._internal.core.run import Run
+
+PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, compute type
+
+
+@dataclass(frozen=True)
+class Health:
+    nonfinite_steps: int
+    nonfinite_values: dict[str, int]
+    spikes: int | None
+    skipped_steps: int | None
+    stalls: int
+    stalled: bool
+    idle_time: float
+    stall_threshold: float | None
+    first_anomalies: tuple[Anomaly, ...]  # of each kind
+
+
+@dataclass(frozen=True)
+class Figures:
+    state: str
+    error: str | None
+    stop_reason: str | None
+    elapsed: float
+    steps: int
+    step_number: int
+    steps_at_once: int
+    epochs: int
+    evaluations: int
+    saves: int
+    samples: int | None
+    tokens: int | None
+    flops: float | None
+    why_no_flops: str | None
+    health: Health
+    loss: float | None
+    loss_scale: float | None
+    gradient_norm: float | None
+    learning_rates: dict[tuple[int, int], float]
+    scalars: dict[str, float]
+    phases: dict[str, float]
+    recent: Rates
+    overall: Rates
+    peak: float | None
+    planned_steps: int | None
+    remaining_time: float | None  # of a run that ended early, what was left
+    epoch_remaining_time: float | None
+    time_to_limit: float | None
+    device_count: int
+    price_per_hour: float | None
+    currency: str
+    hardware_factor: float | None
+    memory: Memory | None
+    checkpoint_age: float | None
+    checkpoint_size: int | None
+    sources: dict[str, str]
+    framework: str | None
+    devices: Devices | None
+    parameters: Parameter | None
+
+    def mfu(self, rates: Rates) -> float | None:
+        return rates.flops / self.peak if rates.flops and self.peak else None
+
+    def hfu(self, rates: Rates) -> float | None:
+        mfu, factor = self.mfu(rates), self.hardware_factor or 1.0
+        return mfu * factor if mfu is not None and factor > 1 else None
+
+    @property
+    def device_time(self) -> float:
+        return self.elapsed * self.device_count
+
+    @property
+    def projected_device_time(self) -> float | None:
+        if self.remaining_time is None:
+            return None
+        finished = self.state != "running" and (self.planned_steps == self.step_number or self.stop_reason)
+        return (self.elapsed + (0.0 if finished else self.remaining_time)) * self.device_count
+
+    def cost(self, device_time: float | None) -> float | None:
+        return None if self.price_per_hour is None or device_time is None else device_time / 3600 * self.price_per_hour
+
+
+class FigureReader:
+    """Reads a run's figures, again and again."""
+
+    def __init__(self, run: Run, peak_table: PeakTable, time_limit: float | None = None) -> None:
+        self._time_limit = time_limit
+        self._device_count = 1
+        self._run = run
+        self._peak_table = peak_table
+        self._on_device: dict[object, tuple[Value | None, float | None]] = {}
+
+    def read(self, now: float) -> Figures:
+        run = self._run
+        tally, trained, totals, save = run.tally, run.trained, run.tally.totals, run.pauses.last_save
+        recent, overall = totals.recent(run.first_step_counts), totals.overall(run.first_step_counts)
+        sources = dict(tally.sources)
+        if sources.get("loss") == "backward":
+            sources["loss"] = trained.loss_source
+        why_no_flops = trained.why_no_flops
+        if tally.flops_disproved:
+            recent, overall = recent._replace(flops=None), overall._replace(flops=None)
+            sources.pop("flops", None)
+        if tally.mismatches:
+            why_no_flops = why_no_flops or "the backward pass does not match the model calls that were counted"
+        all_flops_known = "flops" in sources and totals.steps_with_flops == totals.steps
+
+        plan, remaining_time, epoch_remaining_time = forecast(run, now)
+        if plan is not None:
+            sources["planned_steps"] = plan.source
+        if run.state == "running" and (run.watchdog.stall is not None or run.watchdog.left_loop):
+            recent, remaining_time, epoch_remaining_time = Rates(), None, None  # the last steps say nothing of now
+        if run.steps.start_step and run.steps.start_source:
+            sources["start_step"] = run.steps.start_source
+        self._device_count = max(self._device_count, trained.devices.count if trained.devices else 1)
+        limit = self._time_limit
+
+        scalars = dict(tally.scalars.latest)
+        rates = {key: self._arrived(key, rate) for key, rate in trained.learning_rates().items()}
+        logged = {name: scalars.pop(name) for name in run.named_by_script & scalars.keys()}
+        if "learning_rate" in logged:
+            rates[0, 0] = logged["learning_rate"]
+        norm = logged.get("gradient_norm", self._arrived("gradient_norm", run.gradient_norm))
+        return Figures(
+            state=run.state,
+            error=run.error,
+            stop_reason=run.fits.stop_reason,
+            elapsed=now - run.start,
+            steps=run.steps.count,
+            step_number=run.steps.number,
+            steps_at_once=run.steps.at_once,
+            epochs=run.epochs.count,
+            evaluations=run.pauses.evaluations,
+            saves=run.pauses.saves,
+            samples=self._whole(totals.samples) if "samples" in sources else None,
+            tokens=self._whole(totals.tokens) if "tokens" in sources else None,
+            flops=totals.flops if all_flops_known else None,
+            why_no_flops=why_no_flops,
+            health=self._health(now),
+            loss=_finite(tally.loss),
+            loss_scale=_finite(self._arrived("loss_scale", run.loss_scale)),
+            gradient_norm=_finite(norm),
+            learning_rates={key: rate for key, rate in rates.items() if rate is not None and math.isfinite(rate)},
+            scalars={name: value for name, value in scalars.items() if math.isfinite(value)},
+            phases=run.phase_times.totals(),
+            recent=recent,
+            overall=overall,
+            peak=self._peak(),
+            planned_steps=plan.last_step if plan else None,
+            remaining_time=remaining_time,
+            epoch_remaining_time=epoch_remaining_time,
+            time_to_limit=limit - now if limit is not None and now < limit else None,
+            device_count=self._device_count,
+            price_per_hour=tally.settings.price_per_hour,
+            currency=tally.settings.currency,
+            hardware_factor=tally.settings.hardware_factor,
+            memory=trained.memory,
+            checkpoint_age=max(0.0, now - save.end) if save else None,
+            checkpoint_size=save.size if save else None,
+            sources=sources,
+            framework=run.fits.trainer.framework if run.fits.trainer else trained.framework,
+            devices=trained.devices,
+            parameters=trained.parameters,
+        )
+
+    def _health(self, now: float) -> Health:
+        run = self._run
+        numerics, watchdog = run.numerics, run.watchdog
+        return Health(
+            nonfinite_steps=numerics.nonfinite_steps,
+            nonfinite_values=dict(numerics.nonfinite_values),
+            spikes=numerics.spikes if "loss" in run.tally.sources else None,
+            skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
+            stalls=watchdog.stalls,
+            stalled=watchdog.stall is not None,
+            idle_time=max(0.0, now - watchdog.last_progress),
+            stall_threshold=watchdog.threshold,
+            first_anomalies=tuple(run.anomalies.first.values()),
+        )
+
+    def _arrived(self, key: object, latest: Value | None) -> float | None:
+        """The newest value that has come from the device, where the very latest is always on its way."""
+        awaited, value = self._on_device.get(key, (None, None))
+        if is_ready(latest):
+            awaited, value = None, value_of(latest)
+        elif is_ready(awaited):
+            awaited, value = latest, value if awaited is None else value_of(awaited)
+        self._on_device[key] = awaited, value
+        return value
+
+    def _peak(self) -> float | None:
+        trained = self._run.trained
+        devices, peak = trained.devices, self._run.tally.settings.peak_flops
+        if peak is None and devices and devices.name and trained.compute_type:
+            peak = self._peak_table(devices.name, trained.compute_type)
+        return peak * devices.count if peak and devices else peak
+
+    def _whole(self, amount: float) -> int:
+        """Ranks that share their batches round differently, so that their counts add up."""
+        if (share := self._run.trained.share) is None:
+            return round(amount)
+        return (round(amount * share.ranks) + share.place) // share.ranks
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,136 @@
+"""What the core hands to the sinks: the intervals of a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeAlias
+
+from otel_train._internal.core.facts import UNCOUNTABLE, DeviceTimes
+from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
+
+
+@dataclass(eq=False, slots=True)
+class Interval:
+    start: float = 0.0
+    end: float = 0.0
+    parent: Interval | None = None
+    error: str | None = None
+    sent: bool = False  # nothing that ends later can be put under it
+
+
+@dataclass(eq=False, slots=True)
+class Stage(Interval):
+    name: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Epoch(Interval):
+    number: int = 0
+    steps: int = 0
+    loss_sum: float = 0.0
+    losses: int = 0
+    scalars: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Pause(Interval):
+    """Time away from the steps."""
+
+    phase: ClassVar[str]
+    step_number: int = 0
+    background: bool = False  # not on the training thread, so it holds nothing up
+
+
+@dataclass(eq=False, slots=True)
+class Evaluation(Pause):
+    phase: ClassVar[str] = "evaluation"
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint(Pause):
+    phase: ClassVar[str] = "checkpoint"
+    operation: str = "save"
+    path: str | None = None
+    size: int | None = None
+    blocked_until: float | None = None  # an asynchronous save gives the thread back before its end
+    gathers: bool = False  # it stores what the saves since the last step have written
+
+
+@dataclass(eq=False, slots=True)
+class Step(Interval):
+    """The work since the last step's end. Its readings are plain numbers by the time a sink gets it."""
+
+    number: int = 0
+    count: int = 1  # steps that were run as one; the number is the last one's
+    duration: float = 0.0
+    slow: bool = False
+    nonfinite: bool = False
+    spike: bool = False
+    profile: str | None = None  # the path of the trace that it is in
+
+    began: float | None = None  # its first activity
+    data: float = 0.0
+    forward: float = 0.0
+    backward: float = 0.0
+    optimizer: float = 0.0
+    stalled: float = 0.0
+    waited: float = 0.0  # the API's own timing of the wait for data
+    micro_steps: int = 0
+    updated: bool = False
+    fetched: bool = False
+    after_pause: bool = False
+    device_times: tuple[DeviceTimes, ...] = ()
+
+    loss: Value | None = None
+    reported_loss: Value | None = None
+    loss_source: str = "backward"
+    skipped: Value | None = None  # updates that a gradient scaler left out
+    samples: Value | None = None
+    batch_samples: Value | None = None
+    input_rows: Value | None = None
+    tokens: Value | None = None
+    declared_tokens: Value | None = None
+
+    lead_model: int | None = None
+    flops: Value | None = None
+    trainer_flops: float | None = None  # for where they can't be counted
+    graph_operations: int = 0  # that the counted calls should have left in the graph
+    found_operations: int | None = None  # that were found there
+
+    @property
+    def shows_work(self) -> bool:
+        return self.updated or self.reported_loss is not None
+
+    def absorb(self, later: Step) -> None:
+        """Take in another optimizer's share of the same pass of the loop."""
+        self.end = later.end
+        self.data += later.data
+        self.forward += later.forward
+        self.backward += later.backward
+        self.optimizer += later.optimizer
+        self.micro_steps += later.micro_steps
+        self.loss = add(self.loss, later.loss)
+        self.nonfinite = self.nonfinite or later.nonfinite
+        self.skipped = add(self.skipped, later.skipped)
+        self.flops = add(self.flops, later.flops)
+        self.batch_samples = add(self.batch_samples, later.batch_samples)
+        self.graph_operations += later.graph_operations
+        if later.reported_loss is not None:
+            self.reported_loss = replace_unless_nonfinite(self.reported_loss, later.reported_loss)
+            self.loss_source = later.loss_source
+        self.device_times += later.device_times
+        self.found_operations = add_found(self.found_operations, later.found_operations)
+
+
+def did_its_work(abandoned: Step, previous: Step | None, long_enough: bool) -> bool:
+    """Whether the loop's `break` came after the work of its last step, or before."""
+    return abandoned.shows_work or (previous is not None and not previous.shows_work and long_enough)
+
+
+def add_found(so_far: int | None, found: int | None) -> int | None:
+    if UNCOUNTABLE in (so_far, found):
+        return UNCOUNTABLE
+    return found if so_far is None else so_far + (found or 0)
+
+
+AnyInterval: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint

@@ -1,0 +1,267 @@
+"""One run: takes facts in the order they happened, and hands each to the part that makes sense of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from otel_train._internal.core import facts
+from otel_train._internal.core.anomalies import Anomalies, NonFinite, OutOfMemory
+from otel_train._internal.core.device_time import DeviceTimeline
+from otel_train._internal.core.eta import Interruptions
+from otel_train._internal.core.facts import Fact
+from otel_train._internal.core.fits import Fits
+from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Stage
+from otel_train._internal.core.numerics import Numerics
+from otel_train._internal.core.pauses import Pauses
+from otel_train._internal.core.pending import Value
+from otel_train._internal.core.phase_times import PhaseTimes
+from otel_train._internal.core.plans import Plans
+from otel_train._internal.core.steps import Steps
+from otel_train._internal.core.tally import Logged, Tally, Watched
+from otel_train._internal.core.trained import Trained
+from otel_train._internal.core.watchdog import Activity, Watchdog
+from otel_train._internal.schema.settings import Settings
+
+_IGNORED_WHILE_EVALUATING = {
+    facts.FETCH,
+    facts.FORWARD,
+    facts.BACKWARD,
+    facts.UPDATE,
+    facts.GRADIENT_NORM,
+    facts.SCALED_UPDATE,
+    facts.FIT_STEP_BEGIN,
+    facts.FIT_STEP_END,
+}
+_OWN_METRICS = ("learning_rate", "gradient_norm")
+
+
+class Run:
+    def __init__(self, start: float, settings: Settings) -> None:
+        self.start = start
+        self.state = "running"
+        self.error: str | None = None
+        self.gradient_norm: Value | None = None
+        self.loss_scale: Value | None = None
+        self.trained = Trained()
+        self.phase_times = PhaseTimes(start)
+        self.anomalies = Anomalies()
+        self.numerics = Numerics(settings, self.anomalies)
+        self._device = DeviceTimeline(self.phase_times)
+        self.tally = Tally(settings, self.trained, self._device, self.numerics)
+        self.watchdog = Watchdog(self.phase_times, self.tally, self.anomalies)
+        self.plans = Plans()
+        self.fits = Fits()
+        self.named_by_script: set[str] = set()  # those of `_OWN_METRICS` that it has logged
+        self.interruptions = Interruptions()
+        self.pauses = Pauses(self.phase_times, self._pause_finished)
+        self.steps = steps = Steps(self.phase_times, self.trained, self.plans, self.pauses, self.tally)
+        self.epochs, self._loop = steps.epochs, steps.loop
+        self._handlers: dict[int, Callable[..., None]] = {
+            facts.FETCH: self._loop.fetch,
+            facts.PASS_END: self._loop.pass_ended,
+            facts.FORWARD: self._loop.forward,
+            facts.BACKWARD: steps.backward,
+            facts.UPDATE: steps.update,
+            facts.SCALED_UPDATE: self._scaled_update,
+            facts.GRADIENT_NORM: self._gradient_norm,
+            facts.RESUMED: steps.resumed,
+            facts.STEP_BEGIN: steps.mark_begin,
+            facts.STEP_END: steps.mark_end,
+            facts.SCOPE_BEGIN: self._scope_begin,
+            facts.SCOPE_END: self._scope_end,
+            facts.CHECKPOINT: self._checkpoint,
+            facts.LOG: self._log,
+            facts.DEVICE_TIMES: steps.device_times,
+            facts.MEMORY: self.trained.set_memory,
+            facts.OUT_OF_MEMORY: self._out_of_memory,
+            facts.PROGRESS_BEGIN: lambda progress, at: self.plans.begin(progress, at, steps.done()),
+            facts.PROGRESS: self._progress,
+            facts.PROGRESS_END: lambda progress: self.plans.end(progress, steps.done()),
+            facts.SCALAR: self._scalar,
+            facts.ALIVE: lambda _: None,
+            facts.FIT_BEGIN: self._fit_begin,
+            facts.FIT_PLAN: lambda plan: self.fits.plan(plan, steps.done()),
+            facts.FIT_STEP_BEGIN: steps.trainer_begin,
+            facts.FIT_STEP_END: steps.trainer_end,
+            facts.FIT_END: self._fit_end,
+            facts.STAGING: lambda: setattr(self.pauses, "staging", True),
+        }
+
+    @property
+    def first_step_counts(self) -> bool:
+        """A resumed run has its rates at once, unless an accelerator may still be working on that step."""
+        return bool(self.steps.start_step) and not self.trained.accelerated
+
+    @property
+    def work_began(self) -> float | None:
+        return self._loop.work.began
+
+    @property
+    def inside_declared_scope(self) -> bool:
+        in_epoch = self.epochs.declared and self.epochs.open
+        return bool(self.steps.open_marks or self.pauses.declared or in_epoch or self.fits.active)
+
+    def configure(self, settings: Settings) -> None:
+        """Before the first step."""
+        self.tally.settings = settings
+        self.numerics.configure(settings)
+
+    def take(self, batch: Sequence[Fact]) -> None:
+        handlers, pauses = self._handlers, self.pauses
+        smooth = self.watchdog.passed_smoothly(batch)
+        for fact in batch:
+            if not smooth:
+                self.watchdog.follow(fact, self.activity)
+            if not (pauses.evaluating and fact[0] in _IGNORED_WHILE_EVALUATING):
+                handlers[fact[0]](*fact[1:])
+        self.tally.advance()
+
+    def tick(self, now: float) -> None:
+        """Time has passed, and every fact up to now has been taken."""
+        self.steps.tick(now)
+        self.pauses.release_staged(self.steps.number)
+        self.tally.advance()
+        self._check_unclosed_work(now)
+
+    def finish(self, now: float, state: str, error: str | None = None) -> None:
+        self.watchdog.close(now)
+        self.pauses.close_declared(now)
+        self.steps.close(now, error)
+        if self.epochs.open is not None and self.epochs.at(now):
+            self.epochs.open.error = error
+        self.epochs.close(now)
+        if self.steps.stage is not None:
+            self.steps.end_stage(self.steps.stage, now)
+        self.tally.waiting.append(None)
+        self.tally.advance(give_up=True)
+        self._check_unclosed_work(now)
+        self._device.close(now)
+        self.phase_times.close(self._loop.work, now, self.trained.accelerated)
+        self.state, self.error = state, error
+
+    def nonfinite_to_raise(self, now: float, error: str) -> NonFinite | None:
+        """The first non-finite value since this was last asked. The caller raises that error."""
+        self._check_unclosed_work(now)
+        found, self.numerics.unraised = self.numerics.unraised, None
+        if found is not None:
+            self.steps.drop_nonfinite_work(now, error)
+        return found
+
+    def activity(self, hook: str | None) -> Activity:
+        """`hook` is the phase of the hook that the training thread is in, if any."""
+        steps, declared = self.steps, self.pauses.declared
+        phase = declared[-1].phase if declared and hook != Checkpoint.phase else hook or "other"
+        just_evaluated = phase == "other" and self.pauses.inferred_until >= self.watchdog.last_progress
+        if just_evaluated or (phase in ("data", "other") and self._loop.seems_to_evaluate(fetching=phase == "data")):
+            phase = Evaluation.phase
+        if phase in (Evaluation.phase, Checkpoint.phase):
+            number = (steps.start_step or 0) + steps.done()
+        else:
+            number = steps.number_under_way
+        between_steps = not (hook or declared or steps.open_marks)
+        first = steps.number_under_way == (steps.start_step or 0) + 1 or self.fits.is_starting(steps.done())
+        return Activity(phase, number, first, between_steps, self.fits.is_over(steps.done()))
+
+    def innermost(self, now: float) -> Interval | None:
+        """The interval under which a span of the script's own belongs."""
+        if self.pauses.declared:
+            return self.pauses.declared[-1]
+        return self._loop.work if self.steps.open_marks else self.epochs.at(now) or self.steps.stage
+
+    def _check_unclosed_work(self, now: float) -> None:
+        """A step may hang or be abandoned after its bad loss. Earlier steps go first."""
+        if not self.tally.waiting:
+            for work, number in self.steps.unclosed():
+                self.numerics.check(work, number, now)
+
+    def _fit_begin(self, _: float, trainer: facts.Trainer) -> None:
+        self.fits.begin(trainer, self.steps.done())
+        self._loop.in_fit = True
+        self.trained.declared_parameters = self.trained.declared_parameters or trainer.parameters
+        for name, value in trainer.hyperparameters.items():
+            self.trained.hyperparameters.setdefault(name, value)
+
+    def _fit_end(self, _: float, reason: str | None) -> None:
+        self.fits.end(reason, self.steps.done())
+        self._loop.in_fit = False
+        self.steps.trainer_left()
+
+    def _scope_begin(self, scope: Stage | Epoch | Evaluation | Checkpoint) -> None:
+        if isinstance(scope, Stage):
+            self.steps.stage = scope
+        elif isinstance(scope, Epoch):
+            scope.parent = self.steps.stage
+            self.epochs.begin(scope)
+        else:
+            if isinstance(scope, Evaluation):
+                self.pauses.close_inferred()
+            self._place(scope)
+            self.pauses.begin(scope)
+
+    def _scope_end(self, scope: Stage | Epoch | Evaluation | Checkpoint, end: float) -> None:
+        if isinstance(scope, Stage):
+            if scope is self.steps.stage:
+                self.steps.end_stage(scope, end)
+        elif scope is self.epochs.open:
+            self.epochs.close(end)
+        elif not isinstance(scope, Epoch):
+            self.pauses.end(scope, end)
+            if isinstance(scope, Evaluation) and self.epochs.open is None:
+                self.tally.waiting.append(None)
+
+    def _checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._place(checkpoint)
+        self.pauses.seen(checkpoint)
+
+    def _place(self, pause: Evaluation | Checkpoint) -> None:
+        declared = self.pauses.declared
+        inside = declared and declared[-1].start <= pause.start
+        pause.parent = declared[-1] if inside else self.epochs.at(pause.start) or self.steps.stage
+        pause.step_number = (self.steps.start_step or 0) + self.steps.done()
+
+    def _pause_finished(self, pause: Evaluation | Checkpoint, placed: bool) -> None:
+        if not placed:
+            self._place(pause)
+        self.interruptions.add(pause, pause.step_number - (self.steps.start_step or 0))
+        self.watchdog.paused(pause)
+        self.tally.waiting.append(pause)
+
+    def _scaled_update(self, scale: Value, skipped: Value | None) -> None:
+        self.loss_scale = scale
+        self.steps.scaled_update(skipped)
+
+    def _gradient_norm(self, norm: Value, scaled: bool) -> None:
+        self.gradient_norm = norm
+        if not scaled:  # a scaler expects overflows, and skips those updates
+            self._watch("gradient_norm", norm)
+
+    def _out_of_memory(self, at: float, message: str, memory: facts.Memory | None) -> None:
+        self.anomalies.add(OutOfMemory(self.activity(None).step_number, at, message, memory))
+
+    def _progress(self, progress: facts.LoopCounter, position: float) -> None:
+        steps = self.steps
+        done = steps.done()
+        in_first_step = not steps.count and bool(done) != bool(self._loop.work.micro_steps and not steps.open_marks)
+        self.plans.move(progress, position, done, in_first_step)
+
+    def _log(self, name: str, value: Value, reduction: str | None) -> None:
+        if name == "loss":
+            if not (self.pauses.evaluating or self._loop.is_evaluating()):
+                self.steps.log_loss(value)
+                return
+            name = "evaluation/loss"
+        elif name in _OWN_METRICS:
+            self.named_by_script.add(name)
+        self._scalar(name, value, reduction)
+
+    def _scalar(self, name: str, value: Value, reduction: str | None) -> None:
+        self._watch(name, value)
+        logged = Logged(name, value, reduction)
+        if reduction is None or self.pauses.evaluating:
+            self.tally.waiting.append(logged)
+        else:
+            self._loop.when_decided(lambda: self.tally.waiting.append(logged))
+
+    def _watch(self, name: str, value: Value) -> None:
+        if self.numerics.watched.include(name):
+            self.tally.waiting.append(Watched(name, value, self.steps.latest_number, self.watchdog.last_progress))

@@ -1,0 +1,317 @@
+"""Puts the loop's activity together into numbered steps, as updates or the script's own marks divide it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+from otel_train._internal.core import facts
+from otel_train._internal.core.device_time import fewer_device_times
+from otel_train._internal.core.epochs import Epochs
+from otel_train._internal.core.facts import Call, Optimizer, Pass
+from otel_train._internal.core.fits import TRAINER
+from otel_train._internal.core.grouping import UpdateGroups
+from otel_train._internal.core.intervals import Epoch, Stage, Step, add_found, did_its_work
+from otel_train._internal.core.loop import Loop
+from otel_train._internal.core.pauses import Pauses
+from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
+from otel_train._internal.core.phase_times import PhaseTimes
+from otel_train._internal.core.plans import Plans
+from otel_train._internal.core.tally import LateLoss, Tally
+from otel_train._internal.core.trained import Trained
+
+_REMEMBERED_ENDS = 3
+
+
+class Steps:
+    def __init__(self, phase_times: PhaseTimes, trained: Trained, plans: Plans, pauses: Pauses, tally: Tally) -> None:
+        self.count = 0
+        self.start_step: int | None = None
+        self.start_source: str | None = None
+        self.open_marks = 0
+        self.at_once = 1  # the steps that the latest one stood for
+        self.profile: str | None = None  # the trace that is being taken
+        self.stage: Stage | None = None
+        self.latest_ends: deque[float] = deque(maxlen=_REMEMBERED_ENDS)
+        self.loop = Loop(self)
+        self.epochs = Epochs(self._epoch_finished, self.done)
+        self._phase_times, self._trained, self._plans, self._pauses, self._tally = (
+            phase_times,
+            trained,
+            plans,
+            pauses,
+            tally,
+        )
+        self._groups = UpdateGroups(self._finished)
+        self._explicit = False  # the API or a trainer marks the steps, so updates don't
+        self._by_api = self._trainer_mark = False
+        self._mark_began = 0.0
+        self._shortest_body = float("inf")
+        self._last: Step | None = None
+        self._updated_until = self._trained_until = phase_times.start
+
+    @property
+    def number(self) -> int:
+        """Of the latest step that is closed."""
+        return (self.start_step or 0) + self.count
+
+    @property
+    def number_under_way(self) -> int:
+        groups = self._groups
+        return self.number + 1 + (groups.parts[0].count if groups.looks_complete(self.loop.work.fetched) else 0)
+
+    @property
+    def latest_number(self) -> int:
+        """Of the step under way, or else of the one just ended."""
+        return self.number_under_way if self.under_way else (self.start_step or 0) + self.done()
+
+    @property
+    def under_way(self) -> bool:
+        loop = self.loop
+        return bool(self.open_marks or loop.work.micro_steps or (loop.calls and loop.calls[-1][2].grad))
+
+    def done(self) -> int:
+        """A step whose update is done counts, even where it has not been closed yet."""
+        parts = self._groups.parts
+        return self.count + (parts[0].count if parts else self.open_marks > 0 and self.loop.work.updated)
+
+    def unclosed(self) -> Iterator[tuple[Step, int]]:
+        """The work that no closed step holds yet, with its step's number."""
+        for part in self._groups.parts:
+            yield part, self.number + part.count
+        yield self.loop.work, self.number_under_way
+
+    def tick(self, now: float) -> None:
+        work = self.loop.work
+        # The first step's number may depend on whether a restored schedule is about to move.
+        if self.count or self.start_step is not None or work.micro_steps or not self._plans.may_move():
+            self._groups.close_if_settled(now, work.fetched)
+
+    def close(self, now: float, error: str | None) -> None:
+        work = self.loop.work
+        if self.open_marks and not error and work.shows_work:
+            self.mark_end(now, None, work.samples, work.declared_tokens, None)
+        self.loop.close()
+        self._pauses.close_inferred()
+        self._groups.close()
+        work = self.loop.work
+        if error and (self.open_marks or (work.began is not None and not self._explicit)):
+            self._fail(work, now, error)
+
+    def drop_nonfinite_work(self, now: float, error: str) -> None:
+        """An exception is leaving its backward pass. If the script goes on, the next step starts clean."""
+        if self.loop.work.nonfinite and not self._explicit:
+            self._groups.close_if_settled(float("inf"), self.loop.work.fetched)
+            self._fail(self.loop.work, now, error)
+            self.loop.work = Step()
+
+    def evaluated(self, start: float, end: float, data: Pass | None) -> None:
+        self._pauses.evaluated(max(start, self._trained_until), end, data)
+
+    def evaluation_ended(self, data: Pass, end: float | None) -> None:
+        self._pauses.evaluation_ended(data, end)
+
+    def trains_on(self, data: Pass) -> None:
+        epochs = self.epochs
+        if data is not epochs.lead:
+            self._pauses.close_inferred()
+            epochs.trains_on(data, self._updated_until)
+        if data is epochs.lead:
+            self.loop.work.parent = epochs.open
+
+    def trains(self, call: Call) -> None:
+        self._trained.add_call(call)
+
+    def backward(self, start: float, end: float, loss: Value | None, found: int | None, repeat: bool) -> None:
+        loop = self.loop
+        after_forward = bool(loop.calls)
+        loop.micro_step(repeat)
+        if self._pauses.inferred is not None:
+            self._pauses.close_inferred()
+        work = loop.work
+        if work.began is None:
+            work.began = start
+        if after_forward and self._phase_times.last_pause_end <= loop.busy_until < start:
+            work.forward += start - loop.busy_until  # computing the loss
+        work.backward += end - start
+        if not repeat:
+            work.loss = loss if work.loss is None else add(work.loss, loss)
+        if found is not None:
+            work.found_operations = add_found(work.found_operations, found)
+        work.micro_steps += 1
+        loop.busy_until = self._trained_until = end
+
+    def update(self, start: float, end: float, optimizer: Optimizer, existing: int, rates: list[Value | None]) -> None:
+        loop, work = self.loop, self.loop.work
+        if start < self._updated_until:  # an optimizer that wraps the one before
+            return
+        first_update = self._trained.add_update(optimizer, rates)
+        if not work.micro_steps:
+            self._settle()
+        if work.began is None:
+            work.began = start
+        if start < loop.busy_until:  # a closure ran the forward and backward passes
+            start = min(loop.busy_until, end)
+        work.optimizer += end - start
+        work.updated = True
+        loop.busy_until = self._updated_until = self._trained_until = end
+        if not self._explicit:
+            self._close_work(end)
+            self._groups.add(work, optimizer, existing, first_update)
+            self.epochs.updated(work.parent, end)
+
+    def _settle(self) -> None:
+        """A step ends with no backward pass that we saw."""
+        if self.loop.calls or self.loop.fetched:
+            self.loop.micro_step()
+        self._pauses.close_inferred()
+
+    def _close_work(self, end: float) -> None:
+        work, epochs = self.loop.work, self.epochs
+        self.loop.work = Step()
+        work.end, work.profile = end, self.profile
+        if work.parent is None and epochs.open is not None:
+            work.parent = epochs.at(end)
+        if work.parent is None:
+            work.parent = self.stage
+
+    def _finished(self, step: Step) -> None:
+        if not step.start:
+            step.start = self._phase_times.start_of(step.end if step.began is None else step.began)
+        self._phase_times.step(step, self._trained.accelerated)
+        first, self.at_once = not self.count, step.count
+        self.count += step.count
+        if first and self.start_step is None and (before := self._plans.steps_before(self.epochs.span())):
+            self.start_step, self.start_source = before, "lr_schedule"
+        step.number = self.number
+        self._last = step
+        self.latest_ends.append(step.end)
+        self._tally.waiting.append(step)
+
+    def _fail(self, step: Step, end: float, error: str) -> None:
+        """A step that raised gets a span, but is not counted."""
+        step.start = step.start or self._phase_times.start_of(end if step.began is None else step.began)
+        step.end, step.error, step.number = end, error, self.number + 1
+        step.parent = step.parent or self.epochs.at(end)
+        self._tally.waiting.append(step)
+
+    def mark_begin(self, now: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
+        if not self._by_api:  # it outranks a trainer, and takes over the step that one has begun
+            self._by_api, self._trainer_mark, self.open_marks = True, False, 0
+        self._begin_mark(now, waited, samples, tokens)
+
+    def trainer_begin(self, now: float) -> None:
+        if not self._by_api:
+            self._trainer_mark = True
+            self._begin_mark(now, 0.0, None, None)
+
+    def trainer_end(
+        self,
+        now: float,
+        loss: Value | None,
+        samples: Value | None,
+        outcome: str | None,
+        count: int,
+        flops: float | None,
+    ) -> None:
+        work = self.loop.work
+        if self._trainer_mark:
+            self._trainer_mark, work.trainer_flops = False, flops
+            if loss is not None and work.reported_loss is None:
+                work.reported_loss, work.loss_source = loss, TRAINER
+            self.mark_end(now, None, samples, None, outcome, count)
+        elif self.open_marks and not work.micro_steps:  # inside the script's own step, with no hook to see the loss
+            work.loss, work.loss_source = add(work.loss, loss), TRAINER
+            work.batch_samples = add(work.batch_samples, samples)
+
+    def trainer_left(self) -> None:
+        self._explicit = self._by_api
+
+    def _begin_mark(self, now: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
+        self._explicit = True
+        self.open_marks += 1
+        self._mark_began = now
+        if self._groups.parts:
+            self._groups.close()
+        loop, work = self.loop, self.loop.work
+        if loop.calls or loop.feeding:
+            loop.training_begins()
+            self._pauses.close_inferred()
+        work.samples, work.declared_tokens = samples, tokens
+        work.waited += waited
+        now -= waited
+        if not work.start:
+            work.start = self._phase_times.start_of(now if work.began is None else min(now, work.began))
+        if work.parent is None and self.epochs.open is not None:
+            work.parent = self.epochs.at(now)
+
+    def mark_end(
+        self,
+        now: float,
+        loss: Value | None,
+        samples: Value | None,
+        tokens: Value | None,
+        outcome: str | None,
+        count: int = 1,
+    ) -> None:
+        if not self.open_marks:  # it began in the run before this one
+            return
+        self.open_marks -= 1
+        work, body = self.loop.work, now - self._mark_began
+        if loss is not None and work.reported_loss is None:
+            work.reported_loss, work.loss_source = loss, "returned"
+        if outcome == facts.ABANDONED:
+            long_enough = body >= self._shortest_body / 2
+            outcome = None if did_its_work(work, self._last, long_enough) else facts.DROPPED
+        if outcome is not None:
+            if outcome != facts.DROPPED:
+                self.loop.training_begins()
+                self._fail(work, now, outcome)
+            work.end = now
+            self.loop.work = Step()
+            return
+        self._shortest_body = min(self._shortest_body, body)
+        if not work.micro_steps:
+            self._settle()
+        work.samples, work.declared_tokens, work.count = samples, tokens, count
+        self._trained_until = now
+        self._close_work(now)
+        self._groups.hold(work)
+        self.epochs.updated(work.parent, now)
+
+    def end_stage(self, stage: Stage, now: float) -> None:
+        self.epochs.close(now)
+        self._groups.close()
+        stage.end, self.stage = now, None
+        self._tally.waiting.append(stage)
+
+    def _epoch_finished(self, epoch: Epoch) -> None:
+        self._groups.close()
+        if self.loop.work.parent is epoch:
+            self.loop.work.parent = None
+        self._tally.waiting.append(epoch)
+
+    def resumed(self, steps: int, source: str = "optimizer") -> None:
+        outranks = source == TRAINER and self.start_source is not None
+        if (self.start_step is None or outranks) and not self.count and not self._groups.parts:
+            self.start_step, self.start_source = steps, source
+
+    def device_times(self, times: facts.DeviceTimes) -> None:
+        work = self.loop.work
+        work.device_times = (*fewer_device_times(work.device_times), times)
+
+    def scaled_update(self, skipped: Value | None) -> None:
+        parts = self._groups.parts
+        step = self.loop.work if self._explicit or not parts else parts[-1]
+        step.skipped = add(step.skipped, skipped)
+
+    def log_loss(self, loss: Value) -> None:
+        under_way = self.under_way
+        if not under_way and self._groups.parts:
+            step = self._groups.parts[-1]
+        elif under_way or self._last is None:
+            step = self.loop.work
+        else:
+            self._tally.waiting.append(LateLoss(loss, self._last))
+            return
+        step.reported_loss, step.loss_source = replace_unless_nonfinite(step.reported_loss, loss), "log"

@@ -1,0 +1,207 @@
+"""Adds up finished work, in order, as its numbers arrive from the device."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from otel_train._internal.core.device_time import DeviceTimeline
+from otel_train._internal.core.facts import UNCOUNTABLE
+from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
+from otel_train._internal.core.numerics import Numerics
+from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
+from otel_train._internal.core.rates import WARM_UP_STEPS, Totals
+from otel_train._internal.core.scalars import Scalars
+from otel_train._internal.core.trained import Trained
+from otel_train._internal.schema.settings import Settings
+
+_MAX_WAITING = 8192
+_SLOW_FACTOR = 3.0
+_SLOW_EXCESS_SECONDS = 0.05
+
+
+class Logged(NamedTuple):
+    name: str
+    value: Value
+    reduction: str | None
+
+
+class Watched(NamedTuple):
+    name: str
+    value: Value
+    step_number: int
+    at: float
+
+
+class LateLoss(NamedTuple):
+    """Logged for a step that is sent already."""
+
+    value: Value
+    step: Step
+
+
+_Value = (Logged, Watched, LateLoss)
+
+
+class Tally:
+    def __init__(self, settings: Settings, trained: Trained, device: DeviceTimeline, numerics: Numerics) -> None:
+        self.settings = settings
+        self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = (
+            deque()
+        )  # None closes the open reductions
+        self.finished: list[AnyInterval] = []
+        self.totals = Totals()
+        self.scalars = Scalars()
+        self.loss: float | None = None
+        self.typical_duration = 0.0
+        self.sources: dict[str, str] = {}
+        self.mismatches = 0  # checked steps whose backward pass was not that of the counted calls
+        self._matches = 0
+        self._uncountable = self._by_trainer = False
+        self._trained = trained
+        self._device = device
+        self._numerics = numerics
+
+    @property
+    def flops_disproved(self) -> bool:
+        """One odd step among good ones, with a stray call in it say, costs only its own figure."""
+        return (self._uncountable or self.mismatches > bool(self._matches)) and not self._by_trainer
+
+    def advance(self, give_up: bool = False) -> None:
+        """Take in whatever is ready. With `give_up`, a number that has not arrived is unknown."""
+        waiting = self.waiting
+        while waiting:
+            item = waiting[0]
+            wait = not give_up and len(waiting) < _MAX_WAITING
+            if isinstance(item, Step):
+                if not self._step(item, wait):
+                    return
+                self.finished.append(item)
+            elif isinstance(item, _Value):
+                if wait and not is_ready(item.value):
+                    return
+                self._value(item)
+            elif item is None:
+                self.scalars.reduce()
+            else:
+                if isinstance(item, Epoch):
+                    item.scalars = self.scalars.reduce()
+                elif isinstance(item, Checkpoint) and item.operation == "save":
+                    self._numerics.saved(item)
+                self.finished.append(item)
+            waiting.popleft()
+
+    def _value(self, item: Logged | Watched | LateLoss) -> None:
+        if (value := value_of(item.value)) is None:
+            return
+        if isinstance(item, Logged):
+            self.scalars.add(item.name, value, item.reduction)
+        elif isinstance(item, Watched):
+            self._numerics.watched_value(item.name, value, item.step_number, item.at)
+        else:
+            self.loss, self.sources["loss"] = value, "log"
+            if item.step.loss is None and math.isfinite(value):
+                self._numerics.finite_loss(item.step, value)
+            elif not math.isfinite(value):
+                self._numerics.nonfinite_loss(value, item.step.number, item.step.end)
+
+    def _step(self, step: Step, wait: bool) -> bool:
+        settings = self.settings
+        loss = step.loss if step.reported_loss is None else step.reported_loss
+        samples, samples_source = step.samples, "declared"
+        if samples is None and settings.samples_per_step:
+            samples = settings.samples_per_step * step.count
+        if samples is None:
+            samples, samples_source = step.batch_samples, "loader"
+            if samples is None or isinstance(samples, Pending):
+                samples, samples_source = step.input_rows, "model_input"
+        tokens, tokens_source = step.declared_tokens, "declared"
+        if tokens is None and settings.tokens_per_step:
+            tokens = settings.tokens_per_step * step.count
+        if tokens is None:
+            tokens, tokens_source = step.tokens, "embedding_input"
+        rare = step.device_times or step.reported_loss is not None or step.skipped is not None
+        if wait and (rare or isinstance(step.flops, Pending)) and not _has_arrived(step):
+            return False
+        if isinstance(loss, Pending) or isinstance(samples, Pending) or isinstance(tokens, Pending):
+            if wait and not (is_ready(loss) and is_ready(samples) and is_ready(tokens)):
+                return False
+            loss, samples, tokens = value_of(loss), _amount(samples), _amount(tokens)
+        if (share := self._trained.share) is not None:
+            samples = samples and samples / (1 if samples_source == "declared" else share.ranks)
+            tokens = tokens and tokens / (1 if tokens_source == "declared" else share.ranks)
+        if rare or loss is None or not math.isfinite(loss):
+            self._numerics.check(step, step.number, step.end)
+            self._numerics.skipped_steps += bool(value_of(step.skipped))
+        step.loss, step.samples, step.tokens = loss, samples, tokens
+        if step.error is not None:
+            return True
+        if step.device_times:
+            self._device.settle(step)
+
+        sources = self.sources
+        if samples is not None:
+            sources["samples"] = samples_source
+        if tokens is not None:
+            sources["tokens"] = tokens_source
+        if loss is not None:
+            sources["loss"] = step.loss_source
+            self.loss = loss
+            if not step.nonfinite:
+                self._numerics.finite_loss(step, loss)
+        if isinstance(epoch := step.parent, Epoch):
+            epoch.steps += step.count
+            if loss is not None:
+                epoch.loss_sum += loss
+                epoch.losses += 1
+        self.totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
+
+        duration, typical = step.duration, self.typical_duration
+        if self.totals.calls <= WARM_UP_STEPS:
+            self.typical_duration = max(0.0, duration - step.stalled)
+        else:
+            if duration > typical * _SLOW_FACTOR and duration > typical + _SLOW_EXCESS_SECONDS:
+                step.slow = True
+                duration = typical * _SLOW_FACTOR
+            self.typical_duration = typical + (duration - typical) * 0.05
+        return True
+
+    def _flops(self, step: Step, tokens: float | None) -> float | None:
+        settings = self.settings
+        if settings.flops_per_step is not None:
+            self.sources["flops"] = "flops_per_step"
+            return settings.flops_per_step * step.count
+        if settings.flops_per_token is not None:
+            self.sources["flops"] = "transformer_formula" if settings.hardware_factor else "flops_per_token"
+            return None if tokens is None else tokens * settings.flops_per_token
+        flops = None if self._by_trainer else self._counted_flops(step)
+        # Decided at the first step, so that a run's total is never of two kinds.
+        if flops is None and step.trainer_flops and (self._by_trainer or not self.totals.steps):
+            self._by_trainer, self.sources["flops"] = True, "total_flos"
+            return step.trainer_flops
+        return flops
+
+    def _counted_flops(self, step: Step) -> float | None:
+        flops, found = step.flops, step.found_operations
+        if isinstance(flops, Pending) and (flops := value_of(flops)) is None:
+            return None
+        if found is not None:
+            if found != step.graph_operations:
+                self.mismatches += 1
+                self._uncountable = self._uncountable or found == UNCOUNTABLE
+                return None
+            self._matches += found > 0
+        if not flops or (self.mismatches and self.flops_disproved):
+            return None
+        self.sources["flops"] = "counted"
+        return flops
+
+
+def _has_arrived(step: Step) -> bool:
+    return all(map(is_ready, (step.flops, step.loss, step.skipped, *step.device_times)))
+
+
+def _amount(reading: Value | None) -> float | None:
+    value = value_of(reading)
+    return value if value is not None and 0 <= value < 2**53 else None

@@ -1,0 +1,80 @@
+"""What is being trained: the models, their devices and the optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from otel_train._internal.core.facts import Attribute, Call, Devices, Memory, Optimizer, Parameter, Share
+from otel_train._internal.core.pending import Value
+
+MAX_OPTIMIZERS = 4
+MAX_GROUPS = 8
+_MAX_RATES = 16
+_MAX_REMEMBERED = 1024
+
+
+class Trained:
+    def __init__(self) -> None:
+        self.framework: str | None = None
+        self.loss_source = "backward"  # of a loss that only the hooks have seen
+        self.devices: Devices | None = None
+        self.accelerated = False
+        self.compute_type: str | None = None
+        self.why_no_flops: str | None = None
+        self.declared_parameters: Parameter | None = None
+        self.share: Share | None = None
+        self.memory: Memory | None = None
+        self.optimizer_created = 0.0  # the first to make an update
+        self.hyperparameters: dict[str, Attribute] = {}
+        self._rates: dict[Optimizer, list[Value | None]] = {}
+        self._parameters: dict[int, Parameter] = {}
+        self._latest: dict[int, Mapping[int, Parameter]] = {}  # by model; one may be a part of another
+        self._total: Parameter | None = None
+        self._most_flops = -1.0
+
+    @property
+    def parameters(self) -> Parameter | None:
+        if self._total is None and self._parameters:
+            self._total = Parameter(*map(sum, zip(*self._parameters.values(), strict=True)))
+        return self.declared_parameters or self._total
+
+    def add_call(self, call: Call) -> None:
+        self.why_no_flops = call.why_no_flops or self.why_no_flops
+        new = call.parameters is not self._latest.get(call.model) and len(self._latest) < _MAX_REMEMBERED
+        if new and call.grad and call.optimized and call.parameters:
+            self._latest[call.model], self._total = call.parameters, None
+            self.share = call.share or self.share
+            for key, parameter in call.parameters.items():  # a GAN may freeze each half in turn
+                self._parameters[key] = max(parameter, self._parameters.get(key, parameter))
+        if call.devices is not None and call.forward_flops > self._most_flops:
+            self._most_flops = call.forward_flops
+            self.devices, self.compute_type = call.devices, call.compute_type
+            self.accelerated = self.accelerated or call.devices.accelerated
+
+    def set_memory(self, memory: Memory) -> None:
+        self.memory = memory
+
+    def add_update(self, optimizer: Optimizer, rates: list[Value | None]) -> bool:
+        """Note the rates that an update used, and say whether it was that optimizer's first."""
+        first = optimizer not in self._rates
+        if first:
+            index = len(self._rates)
+            if index >= _MAX_REMEMBERED:
+                return False
+            self.framework, self.loss_source = optimizer.framework, optimizer.loss_source
+            self.optimizer_created = self.optimizer_created or optimizer.created
+            if self.devices is None and optimizer.devices is not None:  # no model call was seen
+                self.devices, self.accelerated = optimizer.devices, optimizer.devices.accelerated
+            if index < MAX_OPTIMIZERS:
+                for name, value in optimizer.hyperparameters.items():
+                    self.hyperparameters.setdefault(f"optimizer.{index}.{name}", value)
+        self._rates[optimizer] = rates
+        return first
+
+    def learning_rates(self) -> dict[tuple[int, int], Value | None]:
+        rates = (
+            ((index, group), rate)
+            for index, rates in zip(range(MAX_OPTIMIZERS), self._rates.values(), strict=False)
+            for group, rate in enumerate(rates[:MAX_GROUPS])
+        )
+        return dict(sorted(rates, key=lambda each: each[0][::-1])[:_MAX_RATES])  # each optimizer's first groups

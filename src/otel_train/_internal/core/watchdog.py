@@ -1,0 +1,174 @@
+"""Notices when a run stops making progress, and books that time as stalled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from otel_train._internal.core import facts
+from otel_train._internal.core.anomalies import Anomalies, Stall
+from otel_train._internal.core.facts import Fact
+from otel_train._internal.core.intervals import Checkpoint, Evaluation, Pause
+from otel_train._internal.core.phase_times import PhaseTimes
+from otel_train._internal.core.tally import Tally
+
+FLOOR_SECONDS = 8.0
+STEP_FACTOR = 10.0
+LONG_SECONDS = 300.0  # for the first step, an evaluation or a checkpoint
+PAUSE_FACTOR = 3.0
+RECURRING_FACTOR = 2.0
+
+# Where a fact has its start and its end, and the phase between them.
+_TIMED = {
+    facts.FETCH: (2, 3, "data"),
+    facts.PASS_END: (2, 3, "data"),
+    facts.FORWARD: (1, 2, "forward"),
+    facts.BACKWARD: (1, 2, "backward"),
+    facts.UPDATE: (1, 2, "optimizer"),
+    facts.STEP_BEGIN: (1, 1, "other"),
+    **dict.fromkeys([facts.STEP_END, facts.FIT_STEP_BEGIN, facts.FIT_STEP_END], (1, 1, "other")),
+    **dict.fromkeys([facts.ALIVE, facts.FIT_BEGIN, facts.FIT_END], (1, 1, "other")),
+}
+
+
+class Activity(NamedTuple):
+    """What the run is at, going by its facts."""
+
+    phase: str
+    step_number: int
+    first_step: bool
+    between_steps: bool
+    fit_is_over: bool
+
+
+class StackSample(NamedTuple):
+    """What the training thread's stack shows."""
+
+    stack: str
+    phase: str | None = None
+    compiling: bool = False
+    debugging: bool = False
+    left_loop: bool = False
+
+
+class Watchdog:
+    def __init__(self, phase_times: PhaseTimes, tally: Tally, anomalies: Anomalies) -> None:
+        self.last_progress = phase_times.start
+        self.threshold: float | None = None  # None while no step is expected
+        self.left_loop = False
+        self.stall: Stall | None = None
+        self.stalls = 0
+        self._phase_times, self._tally, self._anomalies = phase_times, tally, anomalies
+        self._excused_until = phase_times.start  # last seen at something that may take longer than a step
+        self._looked_at: float | None = None
+        self._longest_pause = {Evaluation.phase: 0.0, Checkpoint.phase: 0.0}
+        self._longest_stalls = [0.0, 0.0]
+        self._stalled_since = 0.0
+
+    def passed_smoothly(self, batch: Sequence[Fact]) -> bool:
+        """Note the batch's progress, unless it may hold the end of a stall: then each fact needs `follow`."""
+        latest = next(filter(None, map(_times, reversed(batch))), None)
+        if latest is None:
+            return True
+        if self.stall is not None or latest[1] - self.last_progress > self._step_allowance():
+            return False
+        self._progressed(latest[1])
+        return True
+
+    def follow(self, fact: Fact, activity: Callable[[str | None], Activity]) -> None:
+        if (times := _times(fact)) is None:
+            return
+        for moment, phase in (times[0], None), (times[1], times[2]):
+            if self.stall is None:
+                self._find_unseen_stall(moment, activity(phase))
+            if self.stall is not None and moment >= self.stall.at:
+                self._end_stall(moment)
+            if self.stall is None:
+                self._progressed(moment)
+
+    def paused(self, pause: Pause) -> None:
+        self._longest_pause[pause.phase] = max(self._longest_pause[pause.phase], pause.end - pause.start)
+
+    def excuse(self, now: float) -> None:
+        if self.stall is None:
+            self.last_progress = self._looked_at = now
+
+    def look(self, now: float, activity: Activity, sight: Callable[[], StackSample]) -> None:
+        self._looked_at = now
+        if self.stall is not None:
+            self._phase_times.stall(self._stalled_since, now)
+            return
+        long = self._long_allowance(activity)
+        idle, allowance = now - self.last_progress, self._step_allowance()
+        if (seen := sight() if idle > min(allowance, long or allowance) else None) is not None:
+            self.left_loop = (seen.left_loop or activity.fit_is_over) and activity.between_steps
+            if self.left_loop or seen.debugging:
+                self._excused_until, self.threshold = now, None
+                return
+            if seen.compiling:
+                long = self._long_allowance(activity._replace(first_step=True))
+        if long is not None:
+            self._excused_until = now
+        since = self.last_progress if long is not None else max(self.last_progress, self._excused_until)
+        self.threshold = since - self.last_progress + (long or allowance)
+        if seen is not None and idle > self.threshold:
+            phase = (seen.phase if activity.phase == "other" else None) or activity.phase
+            self._begin_stall(since, Stall(activity.step_number, now, phase, idle, self.threshold, seen.stack))
+
+    def close(self, now: float) -> None:
+        if self.stall is not None:
+            self._end_stall(now)
+
+    def _progressed(self, moment: float) -> None:
+        if moment > self.last_progress:
+            self.last_progress, self.left_loop = moment, False
+
+    def _find_unseen_stall(self, moment: float, activity: Activity) -> None:
+        """A suspended process, or a call that keeps the interpreter's lock, stops our thread as well."""
+        since, allowance = max(self.last_progress, self._excused_until), self._step_allowance()
+        unwatched = self._looked_at is not None and self._looked_at <= since + allowance < moment
+        if unwatched and self._long_allowance(activity) is None:
+            self._begin_stall(
+                since, Stall(activity.step_number, moment, activity.phase, moment - since, allowance, None)
+            )
+
+    def _begin_stall(self, since: float, stall: Stall) -> None:
+        self.stall, self._stalled_since = stall, since
+        self.stalls += 1
+        self._anomalies.add(stall)
+        self._phase_times.stall(since, stall.at)
+
+    def _end_stall(self, moment: float) -> None:
+        self._phase_times.stall(self._stalled_since, moment)
+        self._longest_stalls = sorted([*self._longest_stalls, moment - self._stalled_since])[1:]
+        self.stall = None
+
+    def _step_allowance(self) -> float:
+        # A pause that has come twice is the script's habit: a slow start of each epoch, or a wait for rank 0.
+        recurring = min(RECURRING_FACTOR * self._longest_stalls[0], LONG_SECONDS)
+        learnt = max(FLOOR_SECONDS, STEP_FACTOR * self._tally.typical_duration, recurring)
+        return self._tally.settings.stall_timeout or learnt
+
+    def _long_allowance(self, activity: Activity) -> float | None:
+        """None where the allowance is that of an ordinary step."""
+        settings, usual = self._tally.settings, max(LONG_SECONDS, self._step_allowance())
+        if activity.phase in self._longest_pause:
+            given = settings.evaluation_timeout if activity.phase == Evaluation.phase else settings.checkpoint_timeout
+            return given or max(usual, PAUSE_FACTOR * self._longest_pause[activity.phase])
+        return (settings.first_step_timeout or usual) if activity.first_step else None
+
+
+def _times(fact: Fact) -> tuple[float, float, str] | None:
+    """None for a fact that shows no progress of the training thread."""
+    kind = fact[0]
+    if (places := _TIMED.get(kind)) is not None:
+        return fact[places[0]], fact[places[1]], places[2]
+    if kind not in (facts.SCOPE_BEGIN, facts.SCOPE_END, facts.CHECKPOINT) or getattr(fact[1], "background", False):
+        return None
+    scope = fact[1]
+    if kind == facts.CHECKPOINT:
+        return scope.start, scope.blocked_until or scope.end, scope.phase
+    if getattr(scope, "blocked_until", None) is not None:  # the end of an asynchronous save
+        return None
+    moment = scope.start if kind == facts.SCOPE_BEGIN else fact[2]
+    return moment, moment, "other"

@@ -1,0 +1,1 @@
+"""Turns the records of a run's ranks into findings."""

@@ -1,0 +1,126 @@
+"""Polls GPUs on a thread of its own: a query can take long, or never return."""
+
+from __future__ import annotations
+
+import functools
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pynvml
+
+from otel_train._internal.hardware import nvml
+from otel_train._internal.hardware.nvml import Figure, Query
+from otel_train._internal.schema import catalog
+from otel_train._internal.util import background, own_time
+from otel_train._internal.util.diagnostics import fault
+
+POLL_SECONDS = 2.0
+HUNG_SECONDS = 5.0
+_STALE_SECONDS = 15.0
+_LAST_ROUND_SECONDS = 0.05
+_MAX_THREADS = 8
+
+
+class GpuSample(NamedTuple):
+    uuid: str
+    name: str | None
+    values: dict[Figure, float]
+
+
+@dataclass(eq=False)
+class _Gpu:
+    uuid: str
+    name: str | None
+    handle: Any
+    lost: bool = False
+    answers: dict[Query, tuple[float, dict[Figure, float]]] = field(default_factory=dict)
+    counters: dict[Figure, tuple[float, float]] = field(default_factory=dict)  # NVML's latest, and ours
+
+
+class GpuMonitor:
+    """Watches the GPUs with these UUIDs or, given None, those visible to the process."""
+
+    def __init__(self, uuids: tuple[str, ...] | None) -> None:
+        self.uuids = uuids
+        self._gpus: list[_Gpu] | None = None
+        self._asking: dict[tuple[_Gpu, Query], float] = {}  # since when
+        self._poller = object()  # stands for the thread that is to go on polling
+        self._polling_ended = background.Event()
+        self._threads = 0
+        self._stopped = background.Event()
+        if uuids != ():
+            self._start()
+
+    def readings(self) -> list[GpuSample]:
+        readings, oldest = [], time.monotonic() - _STALE_SECONDS
+        for gpu in self._gpus or ():
+            fresh = [figures for taken, figures in list(gpu.answers.values()) if taken > oldest]
+            values = {figure: value for figures in fresh for figure, value in figures.items()}
+            if values or gpu.lost:
+                state = "failed" if gpu.lost else "degraded" if values.get(nvml.UNCORRECTED_ERRORS) else "ok"
+                for each in catalog.HW_STATES:
+                    values[Figure(catalog.HW_STATUS, (catalog.HW_STATE, each))] = int(each == state)
+                readings.append(GpuSample(gpu.uuid, gpu.name, values))
+        return readings
+
+    def check(self) -> None:
+        """If a query has hung, leave its thread behind and go on without it."""
+        hung = [since for since in list(self._asking.values()) if time.monotonic() - since > HUNG_SECONDS]
+        if len(hung) >= self._threads > 0 and self._threads < _MAX_THREADS and not self._stopped.is_set():
+            self._start()
+
+    def stop(self) -> None:
+        """After one more round, if that is quick, so that the energy is the whole run's."""
+        self._stopped.set()
+        if self._gpus:
+            self._polling_ended.wait(_LAST_ROUND_SECONDS)
+
+    def _start(self) -> None:
+        self._threads += 1
+        self._poller = object()
+        try:
+            self._polling_ended = background.start(functools.partial(self._poll, self._poller), "otel-train-nvml")
+        except RuntimeError:  # no more threads, or the interpreter is exiting
+            self._stopped.set()
+
+    def _poll(self, poller: object) -> None:
+        try:
+            if self._gpus is None:
+                self._gpus = [_Gpu(*found) for found in nvml.find(self.uuids)]
+            while self._gpus:
+                last_round = self._stopped.is_set()
+                for gpu, query in ((gpu, query) for gpu in self._gpus for query in nvml.QUERIES):
+                    if self._poller is not poller:
+                        self._threads -= 1
+                        return
+                    if (gpu, query) not in self._asking:
+                        with own_time.counted():
+                            self._ask(gpu, query)
+                if last_round:
+                    return
+                self._stopped.wait(POLL_SECONDS)
+        except pynvml.NVMLError:
+            return  # no driver, as on most laptops
+        except Exception as error:
+            fault("GPU monitoring", error)
+
+    def _ask(self, gpu: _Gpu, query: Query) -> None:
+        self._asking[gpu, query] = time.monotonic()
+        try:
+            figures = {figure: _since_first(gpu, figure, value) for figure, value in query(gpu.handle).items()}
+            gpu.answers[query], gpu.lost = (time.monotonic(), figures), False
+        except pynvml.NVMLError as error:
+            gpu.answers.pop(query, None)
+            gpu.lost = gpu.lost or nvml.is_lost(error)
+        finally:
+            del self._asking[gpu, query]
+
+
+def _since_first(gpu: _Gpu, figure: Figure, value: float) -> float:
+    """NVML's counters run from when the driver was loaded, and can be cleared."""
+    if figure.metric.kind != "counter":
+        return value
+    before, total = gpu.counters.get(figure, (value, 0))
+    gpu.counters[figure] = value, (total := total + (value - before if value >= before else value))
+    return total

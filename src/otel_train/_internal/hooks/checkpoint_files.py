@@ -1,0 +1,80 @@
+"""Names and sizes checkpoints, for the hooks and the API alike."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import PurePath
+from time import perf_counter
+from typing import Any
+
+from otel_train._internal.core.intervals import Checkpoint
+from otel_train._internal.hooks.scopes import marked
+from otel_train._internal.runtime import local, session
+from otel_train._internal.schema import catalog
+from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.util.redaction import is_allowed, redacted, without_credentials
+
+_MAX_FILES = 10_000
+_PATH_LIBRARIES = ("etils", "upath", "cloudpathlib", "py", "_pytest")
+
+
+def path_of(target: Any) -> str | None:
+    """None for a kind of path that is the script's own, whose `__fspath__` may choose a new name each time."""
+    kind = type(target)
+    if issubclass(kind, PurePath):
+        return PurePath.__str__(target)
+    if issubclass(kind, str | bytes):
+        return os.fsdecode(target)
+    return str(target) if hasattr(kind, "__fspath__") and kind.__module__.partition(".")[0] in _PATH_LIBRARIES else None
+
+
+def starting(operation: str, path: str | None) -> Checkpoint:
+    shown = None if path is None else printable(_shown(path), 1024)
+    return Checkpoint(
+        perf_counter(), operation=operation, path=shown, background=local.thread is not session.training_thread
+    )
+
+
+def _shown(path: str) -> str:
+    safe = redacted(path)
+    return without_credentials(path) if safe != path and is_allowed(catalog.PATH, session.settings().allow) else safe
+
+
+@contextlib.contextmanager
+def recorded(operation: str, target: object, sized: bool = True) -> Iterator[None]:
+    """A save or load, of which any others inside are parts."""
+    scope = starting(operation, path := path_of(target))
+    with marked(scope):
+        yield
+        scope.size = size_of(path) if sized else None
+
+
+def at(operation: str, argument: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
+    """For a function whose argument of that name is the path."""
+    return lambda given: recorded(operation, given[argument])
+
+
+def size_of(path: str | None) -> int | None:
+    """Bytes in the file or under the folder. Taken at once, since scripts often rename what they save."""
+    if path is None:
+        return None
+    try:
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_size
+        # Thousands of ranks must not all list one shared folder.
+        if not stat.S_ISDIR(status.st_mode) or (session.reporting is not None and session.reporting.rank > 0):
+            return None
+        total = entries = 0
+        for folder, _, names in os.walk(path):
+            entries += 1 + len(names)
+            if entries > _MAX_FILES:
+                return None
+            total += sum(os.path.getsize(os.path.join(folder, name)) for name in names)
+        return total
+    except (OSError, ValueError):
+        return None

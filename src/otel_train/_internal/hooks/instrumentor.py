@@ -1,0 +1,155 @@
+"""What all the instrumentors do alike: wait for a framework's import, check its version, and undo."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Collection
+from types import ModuleType
+from typing import Any, ClassVar, TypeVar
+
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
+from wrapt import register_post_import_hook
+
+from otel_train._internal.compat.children import instrument_children
+from otel_train._internal.compat.sdk_guards import isolate_random
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.runtime import session
+from otel_train._internal.schema.releases import SUPPORTED, needed_instead
+from otel_train._internal.util import diagnostics
+from otel_train._internal.util.diagnostics import fault, warn_once
+
+_Probe = TypeVar("_Probe", bound="FrameworkProbe")
+
+# By entry point: the module under this package, and the class.
+INSTRUMENTORS = {
+    "torch": ("torch", "TorchInstrumentor"),
+    "lightning": ("lightning", "LightningInstrumentor"),
+    "transformers_trainer": ("transformers", "TransformersInstrumentor"),
+    "keras": ("keras", "KerasInstrumentor"),
+    "jax": ("jax", "JaxInstrumentor"),
+    "dmlcloud": ("dmlcloud", "DmlcloudInstrumentor"),
+    "trackers": ("trackers", "TrackersInstrumentor"),
+}
+
+_probes: dict[tuple[type, str], Any] = {}
+
+
+def is_supported(module: ModuleType) -> bool:
+    package = module.__name__.partition(".")[0]
+    if package not in SUPPORTED:
+        return True
+    version = str(getattr(sys.modules[package], "__version__", ""))
+    if (needed := needed_instead(package, version)) is None:
+        return True
+    left = "the explicit API" if package == "torch" else "the PyTorch hooks and the explicit API"
+    warn_once(f"{package} {version} is not supported (it takes {needed}), which leaves {left}")
+    return False
+
+
+def switch_on(name: str) -> None:
+    """For where `opentelemetry-instrument` may not have been: a script with a callback of ours, or a Ray worker."""
+    if name not in re.split(r"\s*,\s*", os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").strip()):
+        module, kind = INSTRUMENTORS[name]
+        instrumentor = getattr(importlib.import_module(f"otel_train.instrumentation.{module}"), kind)()
+        if not instrumentor.is_instrumented_by_opentelemetry:
+            instrumentor.instrument()
+
+
+class FrameworkProbe(Probe):
+    """The changes to one module of a framework. An instrumentor and a public callback share them."""
+
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__()
+        self.module: Any = module
+        self.automatic = False  # every trainer gets the callback
+
+    @classmethod
+    def of(cls: type[_Probe], module: ModuleType) -> _Probe | None:
+        """Installed on first use. None for a version that is not supported, or after a fault."""
+        if (key := (cls, module.__name__)) not in _probes and session.enabled and is_supported(module):
+            probe = _probes[key] = cls(module)
+            probe._undo.append(functools.partial(_probes.pop, key))
+            try:
+                probe.install()
+            except Exception as error:
+                probe.fail(error)
+        found: _Probe | None = _probes.get(key)
+        return found if found is not None and found.on else None
+
+
+class Instrumentor(BaseInstrumentor):
+    """Works before or after the framework's import, and never imports it first."""
+
+    # By the module to wait for: where its probe is, relative to the instrumentor's package.
+    _PROBES: ClassVar[dict[str, str]] = {}
+    _generation = 0  # an import hook can't be withdrawn, only outdated
+    _removals: list[Callable[[], None]]
+
+    def instrumentation_dependencies(self) -> Collection[str]:
+        return ()
+
+    def _instrument(self, **kwargs: Any) -> None:
+        self._removals = []
+        if session.enabled:
+            isolate_random()
+            given = kwargs.get("tracer_provider"), kwargs.get("meter_provider"), kwargs.get("logger_provider")
+            if any(given):
+                session.providers = given
+                self._removals.append(lambda: setattr(session, "providers", (None, None, None)))
+            self._wait_for_imports()
+
+    def _uninstrument(self, **kwargs: Any) -> None:
+        self._generation += 1
+        while self._removals:
+            self._removals.pop()()
+
+    def _wait_for_imports(self) -> None:
+        for name, probe in self._PROBES.items():
+            self._after_import(name, functools.partial(self._watch, probe))
+
+    def _watch(self, place: str, module: ModuleType) -> None:
+        where, _, kind = place.rpartition(".")
+        if probe := getattr(
+            importlib.import_module(
+                f"otel_train._internal.adapters.{type(self).__module__.rpartition('.')[2]}.{where}"
+            ),
+            kind,
+        ).of(module):
+            probe.automatic = True
+            self._attached(probe.remove)
+
+    def _attached(self, remove: Callable[[], None]) -> None:
+        instrument_children()
+        session.watch_notebook()
+        self._removals += _end_inferred_run, remove
+
+    def _after_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        register_post_import_hook(functools.partial(self._imported, self._generation, action), name)
+
+    def _imported(self, generation: int, action: Callable[[ModuleType], None], module: ModuleType) -> None:
+        if generation == self._generation:
+            diagnostics.strict = session.settings().strict  # the script may have set it since we were imported
+            try:
+                action(module)
+            except Exception as error:  # it would break the script's own import
+                fault(f"watching {module.__name__}", error)
+
+
+def _end_inferred_run() -> None:
+    if session.options is None:
+        session.finish()
+
+
+def lazy_callback(package: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`: the callback's base class is the framework's, which must not be imported early."""
+
+    def find(name: str) -> Any:
+        if name != "TelemetryCallback":
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return importlib.import_module(f"{package}.callback").TelemetryCallback
+
+    return find

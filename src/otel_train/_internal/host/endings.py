@@ -1,0 +1,112 @@
+"""How the process, or a block of it, ended."""
+
+from __future__ import annotations
+
+import _sitebuiltins
+import dis
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from otel_train._internal.compat import wrappers
+from otel_train._internal.host import stacks, tracebacks
+from otel_train._internal.host.out_of_memory import allocator_message
+from otel_train._internal.util import background
+
+UNNAMED_ERROR = "_OTHER"  # OpenTelemetry's word for it
+
+
+class Ending(NamedTuple):
+    state: str = "completed"
+    error: str | None = None
+    exit_code: int | None = None
+    out_of_memory: str | None = None
+
+
+def ending_by(error: BaseException | None) -> Ending:
+    if error is None:
+        return Ending()
+    code = None
+    if isinstance(error, SystemExit):
+        code = int(error.code) if isinstance(error.code, int) else int(error.code is not None)
+        # Scripts and launchers turn the exception that they have caught into an exit code.
+        error = error.__context__ or error
+        if not code and not isinstance(error, KeyboardInterrupt):
+            return Ending()
+    state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+    return Ending(state, type(error).__name__, code if code and abs(code) < 2**31 else None, allocator_message(error))
+
+
+def error_name(error: BaseException | None) -> str | None:
+    return ending_by(error).error
+
+
+class ProcessEnding:
+    """Finds out, at exit, what brought the process there."""
+
+    def __init__(self) -> None:
+        self._earlier_error: BaseException | None = None
+        self._latest_exit: Ending | None = None
+        self._outermost: FrameType | None = None
+
+    def watch_exits(self) -> None:
+        """At once: `sys.exit(main())` looks the function up before any training."""
+        sys.exit = wrappers.built_in(sys.exit, self._noting(sys.exit))
+        _sitebuiltins.Quitter.__call__ = self._noting(_sitebuiltins.Quitter.__call__)  # type: ignore[method-assign]
+
+    def run_began(self) -> None:
+        self._earlier_error, self._latest_exit = _uncaught_error(), None
+        frames = stacks.main_frames()
+        child = [frame for frame in frames if _starts_child(frame)]
+        self._outermost = child[-1] if child else next((f for f in frames if f.f_code.co_name == "<module>"), None)
+
+    def uncaught(self) -> Ending | None:
+        error = _uncaught_error()
+        return None if error is self._earlier_error else ending_by(error)
+
+    def at_exit(self) -> Ending:
+        frame, self._outermost = self._outermost, None
+        if (uncaught := self.uncaught()) is not None or frame is None:
+            return uncaught or Ending()
+        if not _starts_child(frame):
+            # A script may catch its own SystemExit, so the call alone proves nothing.
+            returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+            return Ending() if returned else self._latest_exit or Ending()
+        if (code := frame.f_locals.get("exitcode")) is None:  # the child's exception is still on its way up
+            return ending_by(sys.exc_info()[1])
+        if self._latest_exit is not None and (self._latest_exit.exit_code or 0) == code:
+            return self._latest_exit
+        return Ending("failed", UNNAMED_ERROR, code) if code else Ending()
+
+    def _noting(self, leave: Callable[..., Any]) -> Any:
+        @wrappers.stands_for(leave)
+        def exit(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return leave(*args, **kwargs)
+            except BaseException as error:
+                if background.on_main_thread():
+                    self._latest_exit = ending_by(error)
+                tracebacks.remove_our_frames(error)
+                raise
+
+        return exit
+
+
+def _starts_child(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_bootstrap" and stacks.is_in(frame, ("multiprocessing", "multiprocess"))
+
+
+def _uncaught_error() -> BaseException | None:
+    """The interpreter keeps the last exception that it printed, so no excepthook is needed."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    return error
+
+
+def at_child_exit(action: Callable[[], None]) -> None:
+    """A forked `multiprocessing` child leaves by `os._exit`, which skips `atexit` but not these."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, action, exitpriority=0)

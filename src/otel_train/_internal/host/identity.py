@@ -1,0 +1,140 @@
+"""Who this run is: its id, name and rank."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import NamedTuple
+
+from otel_train._internal.host import launchers, process_group
+from otel_train._internal.host.launchers import Job, Place
+from otel_train._internal.schema.settings import Settings, variable
+from otel_train._internal.util.diagnostics import printable, warn_once
+
+_ID_LENGTH = 16
+
+_shared_ids: dict[tuple[int, int], tuple[str, int]] = {}  # by process and world size: the id, and runs that had it
+
+
+@dataclass(frozen=True)
+class Identity:
+    run_id: str
+    name: str
+    rank: int
+    world_size: int
+    local_rank: int | None
+    node_rank: int | None
+    host: str
+    restarts: int | None
+    job: Job
+    launch: str | None = None  # the same for the restarts that one driver makes
+    group: str | None = None  # the same for the ranks of one job, where the id is the user's and may not be unique
+
+
+class Assignment(NamedTuple):
+    """What a driver has told its worker."""
+
+    run_id: str
+    name: str
+    place: Place
+    launch: str
+
+
+assignment: Assignment | None = None
+
+
+def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int | None, name: str | None) -> Identity:
+    """`ordinal` counts this process's runs from 1. A rank or world size given here outranks the launcher's."""
+    place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
+    rank = place.rank if rank is None else rank
+    world_size = max(world_size or place.world_size, rank + 1)
+    given = settings.run_id or (assignment and assignment.run_id)
+    run_id = _numbered(given, ordinal) if given else None
+    if run_id is None and world_size > 1:
+        run_id = _shared_id(place) if world_size == place.world_size else None
+        if run_id is None and rank == 0:
+            warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
+    return Identity(
+        run_id=printable(run_id or random_id()),
+        name=printable(settings.run_name or (assignment.name if assignment else default_name(name))),
+        rank=rank,
+        world_size=world_size,
+        local_rank=0 if world_size == 1 else place.local_rank,
+        node_rank=None if world_size == 1 else place.node_rank,
+        host=printable(socket.gethostname()),
+        restarts=launchers.restart_count(os.environ),
+        job=job,
+        launch=assignment.launch if assignment else None,
+        group=_group(place) if settings.run_id and 1 < world_size == place.world_size else None,
+    )
+
+
+def _group(place: Place) -> str | None:
+    if assignment:
+        return assignment.run_id
+    port = launchers.integer(os.environ, "MASTER_PORT")
+    return _shared_id(place) or (None if port is None else _digest([str(port)]))
+
+
+def default_name(by_framework: str | None) -> str:
+    return launchers.job(os.environ).name or by_framework or _script_name()
+
+
+def _place() -> Place:
+    launched = list(launchers.places(os.environ).values())
+    if (in_group := process_group.rank_and_size()) is not None:
+        launched = [place for place in launched if place[:2] == in_group] or [Place(*in_group)]
+    place = launched[0] if launched else Place()
+    # What one launcher leaves out, another may have set for the same rank.
+    agreeing = [each for each in launched if each[:2] == place[:2]]
+    local_ranks = [each.local_rank for each in agreeing]
+    local_ranks += launchers.integer(os.environ, "LOCAL_RANK"), process_group.spawn_index()
+    node_ranks = [*(each.node_rank for each in agreeing), launchers.integer(os.environ, "NODE_RANK")]
+    return place._replace(local_rank=_first_known(local_ranks), node_rank=_first_known(node_ranks))
+
+
+def _first_known(numbers: list[int | None]) -> int | None:
+    return next((number for number in numbers if number is not None), None)
+
+
+def _shared_id(place: Place) -> str | None:
+    key = os.getpid(), place.world_size
+    shared, runs = _shared_ids.get(key) or (process_group.agreed_id(random_id()) or _id_of_launch(place), 0)
+    if shared is None:
+        return None
+    _shared_ids[key] = shared, runs + 1
+    return _numbered(shared, runs + 1)
+
+
+def _id_of_launch(place: Place) -> str | None:
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:  # the variables are its parent's
+        return None
+    marks = launchers.launch_marks(os.environ, place)
+    return _digest(marks) if marks else None
+
+
+def _digest(marks: list[str]) -> str:
+    return hashlib.sha256(ascii(marks).encode()).hexdigest()[:_ID_LENGTH]
+
+
+def random_id() -> str:
+    return uuid.uuid4().hex[:_ID_LENGTH]
+
+
+def _numbered(run_id: str, ordinal: int) -> str:
+    return run_id if ordinal == 1 else f"{run_id}-{ordinal}"
+
+
+def _script_name() -> str:
+    if "ipykernel" in sys.modules:
+        return PurePath(os.environ.get("JPY_SESSION_NAME", "")).stem or "notebook"
+    main = sys.modules.get("__main__")
+    if name := getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__"):
+        return str(name)
+    return PurePath(getattr(main, "__file__", "python")).stem.strip("<>")

@@ -1,0 +1,72 @@
+"""What PyTorch's default process group knows, asked with no collective and no wait for another rank."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from typing import Any
+
+from otel_train._internal.host.stacks import main_frames
+from otel_train._internal.util import background
+
+_ANSWER_SECONDS = 5.0
+_MAX_TRIES = 4
+
+_inherited: weakref.ref[Any] | None = None
+
+
+def _group() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    with contextlib.suppress(AttributeError):  # not built in, or still being imported
+        if distributed is not None and distributed.is_initialized():
+            return distributed.group.WORLD
+    return None
+
+
+def rank_and_size() -> tuple[int, int] | None:
+    group = _group()
+    return None if group is None else (group.rank(), group.size())
+
+
+def spawn_index() -> int | None:
+    """The number that `torch.multiprocessing.spawn` gave this process on its machine."""
+    for frame in main_frames():
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.multiprocessing.spawn", "_wrap"):
+            index = frame.f_locals.get("i")
+            return index if isinstance(index, int) else None
+    return None
+
+
+def is_loader_worker() -> bool:
+    return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
+
+
+def agreed_id(proposal: str) -> str | None:
+    """The first proposal to reach the rendezvous store. Asked on a thread, since its server may be hung."""
+    group = _group()
+    if group is None or (_inherited is not None and _inherited() is group):  # that connection is the parent's
+        return None
+    answers: list[str] = []
+    ask = functools.partial(_agree, proposal, group.rank(), group.size(), answers)
+    background.start(ask, "otel-train-id").wait(_ANSWER_SECONDS)
+    return answers[0] if answers else None
+
+
+def _agree(proposal: str, rank: int, size: int, answers: list[str]) -> None:
+    with contextlib.suppress(Exception):  # the server has gone
+        store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+        stale = ""
+        for _ in range(_MAX_TRIES):
+            current = store.compare_set(f"otel_train/{size}/id", stale, proposal).decode()
+            # The store outlives an elastic restart. An id that this rank has had is an earlier attempt's.
+            if store.add(f"otel_train/{current}/{rank}", 1) == 1:
+                answers.append(current)
+                return
+            stale = current
+
+
+def note_fork() -> None:
+    global _inherited
+    _inherited = None if (group := _group()) is None else weakref.ref(group)

@@ -1,0 +1,85 @@
+"""What a thread's stack says of it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+
+from otel_train._internal.util import background
+from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.util.redaction import redacted
+
+_MAX_FRAMES = 60
+_COMPILERS = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "torch.profiler",  # no compiler, but writing a trace can take as long
+    "torch.utils.cpp_extension",
+    "triton.compiler",
+    "jax._src.compiler",
+)
+_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
+_PHASES = {("torch.optim.optimizer", "wrapper"): "optimizer", ("otel_train._internal.api.steps", "_steps"): "data"}
+
+
+def frames_of(thread: int | None) -> list[FrameType]:
+    """Outermost first. None for a thread that has ended."""
+    frame = sys._current_frames().get(thread or 0)
+    # A caller that held its own frame would make a cycle, and keep the script's tensors alive.
+    while thread == background.thread_id() and frame is not None and is_ours(frame):
+        frame = frame.f_back
+    return frames_up_to(frame)
+
+
+def main_frames() -> list[FrameType]:
+    # Under gevent the main thread's `ident` is a greenlet's.
+    return frames_of(background.thread_id() if background.on_main_thread() else threading.main_thread().ident)
+
+
+def frames_up_to(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
+    module = f"{frame.f_globals.get('__name__')}."
+    return any(module.startswith(f"{package}.") for package in packages)
+
+
+def is_ours(frame: FrameType) -> bool:
+    return is_in(frame, ("otel_train",))
+
+
+def formatted(frames: list[FrameType]) -> str:
+    """With no source lines: they may hold secrets, and the file system may be what hangs."""
+    lines = [
+        f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
+        for frame in frames
+        if not is_ours(frame)
+    ]
+    if len(lines) > _MAX_FRAMES:
+        kept = _MAX_FRAMES // 2
+        lines[kept:-kept] = [f"  ... {len(lines) - 2 * kept} more"]
+    return "\n".join(printable(redacted(line), 400) for line in lines)
+
+
+def phase_of(frames: list[FrameType]) -> str | None:
+    """For the phases that no hook marks while they last."""
+    keys = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in reversed(frames))
+    return next((_PHASES[key] for key in keys if key in _PHASES), None)
+
+
+def is_debugging(frames: list[FrameType]) -> bool:
+    """Stopped at a prompt, which is not the same as running under a debugger."""
+    return any(
+        frame.f_code.co_name in ("interaction", "do_wait_suspend") and is_in(frame, _DEBUGGERS) for frame in frames
+    )
+
+
+def any_is_compiling() -> bool:
+    """On any thread, since a backward pass is compiled on autograd's own."""
+    return any(is_in(frame, _COMPILERS) for top in sys._current_frames().values() for frame in frames_up_to(top))

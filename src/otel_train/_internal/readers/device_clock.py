@@ -1,0 +1,71 @@
+"""When a CUDA device really finishes each step, which may be long after the host has queued it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import torch
+
+from otel_train._internal.core.facts import DeviceTimes
+from otel_train._internal.readers import tensors
+
+Marks: TypeAlias = list[tuple[str, Any]]  # each phase, and the event at which it begins
+
+
+def record(device: torch.device) -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+class _StepEnd:
+    """The core gets only its `times`: other threads and forked children must never free an event."""
+
+    def __init__(self, device: torch.device, previous: _StepEnd | None, marks: Marks | None) -> None:
+        self.times = DeviceTimes()
+        self.device = device
+        self.event = record(device)
+        self._queued = self._reached = perf_counter()
+        self._previous, self._marks = previous, marks
+
+    def arrive(self) -> None:
+        previous, marks, self._previous, self._marks = self._previous, self._marks, None, None
+        try:
+            if previous is not None and (interval := _seconds(previous.event, self.event)) >= 0:
+                # The device got here after the host had, and before now.
+                self._reached = min(max(previous._reached + interval, self._queued), perf_counter())
+                self.times.value, self.times.lag = interval, self._reached - self._queued
+                if marks is not None:
+                    self.times.phases = _phases([("other", previous.event), *marks], self.event)
+        except RuntimeError:  # an event on another stream is still waiting
+            pass
+        self.times.ready = True
+
+
+class DeviceClock:
+    def __init__(self) -> None:
+        self._latest: _StepEnd | None = None
+
+    def end_step(self, device: torch.device, marks: Marks | None = None) -> DeviceTimes | None:
+        previous, self._latest = self._latest, None
+        if tensors.is_backed_up():
+            return None
+        same_device = previous is not None and previous.device == device
+        latest = self._latest = _StepEnd(device, previous if same_device else None, marks)
+        tensors.in_flight.append(latest)
+        return latest.times
+
+
+def _seconds(start: Any, end: Any) -> float:
+    return float(start.elapsed_time(end)) / 1000
+
+
+def _phases(marks: Marks, end: Any) -> dict[str, float] | None:
+    phases: defaultdict[str, float] = defaultdict(float)
+    for (phase, event), following in zip(marks, [*(event for _, event in marks[1:]), end], strict=True):
+        if (seconds := _seconds(event, following)) < 0:  # they were on different streams
+            return None
+        phases[phase] += seconds
+    return dict(phases)

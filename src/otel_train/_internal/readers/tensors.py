@@ -1,0 +1,147 @@
+"""Reads one-element PyTorch tensors.
+
+On an accelerator the value is copied to the host behind the work already queued, with an event after it.
+Only the training thread asks about those events: a query from another thread would break a graph capture.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from otel_train._internal.core.pending import UNKNOWN, Pending, Value, value_of
+from otel_train._internal.readers import latest_device
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # on a lazy device such as XLA, any read runs the graph
+_MAX_IN_FLIGHT = 8192
+
+function_mode_is_on, dispatch_modes = torch._C._is_torch_function_mode_enabled, torch._C._len_torch_dispatch_stack
+
+
+class Awaited(Protocol):
+    event: Any
+
+    def arrive(self) -> None: ...
+
+
+class _Copied(Pending):
+    def __init__(self, event: Any, copy: torch.Tensor) -> None:
+        self.event, self._copy = event, copy
+
+    def arrive(self) -> None:
+        self.value, self.ready = value_of(read(self._copy)), True
+        del self.event, self._copy
+
+
+in_flight: deque[Awaited] = deque()
+_inherited: list[Awaited] = []
+
+
+def _after_fork() -> None:
+    """CUDA can't be used in a forked child, not even to free the parent's events."""
+    _inherited.extend(in_flight)
+    in_flight.clear()
+    latest_device.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_plain(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_backed_up() -> bool:
+    return len(in_flight) >= _MAX_IN_FLIGHT
+
+
+def read(tensor: torch.Tensor) -> Value | None:
+    """None if it is not one real number; UNKNOWN if it is, but can't be read without harm."""
+    if function_mode_is_on() or dispatch_modes():
+        with unseen_by_modes():
+            return _read(tensor)
+    return _read(tensor)
+
+
+@contextlib.contextmanager
+def unseen_by_modes() -> Iterator[None]:
+    """For operators of our own, which would run the script's `__torch_function__` and `__torch_dispatch__`."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes() if dispatch_modes() else contextlib.nullcontext():
+        yield
+
+
+def _read(tensor: torch.Tensor) -> Value | None:
+    if type(tensor) not in PLAIN_TYPES:
+        return _read_subclass(tensor)
+    if tensor.is_cpu:
+        try:
+            return float(tensor.item())
+        except (RuntimeError, TypeError):
+            return None
+    if tensor.numel() != 1 or tensor.is_complex():
+        return None
+    if capturing():
+        return UNKNOWN
+    collect()
+    copy = None if is_backed_up() else start_copy(tensor.detach())
+    if copy is None:
+        return UNKNOWN
+    in_flight.append(reading := _Copied(*copy))
+    return reading
+
+
+def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
+    """Queue a copy to the host. Gives an event that tells when it is done, and the copy."""
+    kind = tensor.device.type
+    if kind not in READABLE_DEVICES:
+        return None
+    latest_device[:] = [tensor.device]
+    backend = getattr(torch, kind)
+    copy = tensor.to("cpu", non_blocking=True)
+    event = backend.Event()
+    if kind == "mps":
+        event.record()
+    else:
+        event.record(backend.current_stream(tensor.device))
+    return event, copy
+
+
+def collect(timeout: float = 0.0) -> None:
+    """Fill in the readings whose copies are done, looking again for up to `timeout` seconds."""
+    if not in_flight or capturing():
+        return
+    deadline = time.monotonic() + timeout
+    # A device that has failed raises here, and the script will hear of it from its own next call.
+    with contextlib.suppress(RuntimeError, IndexError):
+        while in_flight:
+            if in_flight[0].event.query():
+                in_flight.popleft().arrive()
+            elif time.monotonic() < deadline:
+                time.sleep(0.001)
+            else:
+                return
+
+
+def capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _read_subclass(tensor: Any) -> Value | None:
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.numel() != 1:
+            return None
+        if hasattr(type(tensor), "placements"):  # a DTensor: any other placement would need a collective
+            whole = all(placement.is_replicate() for placement in tensor.placements)
+            return _read(tensor._local_tensor) if whole else UNKNOWN
+        if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            return UNKNOWN
+        return _read(tensor.detach().as_subclass(torch.Tensor))

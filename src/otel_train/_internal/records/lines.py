@@ -1,0 +1,144 @@
+"""Reads the lines of one rank's record, a bounded piece at a time, and notes which are damaged."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, get_args
+
+import msgspec
+
+from otel_train._internal.schema.record_format import FORMAT, MAX_LINE_BYTES, VERSION, Header, Line, Progress
+from otel_train._internal.util.wording import counted
+
+_PIECE_BYTES = 2**18
+_SKIMMED_BYTES = 2**17  # at each end
+_NAMED_LINES = 5
+_DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
+_ARCHIVES = (".gz", ".tgz", ".tar", ".zip", ".bz2", ".xz", ".zst", ".7z")
+_TYPES = [kind.__struct_config__.tag for kind in get_args(Line) if kind is not Progress]
+
+_decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
+
+
+class RecordError(Exception):
+    """Its message is for the user."""
+
+
+class Unreadable(RecordError):
+    """One file is of no use. The other ranks' may still be."""
+
+
+class Lines:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cut = False
+        self._number, self._damaged = 1, 0
+        self._first_damaged: list[int] = []
+        with self._opened() as file:
+            self._first = file.readline(MAX_LINE_BYTES + 1)
+            self.size = file.seek(0, 2)
+        self.header, self._offset = _header(path, self._first), len(self._first)
+
+    def was_deleted(self) -> bool:
+        """Since it was first read. Its run may have begun another under the same name."""
+        try:
+            with self.path.open("rb") as file:
+                return not file.readline(MAX_LINE_BYTES + 1).startswith(self._first)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+
+    def damage(self) -> str | None:
+        if not self._damaged:
+            return None
+        where = ", ".join(f"{number:,}" for number in self._first_damaged) + ", ..." * (self._damaged > _NAMED_LINES)
+        return f"{counted(self._damaged, 'damaged line')} left out ({where})"
+
+    def unread(self, skim: bool = False) -> Iterator[list[Line]]:
+        """What has been added since the last call. `skim` passes over the middle of a long file."""
+        with self._opened() as file:
+            size = file.seek(0, 2)  # a writer may go on adding
+            file.seek(self._offset)
+            if skim and size - self._offset > 3 * _SKIMMED_BYTES:
+                yield self._piece(file, _SKIMMED_BYTES)
+                file.seek(size - _SKIMMED_BYTES)
+                file.readline(MAX_LINE_BYTES)
+                self._offset = file.tell()
+            self.cut = False
+            while self._offset < size and not self.cut:
+                yield self._piece(file, _PIECE_BYTES)
+
+    def _piece(self, file: BinaryIO, size: int) -> list[Line]:
+        piece = file.read(size) + file.readline(MAX_LINE_BYTES + 1)
+        last_line = piece.rfind(b"\n", 0, -1) + 1
+        if len(piece) - last_line > MAX_LINE_BYTES:
+            number = self._number + piece.count(b"\n", 0, last_line) + 1
+            raise RecordError(f"{self.path}: line {number:,} is longer than the limit of {MAX_LINE_BYTES:,} bytes")
+        if not piece.endswith(b"\n") and _decoded(piece[last_line:]) is None:
+            piece, self.cut = piece[:last_line], True  # or it is still being written
+        self._offset += len(piece)
+        before, self._number = self._number, self._number + piece.count(b"\n")
+        with contextlib.suppress(*_DAMAGE):
+            return _decoder.decode_lines(piece)
+        found: list[Line] = []
+        for number, text in enumerate(piece.split(b"\n"), before + 1):
+            if (known := _decoded(text)) is not None:
+                found += known
+            elif text.strip():
+                self._damaged += 1
+                self._first_damaged += [number] * (self._damaged <= _NAMED_LINES)
+        return found
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            if not stat.S_ISREG(self.path.stat().st_mode):  # a pipe would never answer
+                raise Unreadable(f"{self.path} is not a run record: it is not a plain file")
+            with self.path.open("rb") as file:
+                yield file
+        except OSError as error:
+            raise Unreadable(f"{self.path} can't be read: {error.strerror}") from None
+
+
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() in _ARCHIVES
+
+
+def origin(header: Header) -> bytes:
+    """The same for every copy of one rank's record."""
+    return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
+
+
+def _decoded(text: bytes) -> list[Line] | None:
+    """None if it is damaged. A later release may add fields to a progress line, and kinds of line, which give []."""
+    try:
+        value = msgspec.json.decode(text)
+        if isinstance(value, dict) and isinstance(value.get("type"), str) and value["type"] not in _TYPES:
+            return []
+        return [_decoder.decode(msgspec.json.encode(value[: len(Progress._fields)]) if type(value) is list else text)]
+    except _DAMAGE:
+        return None
+
+
+def _header(path: Path, line: bytes) -> Header:
+    if is_archive(path) and not line.startswith(b"{"):
+        raise Unreadable(f"{path} is not a run record but an archive; unpack it first")
+    if len(line) > MAX_LINE_BYTES:
+        raise Unreadable(f"{path} is not a run record: line 1 is longer than the limit of {MAX_LINE_BYTES:,} bytes")
+    fields: Any = None
+    with contextlib.suppress(*_DAMAGE):
+        fields = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8))
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        cause = "its first line is not a record's header" if line else "it is empty"
+        raise Unreadable(f"{path} is not a run record: {cause}")
+    if isinstance(version := fields.get("version"), int | float) and version > VERSION:
+        raise RecordError(
+            f"{path} has format version {version}, and this otel-train reads up to version {VERSION}; upgrade it"
+        )
+    try:
+        return msgspec.convert(fields, Header)
+    except msgspec.ValidationError as error:
+        raise Unreadable(f"{path} has a damaged header: {error}") from None

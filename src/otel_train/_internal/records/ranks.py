@@ -1,0 +1,175 @@
+"""What one rank's record holds, with its history thinned to what a plot can show."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_train._internal.core.rates import WARM_UP_STEPS
+from otel_train._internal.host.presence import is_alive
+from otel_train._internal.records.lines import Lines, RecordError, origin
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema import record_format as lines
+from otel_train._internal.schema.record_format import Progress
+from otel_train._internal.sinks.thinning import FIRST_STEPS
+from otel_train._internal.util.wording import duration
+
+Array = NDArray[np.float64]
+
+SILENT_SECONDS = 120.0  # a network file system may show a write a minute late
+CLOCK_SKEW_SECONDS = 2.0
+NOTHING_YET = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(catalog.PHASES))
+GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
+_MAX_ROWS = 512
+_IN_BULK_OR_UNUSED = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation}
+
+
+class History:
+    """Every so many rows, and the last."""
+
+    def __init__(self, width: int) -> None:
+        self._rows: Array = np.empty((0, width))
+        self._last: list[Sequence[Any]] = []
+        self._stride, self._seen = 1, 0
+
+    def extend(self, rows: Sequence[Sequence[Any]]) -> None:
+        if rows:
+            while (self._seen + len(rows)) > _MAX_ROWS * self._stride:
+                self._rows, self._stride = self._rows[::2], self._stride * 2
+            self._rows = self._with(rows[-self._seen % self._stride :: self._stride])
+            self._seen += len(rows)
+            self._last = [rows[-1]] if (self._seen - 1) % self._stride else []
+
+    def columns(self) -> Array:
+        """NaN for what is unknown."""
+        return self._with(self._last).T
+
+    def _with(self, rows: Sequence[Sequence[Any]]) -> Array:
+        return np.concatenate([self._rows, np.array(rows, dtype=float)]) if rows else self._rows
+
+
+class Rank:
+    def __init__(self, path: Path, skim: bool = False) -> None:
+        self.path, self._lines = path, Lines(path)
+        self.header = self._lines.header
+        self.number = self.header.rank
+        self.latest = NOTHING_YET
+        self.warm: Progress | None = None  # the first after warm-up
+        self.reading: lines.Reading | None = None
+        self.end: lines.End | None = None
+        self.hyperparameters: lines.Attributes = {}
+        self._checkpoints: list[lines.Checkpoint] = []
+        self.anomalies: list[lines.Event] = []
+        self.profiles: list[lines.Event] = []
+        self.repeats: Counter[str] = Counter()
+        self.early_losses: list[tuple[float, float]] = []  # by time, closer than the progress lines
+        self.gpu_history = History(1 + len(GPU_FIGURES))
+        self._history = History(len(Progress._fields))
+        self.catch_up(skim)
+
+    def catch_up(self, skim: bool = False) -> None:
+        # Asked first, or a run that ends meanwhile would look killed.
+        now, alive = time.time(), None if self.end else is_alive(self.header.process)
+        for batch in self._lines.unread(skim):
+            self._progress([line for line in batch if type(line) is Progress])
+            self._checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
+            for line in [line for line in batch if type(line) not in _IN_BULK_OR_UNUSED]:
+                self._take(line)
+        self.checkpoints = sorted(self._checkpoints + self._saves_beside(), key=attrgetter("start"))
+        self.silence = now - self.started - self.elapsed
+        running = self.silence < SILENT_SECONDS if alive is None else alive
+        self.state = self.end.state if self.end else "running" if running else "killed"
+
+    @property
+    def started(self) -> float:
+        return self.reading.started if self.reading else self.header.started
+
+    @property
+    def elapsed(self) -> float:
+        return max(self.latest.time, self.end.time if self.end else 0.0)
+
+    @property
+    def start_step(self) -> int:
+        return max(0, self.latest.step - self.latest.steps)
+
+    @property
+    def devices(self) -> int:
+        return self.reading.devices if self.reading else 1
+
+    def column(self, field: str) -> Array:
+        found: Array = self._history.columns()[Progress._fields.index(field)]
+        return found
+
+    def figure(self, metric: catalog.Metric) -> float | None:
+        return value_in(self.reading.points, metric) if self.reading else None
+
+    def info(self, attribute: str) -> Any:
+        return self.reading.info.get(attribute) if self.reading else None
+
+    def events(self, name: str) -> list[lines.Event]:
+        return [event for event in self.anomalies if event.name == name]
+
+    def was_deleted(self) -> bool:
+        return self._lines.was_deleted()
+
+    def damage(self) -> list[str]:
+        cut = self._lines.cut and self.state != "running"
+        found = [self._lines.damage(), "the last line is cut short" if cut else None]
+        if self.header.begun_again is not None:
+            found.append(
+                f"it was deleted during the run, and has no history before {duration(self.header.begun_again)}"
+            )
+        if self.latest is NOTHING_YET and self.state != "running":
+            found.append("it has no figures")
+        return [f"{self.path.name}: {each}" for each in found if each]
+
+    def _saves_beside(self) -> list[lines.Checkpoint]:
+        """The latest of a run that has saved too often for its record's budget, and has not ended."""
+        with contextlib.suppress(RecordError):
+            beside = None if self.end else Lines(self.path.with_suffix(lines.SAVES_SUFFIX))
+            if beside and origin(beside.header) == origin(self.header):
+                saves = [line for batch in beside.unread() for line in batch if type(line) is lines.Checkpoint]
+                return [save for save in saves if save not in self._checkpoints]
+        return []
+
+    def _progress(self, rows: list[Progress]) -> None:
+        if rows:
+            self.latest = rows[-1]
+            self.warm = self.warm or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
+            self._history.extend(rows)
+
+    def _take(self, line: lines.Line) -> None:
+        if isinstance(line, lines.Step):
+            if line.loss is not None and len(self.early_losses) < FIRST_STEPS:
+                self.early_losses.append((line.end, line.loss))
+        elif isinstance(line, lines.Reading):
+            self.reading = line
+            if line.gpus:
+                self.gpu_history.extend([(line.time, *(_mean_of(line.gpus, metric) for metric in GPU_FIGURES))])
+        elif isinstance(line, lines.Event) and line.name != catalog.START_EVENT:
+            (self.profiles if line.name == catalog.PROFILE_EVENT else self.anomalies).append(line)
+        elif isinstance(line, lines.Repeats):
+            self.repeats[line.name] += len(line.steps)
+        elif isinstance(line, lines.Hyperparameters):
+            self.hyperparameters = line.values
+        elif isinstance(line, lines.End):
+            self.end = line
+
+
+def value_in(points: list[lines.Point], metric: catalog.Metric) -> float | None:
+    """For the metrics that have one point, and are never negative."""
+    value = next((value for name, value, _ in points if name == metric.name), None)
+    return value if value is not None and 0 <= value < 1e40 else None
+
+
+def _mean_of(gpus: list[lines.Gpu], metric: catalog.Metric) -> float | None:
+    values = [value for gpu in gpus if (value := value_in(gpu.points, metric)) is not None]
+    return sum(values) / len(values) if values else None

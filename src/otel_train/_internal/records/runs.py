@@ -1,0 +1,130 @@
+"""One run, put together from its ranks' records."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from operator import attrgetter
+from pathlib import Path
+
+from otel_train._internal.records.folders import launch_with
+from otel_train._internal.records.launches import Launch
+from otel_train._internal.records.lines import RecordError, Unreadable
+from otel_train._internal.records.ranks import Rank
+from otel_train._internal.schema.record_format import Checkpoint, Event
+
+_STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
+_NAMED_STRETCHES = 8
+
+
+class RecordedRun:
+    def __init__(self, launch: Launch, skim: Collection[Path] = ()) -> None:
+        """The files in `skim` are read only at their ends."""
+        self.ranks: list[Rank] = []
+        self.folder = launch.files[0].parent
+        self._skim = frozenset(skim)
+        self._read: dict[Path, Rank] = {}
+        self._launch = launch_with(launch.files[0]) if launch.left_out is None else launch
+        self._read_files()
+
+    def catch_up(self) -> None:
+        if deleted := next((rank for rank in self.ranks if rank.was_deleted()), None):
+            raise RecordError(f"{deleted.path} has been deleted; a run that is still going on begins its record again")
+        if len(self.ranks) < self.world_size:  # the others may have begun since
+            self._launch = launch_with(self.ranks[0].path)
+        self._read_files()
+
+    def _read_files(self) -> None:
+        files = dict.fromkeys(self._launch.files)
+        self._read = {path: rank for path, rank in self._read.items() if path in files}
+        self._unreadable: list[Unreadable] = []
+        self._checkpoints: list[Checkpoint] | None = None
+        for path in files:
+            try:
+                with _no_collections():
+                    if path in self._read:
+                        self._read[path].catch_up()
+                    else:
+                        self._read[path] = Rank(path, path in self._skim)
+            except Unreadable as error:
+                self._unreadable.append(error)
+        if not self._read:
+            raise self._unreadable[0]
+        self.ranks = sorted(self._read.values(), key=lambda rank: rank.number)
+
+    @property
+    def lead(self) -> Rank:
+        """The first rank that has figures."""
+        return next((rank for rank in self.ranks if rank.reading), self.ranks[0])
+
+    @property
+    def state(self) -> str:
+        states = {rank.state for rank in self.ranks}
+        return next((state for state in _STATES if state in states), self.ranks[0].state)
+
+    @property
+    def started(self) -> float:
+        return min(rank.started for rank in self.ranks)
+
+    @property
+    def elapsed(self) -> float:
+        """By each rank's own clock, since those of two machines may differ."""
+        return max(rank.elapsed for rank in self.ranks)
+
+    @property
+    def step(self) -> int:
+        return max(rank.latest.step for rank in self.ranks)
+
+    @property
+    def world_size(self) -> int:
+        return max(max(rank.header.world_size, rank.number + 1) for rank in self.ranks)
+
+    def events(self, name: str) -> list[tuple[Rank, Event]]:
+        """The earliest step first."""
+        found = [(rank, event) for rank in self.ranks for event in rank.events(name)]
+        return sorted(found, key=lambda pair: (pair[1].step, pair[0].started + pair[1].time))
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """In order of step, and once where several ranks took part."""
+        if self._checkpoints is None:
+            alike = attrgetter("step_number", "operation", "path", "error")
+            distinct = {alike(each): each for rank in reversed(self.ranks) for each in rank.checkpoints}
+            self._checkpoints = sorted(distinct.values(), key=attrgetter("step_number", "start"))
+        return self._checkpoints
+
+    def missing(self) -> list[str]:
+        """What the figures do not cover, in words."""
+        found = []
+        present = sorted({rank.number for rank in self.ranks})
+        if len(present) < self.world_size:
+            edges = itertools.pairwise([-1, *present, self.world_size])
+            absent = _in_words([(before + 1, after - 1) for before, after in edges if after - before > 1])
+            found.append(f"no record of {absent}: totals cover {len(present):,} of {self.world_size:,} ranks")
+        found += self._launch.left_out or ()
+        return [*found, *map(str, self._unreadable), *(each for rank in self.ranks for each in rank.damage())]
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """The lines make no cycles, and looking for them would double the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def ranks_in_words(ranks: Iterable[Rank]) -> str:
+    numbers = enumerate(sorted({rank.number for rank in ranks}))
+    stretches = [[number for _, number in group] for _, group in itertools.groupby(numbers, lambda at: at[1] - at[0])]
+    return _in_words([(stretch[0], stretch[-1]) for stretch in stretches])
+
+
+def _in_words(stretches: list[tuple[int, int]]) -> str:
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in stretches[:_NAMED_STRETCHES]]
+    several = len(parts) > 1 or "-" in parts[0]
+    return f"rank{'s' * several} {', '.join(parts)}{' and more' * (len(stretches) > _NAMED_STRETCHES)}"

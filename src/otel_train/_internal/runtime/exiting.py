@@ -1,0 +1,76 @@
+"""Gives a run its last word, and the right final state, however the process ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from otel_train._internal.compat.signals import Signals
+from otel_train._internal.host import endings
+from otel_train._internal.host.endings import Ending
+from otel_train._internal.util import background
+
+if TYPE_CHECKING:
+    from otel_train._internal.core.run import Run
+
+_PROMPT_STEPS = 2  # a script that stops on a signal finishes its step, and perhaps one more to agree with its ranks
+
+
+class Exiting:
+    def __init__(self, close: Callable[[Ending], None], deliver: Callable[[], None]) -> None:
+        self.timeout = 0.0
+        self.signals = Signals(self._wait_for_last_word)
+        self._process = endings.ProcessEnding()
+        self._close, self._deliver = close, deliver
+        self.reset()
+
+    def reset(self) -> None:
+        self.fatal_signal: str | None = None
+        self.dying = background.Event()  # wakes the background thread, which then calls `say_last_word`
+        self._said = background.Event()
+
+    def install(self) -> None:
+        atexit.register(self.at_exit)
+        self._process.watch_exits()
+        self.signals.hide_wakeup()
+
+    def run_began(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._process.run_began()
+
+    def at_exit(self) -> None:
+        with contextlib.suppress(KeyboardInterrupt):  # the user will not wait for the collector
+            self._close(self._process.at_exit())
+            self._deliver()
+        self.signals.release()
+
+    def say_last_word(self, job_has_returned: bool) -> None:
+        """A pool kills its idle workers, whose trainings were complete."""
+        ending = Ending() if job_has_returned else Ending("interrupted", self.fatal_signal)
+        self._close(self._process.uncaught() or ending)
+        self.signals.run_closed = True
+        self._deliver()
+        self._said.set()
+
+    def settle_state(self, run: Run, ending: Ending, now: float) -> None:
+        """A run that stops because the script's own handler took a signal was interrupted, whatever the exit code."""
+        heard = self.signals.latest()
+        if heard is None or heard.at < run.start or run.state == "interrupted":
+            return
+        from otel_train._internal.core.forecast import forecast
+
+        plan = forecast(run, now).plan
+        completed = run.state == "completed"
+        if completed and plan is not None and plan.last_step <= run.steps.number:
+            return
+        promptly = sum(end > heard.at for end in run.steps.latest_ends) <= _PROMPT_STEPS
+        stopped_short = ending.error == "SystemExit" or (completed and plan is not None)
+        if promptly or (stopped_short and heard.name in ("SIGTERM", "SIGINT")):
+            run.state, run.error = "interrupted", heard.name
+
+    def _wait_for_last_word(self, name: str) -> None:
+        self.fatal_signal = name
+        self.dying.set()
+        self._said.wait(self.timeout * 0.95)

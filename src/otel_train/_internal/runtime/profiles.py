@@ -1,0 +1,64 @@
+"""Joins a run to its profiling. Imported only where that is asked for."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from otel_train._internal.compat.signals import Signals
+from otel_train._internal.profiling.director import Director
+from otel_train._internal.profiling.schedule import Schedule, Window
+from otel_train._internal.runtime.intake import Intake
+from otel_train._internal.runtime.reporting import Reporting
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema.settings import Settings
+from otel_train._internal.sinks.record_file import make_folder
+from otel_train._internal.util.diagnostics import printable, say, warn_once
+from otel_train._internal.util.redaction import redacted
+
+
+def director_of(session: Intake, reporting: Reporting, settings: Settings, theirs: Any, signals: Signals) -> Director:
+    schedule = Schedule(settings, reporting.rank)
+    for name in schedule.signals:
+        if not signals.take_as_request(name, schedule.heard_signal):
+            warn_once(f"{name} takes no profile: the script handles it itself, or does not train on its main thread")
+    return Director(_RunStage(session, reporting), schedule, reporting.folder, reporting.rank, theirs)
+
+
+class _RunStage:
+    def __init__(self, session: Intake, reporting: Reporting) -> None:
+        self._session, self._reporting = session, reporting
+
+    def position(self) -> tuple[int, float] | None:
+        with self._session.caught_up(self._reporting) as run:
+            if run is None or (done := run.steps.number_under_way - 1) == (run.steps.start_step or 0):
+                return None
+            return done, run.tally.typical_duration
+
+    def profiling(self, path: Path | None) -> None:
+        if path is not None:
+            with contextlib.suppress(OSError):  # the save will say why
+                make_folder(path.parent)
+        with self._session.caught_up(self._reporting) as run:
+            if run is not None:
+                run.steps.profile = _shown(path) if path else None
+                run.watchdog.excuse(perf_counter())  # starting and stopping can take seconds
+
+    def profiled(self, path: Path, window: Window) -> None:
+        shown = _shown(path)
+        steps = (
+            f"step {window.first:,}" if window.first == window.last else f"steps {window.first:,} to {window.last:,}"
+        )
+        text = f"profiled {steps} on rank {self._reporting.rank}"
+        with self._session.caught_up(self._reporting) as run:
+            if run is not None:
+                attributes = {catalog.PROFILE_PATH: shown, catalog.PROFILE_TRIGGER: window.trigger}
+                self._reporting.send_event(catalog.PROFILE_EVENT, perf_counter(), window.first, text, {**attributes})
+        say(f"{text}: {shown}")
+
+
+def _shown(path: Path) -> str:
+    """The run's own folder is named by its id, which looks like a token and is none."""
+    return printable(str(Path(redacted(str(path.parents[1])), *path.parts[-2:])), 1024)

@@ -1,0 +1,227 @@
+"""The `OTEL_TRAIN_*` settings: one table, parsed into one frozen object."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otel_train._internal.schema import parsing
+from otel_train._internal.util.diagnostics import warn_once
+from otel_train._internal.util.redaction import redacted
+
+PREFIX = "OTEL_TRAIN_"
+_LIKE_PREFIX = re.compile(r"OTEL[_-]?TR(AI|IA|A)N(ING|ER|S)?[_-]", re.IGNORECASE)
+SIGNALS = ("TRACES", "METRICS", "LOGS")
+NOWHERE = "none"
+
+# Hydra, Ray and others change folder before the first step.
+_first_folder = "."
+with contextlib.suppress(OSError):  # it has been removed
+    _first_folder = os.getcwd()
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_name: str | None = None
+    run_id: str | None = None
+    total_steps: int | None = None
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: float | None = None
+    flops_per_token: float | None = None
+    peak_flops: float | None = None
+    price_per_hour: float | None = None
+    currency: str = "USD"
+    on_nonfinite: str = "report"
+    watch: tuple[str, ...] | None = None
+    spike_window: int = 100
+    spike_tolerance: float = 7.0
+    stall_timeout: float | None = None
+    first_step_timeout: float | None = None
+    evaluation_timeout: float | None = None
+    checkpoint_timeout: float | None = None
+    idle_timeout: float = 300.0
+    allow: tuple[str, ...] | None = None
+    step_spans: str = "auto"
+    dir: str = ".otel-train"
+    profile: tuple[str, ...] | None = None
+    profile_steps: int = 3
+    profile_ranks: tuple[str, ...] | None = None
+    prometheus_port: int | None = None
+    prometheus_host: str = "127.0.0.1"
+    summary: bool = True
+    exit_timeout: float = 3.0
+    strict: bool = False
+    hardware_factor: float | None = None  # of a `TransformerFlops`: its hardware FLOPs for each model FLOP
+
+
+class Form(NamedTuple):
+    parse: Callable[[object], object]
+    accepted: str
+    doubt: Callable[[object], str | None] = lambda _: None  # for a value that could be meant in two ways
+
+
+class Setting(NamedTuple):
+    form: Form
+    meaning: str
+
+
+TEXT = Form(parsing.text, "any text that is not empty")
+WHOLE_NUMBER = Form(parsing.whole_number, "a whole number from 0")
+COUNT = Form(parsing.count, "a whole number from 1, such as 20000, 20_000, 2e4 or 20k")
+FLOPS = Form(parsing.flops, "a positive number, such as 6e9 or 6G")
+PEAK = Form(parsing.peak_flops, "a number of FLOP/s from 1e6, such as 312e12 or 312T")
+DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms, 5m or 01:30:00")
+TIMEOUT = Form(parsing.positive_duration, "a duration above 0, such as 90, 90s, 5m or 01:30:00")
+SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
+
+TABLE = {
+    "run_name": Setting(
+        TEXT, "The run's name, stable across restarts. By default the Slurm job's name, else the script's."
+    ),
+    "run_id": Setting(
+        TEXT,
+        "The run's id: give all ranks the same, and each launch another. By default found through the launcher. "
+        "Later runs in one process get `-2`, `-3` and so on appended.",
+    ),
+    "total_steps": Setting(COUNT, "The step number at which training will end, in place of the inferred one."),
+    "samples_per_step": Setting(COUNT, "Samples in one step on this rank, in place of the inferred count."),
+    "tokens_per_step": Setting(COUNT, "Tokens in one step on this rank, in place of the inferred count."),
+    "flops_per_step": Setting(FLOPS, "Model FLOPs of one step on this rank, in place of the counted figure."),
+    "flops_per_token": Setting(FLOPS, "Model FLOPs for each token, forward and backward together."),
+    "peak_flops": Setting(PEAK, "The dense peak of one device, in place of the built-in table. Gives MFU."),
+    "price_per_hour": Setting(
+        Form(parsing.price, "a number from 0, such as 2.49"),
+        "The price of one device for an hour. A rank with no accelerator counts as one device. Gives the cost.",
+    ),
+    "currency": Setting(Form(parsing.currency, "a code of 2 to 16 letters, such as EUR"), "That price's currency."),
+    "on_nonfinite": Setting(
+        Form(parsing.one_of("report", "raise"), "report or raise"),
+        "Whether a NaN or infinite loss, or watched value, also stops the run with `NonFiniteError`.",
+    ),
+    "watch": Setting(
+        Form(parsing.names, "names or patterns with commas between, such as gradient_norm,val/*"),
+        "Logged values that must stay finite, as the loss must. Their letter case matters.",
+    ),
+    "spike_window": Setting(
+        Form(parsing.count_within(20, 100_000), "a whole number from 20 to 100,000"),
+        "How many recent losses a spike is judged against.",
+    ),
+    "spike_tolerance": Setting(
+        Form(parsing.positive_number, "a number above 0, such as 7"),
+        "How far above the usual loss a spike is, in standard deviations of the noise.",
+    ),
+    "stall_timeout": Setting(TIMEOUT, "Time with no progress in a step that makes a stall. By default learnt."),
+    "first_step_timeout": Setting(TIMEOUT, "The same in the first step, and while compiling."),
+    "evaluation_timeout": Setting(TIMEOUT, "The same in an evaluation."),
+    "checkpoint_timeout": Setting(TIMEOUT, "The same in a checkpoint."),
+    "idle_timeout": Setting(TIMEOUT, "How long after the script has left its loop a run with no `init()` is closed."),
+    "allow": Setting(
+        Form(parsing.names, "names or patterns with commas between, such as notes,prompt.*"),
+        "Hyperparameters that are no secret, and are [not to be withheld](secrets.md).",
+    ),
+    "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
+    "dir": Setting(
+        Form(parsing.folder, "a path, or none"),
+        "The folder for run records. A relative path starts from where the process did.",
+    ),
+    "profile": Setting(
+        Form(
+            parsing.profile_triggers,
+            "step numbers, ranges, signal, SIGUSR1, SIGUSR2 or slow, such as 100,500-509,slow",
+            parsing.doubt_about_steps,
+        ),
+        "When to capture a few steps with `torch.profiler`.",
+    ),
+    "profile_steps": Setting(
+        Form(parsing.count_within(1, 1000), "a whole number from 1 to 1,000"), "Steps in a capture."
+    ),
+    "profile_ranks": Setting(
+        Form(parsing.ranks, "all, or ranks with commas between"),
+        "The ranks that capture. By default rank 0, and any that gets the signal.",
+    ),
+    "prometheus_port": Setting(
+        Form(parsing.count_within(1, 65_535), "a port from 1 to 65535"),
+        "Serve the metrics for Prometheus to scrape, on this port plus the local rank.",
+    ),
+    "prometheus_host": Setting(TEXT, "The address to serve them on. 0.0.0.0 lets anyone on the network read them."),
+    "summary": Setting(SWITCH, "Whether rank 0 prints a summary on stderr at the end of a run."),
+    "exit_timeout": Setting(DURATION, "The longest that telemetry may delay `finish()` and exit together."),
+    "strict": Setting(SWITCH, "Raise this package's internal errors, for debugging it."),
+}
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, and one complaint for each variable that is malformed or unknown, and so left out, or in doubt."""
+    values: dict[str, Any] = {}
+    complaints = []
+    for key in sorted(environ):
+        if not (prefix := _LIKE_PREFIX.match(key)) or not parsing.unquoted(typed := environ.get(key, "")):
+            continue
+        name = key[prefix.end() :].lower()
+        if name not in TABLE or prefix[0].upper() != PREFIX:
+            hint = f"; did you mean {variable(guess)}?" if (guess := _likeliest(name)) else ""
+            complaints.append(f"ignoring {key}: there is no such setting{hint}")
+            continue
+        form = TABLE[name].form
+        try:
+            values[name] = form.parse(typed)
+        except ValueError:
+            complaints.append(f"ignoring {key}={redacted(typed)[:60]!r}: expected {form.accepted}")
+            continue
+        if doubt := form.doubt(typed):
+            complaints.append(f"{key}: {doubt}")
+    return Settings(**values), complaints
+
+
+def _likeliest(name: str) -> str | None:
+    """The first setting that has all its words, or else the closest in spelling."""
+    import difflib
+
+    words = set(re.split("[_-]+", name))
+    containing = [each for each in TABLE if words <= set(each.split("_"))]
+    return next(iter([name] * (name in TABLE) or containing or difflib.get_close_matches(name, TABLE, n=1)), None)
+
+
+def checked_argument(name: str, value: object, form: Form, function: str = "init") -> Any:
+    """The parsed value of an argument; raises with a message that names it."""
+    if value is None or (isinstance(value, str) and not parsing.unquoted(value)):
+        return None
+    try:
+        parsed = form.parse(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"otel_train.{function}({name}={value!r}): expected {form.accepted}") from None
+    if doubt := form.doubt(value):
+        warn_once(f"{function}({name}=...): {doubt}")
+    return parsed
+
+
+def records_folder(settings: Settings) -> Path | None:
+    return None if settings.dir == NOWHERE else Path(_first_folder, settings.dir)
+
+
+def otlp_variable(environ: Mapping[str, str], signal: str, name: str) -> str:
+    """A standard exporter setting: the signal's own, else the one for all signals."""
+    value = environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or environ.get(f"OTEL_EXPORTER_OTLP_{name}")
+    return (value or "").strip()
+
+
+def exports_otlp(environ: Mapping[str, str], signal: str) -> bool:
+    return "otlp" in (environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() or "otlp")
+
+
+def sdk_disabled(environ: Mapping[str, str]) -> bool:
+    try:
+        return parsing.switch(environ.get("OTEL_SDK_DISABLED", "false"))
+    except ValueError:
+        return False

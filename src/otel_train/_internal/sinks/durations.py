@@ -1,0 +1,64 @@
+"""How durations are spread."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import Counter
+
+from otel_train._internal.core.rates import WARM_UP_STEPS
+from otel_train._internal.schema import catalog
+
+_BUCKETS_PER_E = 100  # each is 1% wide
+_SHORTEST = 1e-9
+
+
+class Buckets:
+    """Counts by the histogram's bounds, with one more for what is above them all."""
+
+    def __init__(self, histogram: catalog.Metric) -> None:
+        self.bounds = catalog.bounds_of(histogram)
+        self.state: tuple[tuple[int, ...], float] = (0,) * (len(self.bounds) + 1), 0.0  # and the sum
+
+    def add(self, ascending: list[float]) -> None:
+        ends = [0, *(bisect.bisect_right(ascending, bound) for bound in self.bounds), len(ascending)]
+        counts, total = self.state
+        added = (end - start for start, end in itertools.pairwise(ends))
+        # Replaced whole, since other threads read it.
+        self.state = tuple(map(sum, zip(counts, added, strict=True))), total + sum(ascending)
+
+
+class StepTimes:
+    """Percentiles of any number of steps, within 0.5%. Warm-up is left out, as it is from the throughput."""
+
+    def __init__(self) -> None:
+        self._first: list[float] = []
+        self._later: Counter[int] = Counter()
+        self._longest = 0.0
+
+    def add(self, durations: list[float]) -> None:
+        room = 2 * WARM_UP_STEPS - len(self._first)
+        self._first += durations[:room]
+        if later := durations[room:]:
+            self._later.update(_buckets(later))
+            self._longest = max(self._longest, max(later))
+
+    def percentiles(self, *shares: float) -> list[float] | None:
+        """By nearest rank. The share 1 gives the longest, exactly."""
+        if len(self._first) < 2:
+            return None
+        warm = self._first[len(self._first) // 2 :]
+        longest = max(self._longest, *warm)
+        buckets, counts = zip(*sorted((self._later + Counter(_buckets(warm))).items()), strict=True)
+        ranks = list(itertools.accumulate(counts))
+        found = [buckets[bisect.bisect_left(ranks, share * ranks[-1] - 1e-9)] for share in shares]
+        return [
+            longest if bucket == buckets[-1] and share == 1 else min(longest, math.exp(bucket / _BUCKETS_PER_E))
+            for share, bucket in zip(shares, found, strict=True)
+        ]
+
+
+def _buckets(durations: list[float]) -> list[int]:
+    log = math.log
+    return [round(log(seconds or _SHORTEST) * _BUCKETS_PER_E) for seconds in durations]

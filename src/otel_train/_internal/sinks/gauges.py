@@ -1,0 +1,62 @@
+"""A run's latest figures and its hardware's, for whichever sink asks, on whichever thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from otel_train._internal.core.figures import Figures
+from otel_train._internal.hardware.gpus import GpuMonitor, GpuSample
+from otel_train._internal.hardware.host import HostMonitor
+from otel_train._internal.host.identity import Identity
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema.catalog import Metric
+from otel_train._internal.sinks.points import Point, gpu_attributes, gpu_points, points
+from otel_train._internal.util import own_time
+
+
+class Gauges:
+    def __init__(self, identity: Identity, figures: Figures) -> None:
+        self.identity, self.figures = identity, figures
+        self._spent_before = own_time.spent.seconds
+        self._spent = 0.0
+        self._gpus: GpuMonitor | None = None
+        self._host: HostMonitor | None = None
+        self._last_host_figures: dict[Metric, float] = {}
+
+    def watch_hardware(self) -> None:
+        self._host = self._host or HostMonitor()
+
+    def show(self, figures: Figures) -> None:
+        self._take(figures)
+        if self._host and figures.steps:
+            uuids = figures.devices.uuids if figures.devices else None
+            if self._gpus is None or self._gpus.uuids != uuids:
+                if self._gpus:
+                    self._gpus.stop()
+                self._gpus = GpuMonitor(uuids)
+            self._gpus.check()
+
+    def close(self, figures: Figures) -> None:
+        self._take(figures)
+        if self._gpus:
+            self._gpus.stop()
+        if self._host:
+            self._last_host_figures, self._host = self._host.read(), None
+
+    def _take(self, figures: Figures) -> None:
+        self.figures, self._spent = figures, max(self._spent, own_time.spent.seconds - self._spent_before)
+
+    def gpus(self) -> list[GpuSample]:
+        return self._gpus.readings() if self._gpus else []
+
+    def rank_points(self) -> Iterable[Point]:
+        yield from points(self.identity, self.figures)
+        yield catalog.TELEMETRY_TIME, self._spent, {}
+        host = self._host
+        for metric, value in (host.read() if host else self._last_host_figures).items():
+            yield metric, value, {}
+
+    def points(self) -> Iterable[Point]:
+        yield from self.rank_points()
+        for gpu in self.gpus():
+            yield from gpu_points(gpu, gpu_attributes(gpu.uuid, gpu.name))

@@ -1,0 +1,87 @@
+"""The metric instruments. All but the histograms are observed from a run's latest figures."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.metrics import CallbackOptions, Observation
+
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema.catalog import Metric
+from otel_train._internal.sinks.points import Attributes
+from otel_train._internal.sinks.sources import Sources
+from otel_train._internal.version import __version__
+
+# Not empty, or the SDK would fall back on the current context.
+_NO_SPAN = Context({"otel_train": True})
+
+_by_provider: weakref.WeakKeyDictionary[Any, Instruments] = weakref.WeakKeyDictionary()
+
+
+class Instruments(Sources):
+    """One set for each provider: an observable instrument made twice ignores its second callback."""
+
+    def __init__(self, provider: Any) -> None:
+        super().__init__()
+        self._provider = weakref.proxy(provider)
+        self._process = os.getpid()
+        self._observations: dict[Metric, list[Observation]] = {}
+        self._histograms: dict[Metric, Any] = {}
+        meter = provider.get_meter("otel_train", __version__)
+        for metric in catalog.METRICS:
+            if metric.kind == "histogram":
+                self._histograms[metric] = meter.create_histogram(
+                    metric.name,
+                    metric.unit,
+                    metric.description,
+                    explicit_bucket_boundaries_advisory=catalog.bounds_of(metric),
+                )
+                continue
+            create = {
+                "counter": meter.create_observable_counter,
+                "updowncounter": meter.create_observable_up_down_counter,
+                "gauge": meter.create_observable_gauge,
+            }[metric.kind]
+            create(metric.name, [functools.partial(self._observe, metric)], metric.unit, metric.description)
+
+    def record(self, metric: Metric, value: float, attributes: Attributes) -> None:
+        self._histograms[metric].record(value, attributes, _NO_SPAN)
+
+    def forget_after_fork(self) -> None:
+        """The SDK restarts its export thread in a forked child, which would send the parent's data again."""
+        self._sources = {}
+        # The SDK has no public way to clear a histogram.
+        with contextlib.suppress(AttributeError):
+            for storage in self._provider._measurement_consumer._reader_storages.values():
+                for histogram in self._histograms.values():
+                    storage._instrument_view_instrument_matches.pop(histogram, None)
+        self._process = os.getpid()
+
+    def _observe(self, metric: Metric, _: CallbackOptions) -> list[Observation]:
+        # Callbacks run in order, so the first takes one consistent view for them all.
+        if metric is catalog.METRICS[0]:
+            while self._process != os.getpid():  # the SDK's fork handler, which starts this thread, runs before ours
+                time.sleep(0.001)
+            observations = defaultdict(list)
+            for each, value, attributes in self.values():
+                observations[each].append(Observation(value, attributes, _NO_SPAN))
+            self._observations = observations
+        return self._observations.get(metric, [])
+
+
+def instruments_for(provider: Any) -> Instruments:
+    if provider not in _by_provider:
+        _by_provider[provider] = Instruments(provider)
+    return _by_provider[provider]
+
+
+def forget_after_fork() -> None:
+    for instruments in list(_by_provider.values()):
+        instruments.forget_after_fork()

@@ -1,0 +1,119 @@
+"""A run's figures under their public names."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Memory
+from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.run import Run
+from otel_train._internal.host.identity import Identity
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema.catalog import Metric
+
+if TYPE_CHECKING:
+    from otel_train._internal.hardware.gpus import GpuSample
+
+Attributes: TypeAlias = dict[str, Attribute]
+Point: TypeAlias = tuple[Metric, float | None, Attributes]
+
+
+def known(attributes: Mapping[str, Attribute | None]) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def common_attributes(identity: Identity) -> Attributes:
+    return {catalog.RUN_ID: identity.run_id, catalog.RUN_NAME: identity.name, catalog.RANK: identity.rank}
+
+
+def info_attributes(identity: Identity, figures: Figures) -> Attributes:
+    return known(
+        {
+            catalog.HOST: identity.host,
+            catalog.FRAMEWORK: figures.framework,
+            catalog.WORLD_SIZE: identity.world_size,
+            catalog.LOCAL_RANK: identity.local_rank,
+            catalog.NODE_RANK: identity.node_rank,
+            catalog.RESTARTS: identity.restarts,
+            catalog.DEVICE_NAME: figures.devices.name if figures.devices else None,
+            catalog.PARAMETERS: figures.parameters.size if figures.parameters else None,
+            catalog.TRAINABLE_PARAMETERS: figures.parameters.trainable if figures.parameters else None,
+            catalog.CURRENCY: None if figures.price_per_hour is None else figures.currency,
+            catalog.JOB_ID: identity.job.id,
+            catalog.JOB_ARRAY_ID: identity.job.array_id,
+            catalog.JOB_ARRAY_TASK: identity.job.array_task,
+            catalog.JOB_PARTITION: identity.job.partition,
+            catalog.JOB_ACCOUNT: identity.job.account,
+            **{catalog.filled(catalog.SOURCE, figure): source for figure, source in figures.sources.items()},
+        }
+    )
+
+
+def memory_points(memory: Memory | None) -> Iterator[tuple[Metric, int | None]]:
+    return zip((catalog.MEMORY_ALLOCATED, catalog.MEMORY_RESERVED, catalog.MEMORY_PEAK), memory or (), strict=False)
+
+
+def points(identity: Identity, figures: Figures) -> Iterator[Point]:
+    """Each with only its own attributes. A value of None is not to be exported."""
+    recent, health, running = figures.recent, figures.health, figures.state == "running"
+    for metric, value in (
+        (catalog.STEPS, figures.steps),
+        (catalog.SAMPLES, figures.samples),
+        (catalog.TOKENS, figures.tokens),
+        (catalog.FLOPS, figures.flops),
+        (catalog.NONFINITE_STEPS, health.nonfinite_steps),
+        (catalog.LOSS_SPIKES, health.spikes),
+        (catalog.SKIPPED_STEPS, health.skipped_steps),
+        (catalog.STALLS, health.stalls),
+        (catalog.LOSS, figures.loss),
+        (catalog.LOSS_SCALE, figures.loss_scale),
+        (catalog.GRADIENT_NORM, figures.gradient_norm),
+        (catalog.STEP_THROUGHPUT, recent.steps),
+        (catalog.SAMPLE_THROUGHPUT, recent.samples),
+        (catalog.TOKEN_THROUGHPUT, recent.tokens),
+        (catalog.FLOP_THROUGHPUT, recent.flops),
+        (catalog.MFU, figures.mfu(recent)),
+        (catalog.HFU, figures.hfu(recent)),
+        (catalog.RUN_STEP, figures.step_number if figures.steps else None),
+        (catalog.PLANNED_STEPS, figures.planned_steps),
+        (catalog.ELAPSED_TIME, figures.elapsed),
+        (catalog.IDLE_TIME, health.idle_time if running else None),
+        (catalog.STALL_THRESHOLD, health.stall_threshold if running else None),
+        (catalog.REMAINING_TIME, figures.remaining_time if running else None),
+        (catalog.EPOCH_REMAINING_TIME, figures.epoch_remaining_time if running else None),
+        (catalog.TIME_TO_LIMIT, figures.time_to_limit if running else None),
+        (catalog.DEVICE_TIME, figures.device_time),
+        (catalog.PROJECTED_DEVICE_TIME, figures.projected_device_time),
+        (catalog.COST, figures.cost(figures.device_time)),
+        (catalog.PROJECTED_COST, figures.cost(figures.projected_device_time)),
+        *memory_points(figures.memory),
+        (catalog.CHECKPOINT_AGE, figures.checkpoint_age),
+        (catalog.CHECKPOINT_SIZE, figures.checkpoint_size),
+    ):
+        yield metric, value, {}
+    yield catalog.RUN_INFO, 1, info_attributes(identity, figures)
+    for state in catalog.STATES:
+        yield catalog.RUN_STATUS, int(state == figures.state), {catalog.RUN_STATE: state}
+    for phase, seconds in figures.phases.items():
+        yield catalog.PHASE_TIME, seconds, {catalog.PHASE_NAME: phase}
+    for (index, group), rate in figures.learning_rates.items():
+        yield catalog.LEARNING_RATE, rate, {catalog.OPTIMIZER_INDEX: index, catalog.OPTIMIZER_GROUP: group}
+    for name, count in health.nonfinite_values.items():
+        yield catalog.NONFINITE_VALUES, count, {catalog.SCALAR_NAME: name}
+    for name, scalar in figures.scalars.items():
+        yield catalog.SCALAR, scalar, {catalog.SCALAR_NAME: name}
+
+
+def gpu_attributes(uuid: str, name: str | None) -> Attributes:
+    return known({catalog.HW_ID: uuid, catalog.HW_NAME: name, catalog.HW_TYPE: "gpu"})
+
+
+def gpu_points(gpu: GpuSample, attributes: Attributes) -> Iterator[Point]:
+    for (metric, own), value in gpu.values.items():
+        yield metric, value, {**attributes, own[0]: own[1]} if own else attributes
+
+
+def hyperparameters_of(run: Run) -> Attributes:
+    return dict(itertools.islice(run.trained.hyperparameters.items(), MAX_HYPERPARAMETERS))

@@ -1,0 +1,96 @@
+"""Which OpenTelemetry providers a run reports to."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from opentelemetry import metrics, trace
+
+from otel_train._internal.compat import grpc_forks, grpc_start
+from otel_train._internal.compat.parts import parts_of
+from otel_train._internal.schema.settings import SIGNALS, exports_otlp, otlp_variable
+from otel_train._internal.util.background import signals_blocked
+from otel_train._internal.util.diagnostics import described, warn_once
+
+# `opentelemetry.logs` is public from 1.46, which deprecates the old name.
+_LOGS = "logs" if importlib.util.find_spec("opentelemetry.logs") else "_logs"
+logs: Any = importlib.import_module(f"opentelemetry.{_LOGS}")
+
+_own: dict[str, Any] = {}
+
+
+class Providers(NamedTuple):
+    """None for a signal that goes nowhere."""
+
+    tracer: Any = None
+    meter: Any = None
+    logger: Any = None
+
+
+def choose(given: Providers) -> Providers:
+    """For each signal: the one given, else the global one, else our own if an endpoint is named."""
+    chosen = Providers(
+        given.tracer or _real(trace.get_tracer_provider()) or _own_provider("TRACES", _tracer_provider),
+        given.meter or _real(metrics.get_meter_provider()) or _own_provider("METRICS", _meter_provider),
+        given.logger or _real(logs.get_logger_provider()) or _own_provider("LOGS", _logger_provider),
+    )
+    automatic = "opentelemetry.instrumentation.auto_instrumentation" in sys.modules
+    for provider, theirs in zip(chosen, given, strict=True):
+        if theirs is None and (automatic or provider in _own.values()):
+            grpc_forks.protect(parts_of(provider))
+    return chosen
+
+
+def endpoint_named(*signals: str) -> bool:
+    return any(otlp_variable(os.environ, signal, "ENDPOINT") for signal in signals or SIGNALS)
+
+
+def _real(provider: object) -> Any:
+    return None if type(provider).__name__.lstrip("_").startswith(("Proxy", "NoOp")) else provider
+
+
+def _own_provider(signal: str, build: Callable[[Any], Any]) -> Any:
+    if signal not in _own and endpoint_named(signal) and exports_otlp(os.environ, signal):
+        protocol = otlp_variable(os.environ, signal, "PROTOCOL").lower() or "grpc"
+        transport = {"grpc": "grpc", "http/protobuf": "http"}.get(protocol)
+        if transport is None:
+            warn_once(f"not exporting: OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; expected grpc or http/protobuf")
+            return None
+        from opentelemetry.util._importlib_metadata import entry_points
+
+        group = f"opentelemetry_{signal.lower()}_exporter"
+        try:
+            exporter = next(iter(entry_points(group=group, name=f"otlp_proto_{transport}"))).load()
+            with signals_blocked(), grpc_start.channels_deferred():
+                _own[signal] = build(exporter())
+        except Exception as error:
+            warn_once(f"not exporting: check the OTEL_* variables ({described(error)})", "exporter")
+    return _own.get(signal)
+
+
+def _tracer_provider(exporter: Any) -> Any:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
+def _meter_provider(exporter: Any) -> Any:
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+    return MeterProvider([PeriodicExportingMetricReader(exporter)])
+
+
+def _logger_provider(exporter: Any) -> Any:
+    provider = importlib.import_module(f"opentelemetry.sdk.{_LOGS}").LoggerProvider()
+    export = importlib.import_module(f"opentelemetry.sdk.{_LOGS}.export")
+    provider.add_log_record_processor(export.BatchLogRecordProcessor(exporter))
+    return provider

@@ -1,0 +1,168 @@
+"""Appends to a rank's record on a thread of its own: a network file system can hang for minutes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from otel_train._internal.schema.record_format import SAVES_SUFFIX
+from otel_train._internal.schema.settings import variable
+from otel_train._internal.util import background, own_time
+from otel_train._internal.util.diagnostics import warn_once
+
+_MAX_UNWRITTEN_BYTES = 8 * 2**20
+_LEAST_WAIT_SECONDS = 0.05
+
+_closing: list[background.Event] = []
+
+
+def folder_name(run_id: str) -> str:
+    """An id is the user's text, and must not steer the path."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", run_id)[:64].lstrip("-")
+    return plain if plain == run_id else f"{plain}-{hashlib.sha256(ascii(run_id).encode()).hexdigest()[:8]}"
+
+
+def make_folder(of_run: Path) -> None:
+    for folder in of_run.parent, of_run:
+        with contextlib.suppress(FileExistsError):  # a folder that was there is the user's to ignore
+            folder.mkdir(parents=True)
+            with contextlib.suppress(OSError):
+                (folder / ".gitignore").write_text("*\n")
+
+
+class RecordFile:
+    def __init__(self, records: Path, run_id: str, rank: int) -> None:
+        self._failed = False
+        self.folder, self._rank = records / folder_name(run_id), rank
+        self._chunks: deque[bytes] = deque()  # kept until they are written, so a disk that fills for a while loses none
+        self._given = self._written = 0
+        self._descriptor: int | None = None
+        self._opened: os.stat_result | None = None
+        self._path: Path | None = None
+        self._closed = False
+        self._wake = background.Event()
+        self.new_beginning: Callable[[], list[bytes]] = list
+        self.unwritten_saves: Callable[[], bytes] = bytes
+        self._saves_written = b""
+        self._ended = background.start(self._serve, "otel-train-record")
+
+    def append(self, lines: bytes) -> None:
+        if self._given - self._written < _MAX_UNWRITTEN_BYTES:
+            self._given += len(lines)
+            self._chunks.append(lines)
+        else:
+            self._complain("the disk does not answer")
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        _closing[:] = [*(each for each in _closing if not each.is_set()), self._ended]
+
+    def has_failed(self, seconds: float) -> bool:
+        """For after `close`. In a very short run the first write is still to come, and gets that long."""
+        if not self._written:
+            self._ended.wait(seconds)
+        return self._failed
+
+    def _serve(self) -> None:
+        closed = False
+        while not closed:
+            self._wake.wait()
+            self._wake.clear()
+            closed = self._closed
+            try:
+                with own_time.counted():
+                    self._write()
+                    self._write_saves()
+            except (OSError, ValueError) as error:
+                self._complain(getattr(error, "strerror", None) or str(error))
+        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+            try:
+                os.close(self._descriptor)
+            except OSError as error:  # NFS tells of a full disk only now
+                self._complain(str(error.strerror))
+
+    def _write(self) -> None:
+        chunks = self._chunks
+        if self._path is not None and self._was_deleted(self._path):
+            self._begin_again()
+        while chunks:
+            if self._descriptor is None or not self._is_still_ours(self._descriptor):
+                self._descriptor = self._open()
+            done = os.write(self._descriptor, chunks[0])
+            self._written += done
+            if rest := chunks.popleft()[done:]:
+                chunks.appendleft(rest)
+
+    def _write_saves(self) -> None:
+        if self._path is None or (saves := self.unwritten_saves()) == self._saves_written:
+            return
+        path = self._path.with_suffix(SAVES_SUFFIX)
+        if saves:
+            (draft := path.with_suffix(".draft")).write_bytes(saves)
+            draft.replace(path)
+        else:
+            path.unlink(missing_ok=True)
+        self._saves_written = saves
+
+    def _was_deleted(self, path: Path) -> bool:
+        """One that has only been moved is still written to."""
+        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+            return not os.fstat(self._descriptor).st_nlink
+        return not path.exists()
+
+    def _begin_again(self) -> None:
+        warn_once(f"the run's record in {self.folder} was deleted; it is begun again, with the totals so far")
+        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+            os.close(self._descriptor)
+        self._descriptor, self._path, self._saves_written = None, None, b""
+        essentials, coming = self.new_beginning(), b"".join(self._chunks.copy())
+        self._chunks.appendleft(lines := b"".join(line for line in essentials if line not in coming))
+        self._written -= len(lines)
+
+    def _is_still_ours(self, descriptor: int) -> bool:
+        """A script that closes every descriptor gives the number to a file of its own."""
+        try:
+            return self._opened is not None and os.path.samestat(os.fstat(descriptor), self._opened)
+        except OSError:
+            return False
+
+    def _open(self) -> int:
+        flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        descriptor = self._create(flags) if self._path is None else os.open(self._path, flags)
+        self._opened = os.fstat(descriptor)
+        return descriptor
+
+    def _create(self, flags: int) -> int:
+        """Each file has one writer, since appends from two machines can overwrite each other."""
+        make_folder(self.folder)
+        for launch in itertools.count(1):  # an id that the user has fixed comes again with each restart
+            path = self.folder / f"rank-{self._rank}{f'.{launch}' * (launch > 1)}.jsonl"
+            with contextlib.suppress(FileExistsError):
+                descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+                self._path = path
+                break
+        return descriptor
+
+    def _complain(self, cause: str) -> None:
+        self._failed = True
+        remedy = f"set {variable('dir')} to another folder, or to none"
+        warn_once(f"the run's record can't be written in {self.folder.parent}: {cause}; {remedy}", key="record")
+
+
+def wait_for_closed(seconds: float) -> None:
+    deadline = time.monotonic() + max(seconds, _LEAST_WAIT_SECONDS)
+    for ended in list(_closing):
+        ended.wait(max(0.0, deadline - time.monotonic()))
+
+
+def forget_after_fork() -> None:
+    _closing.clear()

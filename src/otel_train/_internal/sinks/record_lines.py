@@ -1,0 +1,136 @@
+"""A run's figures and intervals as the lines of its record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from otel_train._internal.core import intervals
+from otel_train._internal.core.figures import Figures
+from otel_train._internal.host.identity import Identity
+from otel_train._internal.host.presence import this_process
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema import record_format as lines
+from otel_train._internal.sinks.durations import Buckets, StepTimes
+from otel_train._internal.sinks.gauges import Gauges
+from otel_train._internal.sinks.points import Point, gpu_points, info_attributes, known
+from otel_train._internal.version import __version__
+
+# A line has its interval's fields, under the same names.
+SPAN_LINES: dict[type[intervals.AnyInterval], type[lines.Span]] = {
+    intervals.Step: lines.Step,
+    intervals.Stage: lines.Stage,
+    intervals.Epoch: lines.Epoch,
+    intervals.Evaluation: lines.Evaluation,
+    intervals.Checkpoint: lines.Checkpoint,
+}
+# Metrics that a progress line has, by its field. A reading leaves them out.
+IN_PROGRESS = {
+    "time": catalog.ELAPSED_TIME,
+    "step": catalog.RUN_STEP,
+    "steps": catalog.STEPS,
+    "samples": catalog.SAMPLES,
+    "tokens": catalog.TOKENS,
+    "flops": catalog.FLOPS,
+    "loss": catalog.LOSS,
+    "idle": catalog.IDLE_TIME,
+    "remaining": catalog.REMAINING_TIME,
+}
+_NOT_IN_READINGS = {*IN_PROGRESS.values(), catalog.PHASE_TIME, catalog.RUN_STATUS, catalog.RUN_INFO}
+_TIMES = {"duration", "data", "forward", "backward", "optimizer", "stalled"}
+_MAX_SECONDS = 1e9
+
+
+def rounded(seconds: float) -> float:
+    """About seven digits. Whole numbers are written with no point."""
+    if seconds <= 0:
+        return 0
+    return round(min(seconds, _MAX_SECONDS), 6 if seconds < 10 else 4 if seconds < 1000 else 2)
+
+
+def header(identity: Identity, started: float) -> lines.Header:
+    return lines.Header(
+        format=lines.FORMAT,
+        version=lines.VERSION,
+        written_by=__version__,
+        run_id=identity.run_id,
+        name=identity.name,
+        rank=identity.rank,
+        world_size=identity.world_size,
+        started=started,
+        host=identity.host,
+        process=this_process(),
+        job=identity.job.id,
+        restarts=identity.restarts,
+        launch=identity.launch,
+        group=identity.group,
+    )
+
+
+def progress(figures: Figures, step_seconds: float, saved_step: int | None) -> lines.Progress:
+    remaining, phases = figures.remaining_time, figures.phases
+    return lines.Progress(
+        rounded(figures.elapsed),
+        figures.step_number,
+        figures.steps,
+        rounded(step_seconds),
+        figures.samples,
+        figures.tokens,
+        _digits(figures.flops, 10),
+        _digits(figures.loss, 7),
+        rounded(round(figures.health.idle_time, 1)),
+        None if remaining is None else rounded(round(remaining, 1)),
+        saved_step,
+        *(rounded(phases.get(phase, 0.0)) for phase in catalog.PHASES),
+    )
+
+
+def reading(
+    gauges: Gauges, started: float, step_times: StepTimes, buckets: Mapping[tuple[str, str | None], Buckets]
+) -> lines.Reading:
+    figures, percentiles = gauges.figures, step_times.percentiles(0.5, 0.9, 0.99, 1)
+    return lines.Reading(
+        time=rounded(figures.elapsed),
+        started=started,
+        info={**info_attributes(gauges.identity, figures)},
+        devices=figures.device_count,
+        throughput=lines.Rates(*(_digits(rate, 7) for rate in figures.overall)),
+        points=_points(point for point in gauges.rank_points() if point[0] not in _NOT_IN_READINGS),
+        histograms=[
+            lines.Histogram(
+                name,
+                {**known({catalog.OPERATION: operation})},
+                list(each.bounds),
+                list(each.state[0]),
+                rounded(each.state[1]),
+            )
+            for (name, operation), each in buckets.items()
+        ],
+        gpus=[lines.Gpu(gpu.uuid, gpu.name, _points(gpu_points(gpu, {}))) for gpu in gauges.gpus()],
+        step_time=lines.Percentiles(*(round(each, 9) for each in percentiles)) if percentiles else None,
+        peak_flops=figures.peak,
+        price_per_hour=figures.price_per_hour,
+    )
+
+
+def span(record: intervals.AnyInterval, run_start: float) -> lines.Span:
+    kind = SPAN_LINES[type(record)]
+    fields: dict[str, Any] = {name: getattr(record, name) for name in kind.__struct_fields__}
+    fields.update({name: rounded(fields[name]) for name in _TIMES & fields.keys() if fields[name]})
+    parent = record.parent.start if record.parent else None
+    for name, moment in ("start", record.start), ("end", record.end), ("parent", parent):
+        fields[name] = None if moment is None else round(max(0.0, moment - run_start), 6)
+    return kind(**fields)
+
+
+def _points(points: Iterable[Point]) -> list[lines.Point]:
+    return [
+        (metric.name, value if isinstance(value, int) else _digits(value, 7), {**attributes})
+        for metric, value, attributes in points
+        if value is not None
+    ]
+
+
+def _digits(value: float | None, digits: int) -> float | None:
+    return None if value is None or not math.isfinite(value) else float(f"{value:.{digits}g}")

@@ -1,0 +1,203 @@
+"""Decides what goes into a rank's record, so that a week of any run fits in 50 MB."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from otel_train._internal.core.anomalies import Anomaly
+from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
+from otel_train._internal.core.rate_limit import RateLimit
+from otel_train._internal.core.run import Run
+from otel_train._internal.schema import catalog
+from otel_train._internal.schema import record_format as lines
+from otel_train._internal.sinks import record_lines
+from otel_train._internal.sinks.anomalies import EVENT_NAMES, event_of, in_words
+from otel_train._internal.sinks.durations import Buckets, StepTimes
+from otel_train._internal.sinks.gauges import Gauges
+from otel_train._internal.sinks.latest_saves import LatestSaves
+from otel_train._internal.sinks.points import hyperparameters_of
+from otel_train._internal.sinks.spans import WallClock
+from otel_train._internal.sinks.thinning import StepThinning
+
+_PROGRESS_SECONDS = 3.75  # so 4 s, or 4.5 s after news, of the five that a kill may lose
+_PROGRESS_LINES = 300  # a short run has them closer, for its plots
+_READING_SECONDS = 2.0, 300.0
+_READINGS = 20
+_MAX_REPEATS_IN_LINE = 10_000
+_MAX_UNCOUNTED_STEPS = 2000
+# Bytes at first, and bytes a second. With 30 MB of progress lines and four kinds of anomaly, a week has 47 MB.
+_BUDGETS = {"reading": (1_000_000, 12.0), "step": (300_000, 2.0), "checkpoint": (300_000, 3.0), "other": (300_000, 2.0)}
+_ANOMALY_BUDGET = 200_000, 1.0
+
+
+class Recorder:
+    def __init__(self, write: Callable[[bytes], None], gauges: Gauges, run: Run, clock: WallClock) -> None:
+        self._write, self._gauges, self._run, self._clock = write, gauges, run, clock
+        self._unwritten = bytearray()
+        self._budgets = defaultdict(
+            lambda: RateLimit(*_ANOMALY_BUDGET), {k: RateLimit(*v) for k, v in _BUDGETS.items()}
+        )
+        self._thinning = StepThinning("auto", spacing=60.0)
+        self._durations: list[float] = []
+        self._step_seconds = 0.0
+        self._step_times = StepTimes()
+        self._buckets: dict[tuple[str, str | None], Buckets] = {}
+        self._repeats: defaultdict[str, list[int]] = defaultdict(list)
+        self._progress_due = self._reading_due = 0.0
+        self._outline: tuple[Any, ...] = ()
+        self._hyperparameters = 0
+        self._saves = LatestSaves()
+        self._essentials: dict[str, lines.Line] = {}  # the latest reading and the like, and each kind's first event
+        self._header = record_lines.header(gauges.identity, self._started())
+        self._put(self._header)
+
+    def event(self, name: str, moment: float, step: int, *details: Any, budget: RateLimit | None = None) -> None:
+        event = lines.Event(record_lines.rounded(moment - self._run.start), name, step, *details)
+        self._essentials.setdefault(name, event)
+        self._put(event, budget)
+
+    def new_beginning(self) -> list[bytes]:
+        """The lines that a verdict needs, for a record that has been deleted. Called on the file's own thread."""
+        header = msgspec.structs.replace(self._header, begun_again=record_lines.rounded(self._gauges.figures.elapsed))
+        unwritten = self._saves.unwritten()
+        saves = [record_lines.span(each, self._run.start) for each in self._saves.every.copy() if each not in unwritten]
+        return [_encoded(line) for line in (header, *self._essentials.copy().values(), *saves)]
+
+    def unwritten_saves(self) -> bytes:
+        """As a little record of their own, since a run that is killed never gets to write them. Empty with none."""
+        saves = [record_lines.span(each, self._run.start) for each in self._saves.unwritten()]
+        return b"".join(map(_encoded, [self._header, *saves])) if saves else b""
+
+    def add(self, records: Iterable[AnyInterval]) -> None:
+        wants, durations = self._thinning.wants, self._durations
+        for record in records:
+            if type(record) is Step:
+                if record.error is None:
+                    durations.append(record.duration / record.count)
+                    self._step_seconds += record.duration - record.stalled
+                if wants(record):
+                    self._span(record, "step")
+                if record.nonfinite or record.spike:
+                    self._put_saves(self._saves.take_before_bad_loss(record.end, record.nonfinite))
+            elif isinstance(record, Checkpoint):
+                self._time(record, catalog.CHECKPOINT_DURATION, record.operation)
+                self._checkpoint(record)
+            else:
+                if isinstance(record, Epoch):
+                    self._time(record, catalog.EPOCH_DURATION, None)
+                self._span(record, "other")
+        if len(durations) >= _MAX_UNCOUNTED_STEPS:
+            self._count_steps()
+
+    def report(self, anomalies: Iterable[Anomaly]) -> None:
+        for anomaly in anomalies:
+            name = EVENT_NAMES[type(anomaly)]
+            if (budget := self._budgets[name]).has_room(anomaly.at):
+                severity, attributes = event_of(anomaly)
+                text = in_words(anomaly, self._gauges.identity.rank)
+                self.event(name, anomaly.at, anomaly.step_number, severity, text, attributes, budget=budget)
+            else:
+                self._repeats[name].append(anomaly.step_number)
+
+    def show(self, now: float) -> None:
+        figures = self._gauges.figures
+        elapsed, health = figures.elapsed, figures.health
+        # What a reader must not learn minutes late.
+        known = figures.planned_steps, figures.sources, figures.peak, figures.overall.steps is None
+        outline = *known, len(health.first_anomalies), health.stalled, self._started()
+        reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
+        if reading or elapsed >= self._progress_due:
+            self._progress()
+        if reading:
+            self._outline = outline
+            self._reading()
+        self._flush()
+
+    def close(self, exit_code: int | None) -> None:
+        figures = self._gauges.figures
+        self._put_saves(self._saves.take())
+        self._progress()
+        self._reading()
+        time = record_lines.rounded(figures.elapsed)
+        self._put(lines.End(time, figures.state, figures.error, exit_code, figures.stop_reason))
+        self._flush()
+
+    def _started(self) -> float:
+        return self._clock.nanoseconds(self._run.start) / 1e9
+
+    def _span(self, record: AnyInterval, kind: str) -> None:
+        if (budget := self._budgets[kind]).has_room(record.end):
+            self._put(record_lines.span(record, self._run.start), budget)
+
+    def _checkpoint(self, checkpoint: Checkpoint) -> None:
+        budget = self._budgets["checkpoint"]
+        wanted = budget.has_room(checkpoint.end)
+        if self._saves.add(checkpoint, wanted) if checkpoint.operation == "save" else wanted:
+            self._put(record_lines.span(checkpoint, self._run.start), budget)
+
+    def _put_saves(self, saves: list[Checkpoint]) -> None:
+        for save in saves:
+            self._put(record_lines.span(save, self._run.start))
+
+    def _time(self, record: AnyInterval, metric: catalog.Metric, operation: str | None) -> None:
+        if record.error is None:
+            self._count(metric, operation, [record.end - record.start])
+
+    def _count(self, metric: catalog.Metric, operation: str | None, seconds: list[float]) -> None:
+        self._buckets.setdefault((metric.name, operation), Buckets(metric)).add(sorted(seconds))
+
+    def _count_steps(self) -> None:
+        if self._durations:
+            self._step_times.add(self._durations)
+            self._count(catalog.STEP_DURATION, None, self._durations)
+            self._durations.clear()
+
+    def _progress(self) -> None:
+        figures, save = self._gauges.figures, self._run.pauses.last_save
+        self._progress_due = figures.elapsed + min(figures.elapsed / _PROGRESS_LINES, _PROGRESS_SECONDS)
+        self._count_steps()
+        progress = record_lines.progress(figures, self._step_seconds, save.step_number if save else None)
+        self._put(progress)
+        while self._repeats:
+            name, steps = self._repeats.popitem()
+            for start in range(0, len(steps), _MAX_REPEATS_IN_LINE):
+                self._put(lines.Repeats(progress.time, name, steps[start : start + _MAX_REPEATS_IN_LINE]))
+
+    def _reading(self) -> None:
+        elapsed, (shortest, longest) = self._gauges.figures.elapsed, _READING_SECONDS
+        self._reading_due = elapsed + min(max(shortest, elapsed / _READINGS), longest)
+        budget = self._budgets["reading"]
+        self._essentials["reading"] = record_lines.reading(
+            self._gauges, self._started(), self._step_times, self._buckets
+        )
+        self._put(self._essentials["reading"], budget)
+        if len(values := hyperparameters_of(self._run)) != self._hyperparameters:
+            self._hyperparameters = len(values)
+            self._essentials["hyperparameters"] = lines.Hyperparameters({**values})
+            self._put(self._essentials["hyperparameters"], budget)
+
+    def _put(self, line: lines.Header | lines.Line, budget: RateLimit | None = None) -> None:
+        encoded = _encoded(line)
+        self._unwritten += encoded
+        if budget is not None:
+            budget.spend(len(encoded))
+
+    def _flush(self) -> None:
+        if self._unwritten:
+            self._write(bytes(self._unwritten))
+            self._unwritten.clear()
+
+
+def _encoded(line: lines.Header | lines.Line) -> bytes:
+    """Empty for one that no reader would take."""
+    encoded = msgspec.json.encode(line, enc_hook=_plain) + b"\n"
+    return encoded if len(encoded) <= lines.MAX_LINE_BYTES else b""
+
+
+def _plain(value: object) -> object:
+    """A script's number or text may be of a class of its own."""
+    return float(value) if isinstance(value, float) else int(value) if isinstance(value, int) else str(value)

@@ -1,0 +1,35 @@
+"""The runs whose figures are on show. One that has ended stays for a while, so that its last values are still read."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
+
+from otel_train._internal.schema.catalog import Metric
+from otel_train._internal.sinks.points import Attributes, Point
+
+_LINGER_SECONDS = 300.0
+_MAX_FINISHED_RUNS = 64
+
+Source: TypeAlias = Callable[[], Iterable[Point]]
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._sources: dict[Source, tuple[Attributes, float]] = {}  # replaced whole, since other threads read it
+
+    def add(self, source: Source, common: Attributes) -> None:
+        now = time.monotonic()
+        kept = [(old, entry) for old, entry in self._sources.items() if entry[1] > now]
+        self._sources = {**dict(kept[-_MAX_FINISHED_RUNS:]), source: (common, math.inf)}
+
+    def retire(self, source: Source) -> None:
+        self._sources = {**self._sources, source: (self._sources[source][0], time.monotonic() + _LINGER_SECONDS)}
+
+    def values(self) -> Iterator[tuple[Metric, float, Attributes]]:
+        for source, (common, until) in self._sources.items():
+            for metric, value, attributes in source() if until > time.monotonic() else ():
+                if value is not None:
+                    yield metric, value, {**common, **attributes}

@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: threads, warnings, redaction and number formats."""
