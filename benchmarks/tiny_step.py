@@ -101,9 +101,8 @@ def main(variant: str, device: str = "cpu") -> None:
         return found
 
     if variant == "otel-train":
-        sys.modules[
-            "otel_train._internal.core.tally"
-        ]._SLOW_FACTOR = math.inf  # or each wait for a turn would get a span
+        # Or each wait for a turn would get a span.
+        sys.modules["otel_train._internal.core.tally"]._SLOW_FACTOR = math.inf
     wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
     run = wrap(step, model) if wrap else step
     for seconds in turns(figures):

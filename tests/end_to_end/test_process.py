@@ -232,7 +232,7 @@ def test_the_launcher_imports_only_the_settings(run_script):
 def test_a_process_that_never_trains_imports_neither_the_core_nor_the_api(run_script):
     script = """
         import json, sys, otel_train
-        loaded = [name in sys.modules for name in ("otel_train._internal.core.run", "otel_train._internal.core.intervals", "otel_train._internal.api")]
+        loaded = [f"otel_train._internal.{name}" in sys.modules for name in ("core.run", "core.intervals", "api")]
         listed = set(otel_train.__all__) <= set(dir(otel_train))
         from otel_train import *
         print(json.dumps([loaded, listed, log is otel_train.log, hasattr(otel_train, "logg")]))

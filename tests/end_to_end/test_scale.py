@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 
 USERS_OWN = {catalog.SCALAR, catalog.NONFINITE_VALUES}
 RANK = """
@@ -26,7 +26,7 @@ def test_a_rank_with_one_gpu_has_at_most_150_series(run_script, receiver, driver
     absent = [metric for metric, count in series.items() if not count]
     assert [metric.name for metric in absent if metric.kind == "histogram" or metric.name.startswith("hw.")] == []
     assert series[catalog.LEARNING_RATE] == 16
-    never_seen = len(absent) + len(catalog.PHASES) - series[catalog.PHASE_TIME]
+    never_seen = len(absent) + len(phases.NAMES) - series[catalog.PHASE_TIME]
     assert sum(series.values()) + never_seen + len(["target_info"]) == 140
 
 

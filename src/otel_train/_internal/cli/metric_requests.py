@@ -11,7 +11,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_C
 from opentelemetry.sdk.resources import Resource
 
 from otel_train._internal.records.ranks import Rank
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.sinks.points import Attributes, gpu_attributes
 from otel_train._internal.sinks.record_lines import IN_PROGRESS
@@ -108,7 +108,7 @@ def _progress_points(line: lines.Progress, state: str) -> Iterator[lines.Point]:
     for field, metric in IN_PROGRESS.items():
         if state == "running" or field not in ("idle", "remaining"):
             yield metric.name, getattr(line, field), {}
-    for phase in catalog.PHASES:
+    for phase in phases.NAMES:
         yield catalog.PHASE_TIME.name, getattr(line, phase) or None, {catalog.PHASE_NAME: phase}
     for each in catalog.STATES:
         yield catalog.RUN_STATUS.name, int(each == state), {catalog.RUN_STATE: each}

@@ -47,9 +47,8 @@ _Value = (Logged, Watched, LateLoss)
 class Tally:
     def __init__(self, settings: Settings, trained: Trained, device: DeviceTimeline, numerics: Numerics) -> None:
         self.settings = settings
-        self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = (
-            deque()
-        )  # None closes the open reductions
+        # None closes the open reductions.
+        self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = deque()
         self.finished: list[AnyInterval] = []
         self.totals = Totals()
         self.scalars = Scalars()

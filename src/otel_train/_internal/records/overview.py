@@ -11,7 +11,7 @@ import msgspec
 
 from otel_train._internal.records.ranks import Rank, value_in
 from otel_train._internal.records.runs import RecordedRun
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema.record_format import Rates
 
 
@@ -67,7 +67,7 @@ def overview(run: RecordedRun) -> Overview:
     losses = [each.loss for each in latest if each.loss is not None]
     losing = any(rank.latest.loss is None and rank.figure(catalog.NONFINITE_STEPS) for rank in ranks)
     percentiles = lead.reading.step_time if lead.reading else None
-    phases = {phase: mean([getattr(each, phase) for each in latest]) for phase in catalog.PHASES}
+    by_phase = {phase: mean([getattr(each, phase) for each in latest]) for phase in phases.NAMES}
     return Overview(
         id=lead.header.run_id,
         name=lead.header.name,
@@ -89,7 +89,7 @@ def overview(run: RecordedRun) -> Overview:
         flops=total(each.flops for each in latest),
         loss=None if losing else mean(losses),
         step_seconds=msgspec.structs.asdict(percentiles) if percentiles else None,
-        phase_seconds={phase: seconds for phase, seconds in phases.items() if seconds},
+        phase_seconds={phase: seconds for phase, seconds in by_phase.items() if seconds},
         steps_per_second=mean([each.steps for each in rates if each.steps]),
         samples_per_second=_sum_of_known(each.samples for each in rates) if whole else None,
         tokens_per_second=_sum_of_known(each.tokens for each in rates) if whole else None,

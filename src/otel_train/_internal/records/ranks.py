@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from otel_train._internal.core.rates import WARM_UP_STEPS
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.lines import Lines, RecordError, origin
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.record_format import Progress
 from otel_train._internal.sinks.thinning import FIRST_STEPS
@@ -26,7 +26,7 @@ Array = NDArray[np.float64]
 
 SILENT_SECONDS = 120.0  # a network file system may show a write a minute late
 CLOCK_SKEW_SECONDS = 2.0
-NOTHING_YET = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(catalog.PHASES))
+NOTHING_YET = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(phases.NAMES))
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
 _MAX_ROWS = 512
 _IN_BULK_OR_UNUSED = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation}

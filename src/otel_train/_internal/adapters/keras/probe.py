@@ -24,9 +24,7 @@ class KerasProbe(FrameworkProbe):
         self.surround(model, "make_train_function", self._making_steps)
         self.surround(model, "fit", _ending_with_error)
         self.surround(keras.callbacks.CallbackList, "on_train_begin", self._joining)
-        self.surround(
-            model, "_symbolic_build", lambda _: ignored()
-        )  # it calls the model, and would look like evaluation
+        self.surround(model, "_symbolic_build", lambda _: ignored())  # its model call is no evaluation
         self.surround(model, "evaluate", lambda _: evaluating())
         for name, operation in ("save", "save"), ("save_weights", "save"), ("load_weights", "load"):
             self.surround(model, name, checkpoint_files.at(operation, "filepath"))
