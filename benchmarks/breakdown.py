@@ -18,18 +18,18 @@ def train() -> None:
 
     from otel_train._internal.core.figures import FigureReader
     from otel_train._internal.core.run import Run
-    from otel_train._internal.runtime.lifecycle import Session
+    from otel_train._internal.runtime.lifecycle import Runs
     from otel_train._internal.sinks.otel import OtelSink
     from otel_train._internal.sinks.record_file import RecordFile
     from otel_train._internal.sinks.recorder import Recorder
 
     parts = {
-        "training thread, once a tick": (Session, "attend"),
-        "the ticks in all": (Session, "_tick"),
+        "training thread, once a tick": (Runs, "check_in"),
+        "the ticks in all": (Runs, "tick"),
         "  facts into steps": (Run, "take"),
-        "  spans and histograms": (OtelSink, "add"),
+        "  spans and histograms": (OtelSink, "write"),
         "  reading the figures": (FigureReader, "read"),
-        "  the record's lines": (Recorder, "show"),
+        "  the record's lines": (Recorder, "write"),
         "writing the record": (RecordFile, "_write"),
     }
     seconds = Counter()

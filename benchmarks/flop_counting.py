@@ -21,7 +21,7 @@ def shapes() -> list[tuple[int, int]]:
 def train() -> None:
     import torch
 
-    from otel_train._internal.runtime import session
+    from otel_train._internal.runtime import runs
 
     torch.set_num_threads(1)
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True) for _ in range(LAYERS)]
@@ -33,7 +33,7 @@ def train() -> None:
         optimizer.step()
         print(time.thread_time() - began, flush=True)
     time.sleep(1.5)
-    print(session._run.tally.totals.flops)
+    print(runs._run.tally.totals.flops)
 
 
 def main() -> int:

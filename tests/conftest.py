@@ -40,7 +40,7 @@ def shared_receiver():
 def finish(shared_receiver, monkeypatch, tmp_path_factory):
     """For training in this process. Call it to end the run, and get what reached the receiver."""
     import otel_train
-    from otel_train._internal.runtime import session
+    from otel_train._internal.runtime import runs
     from otel_train._internal.util import diagnostics
 
     name = uuid.uuid4().hex
@@ -51,8 +51,8 @@ def finish(shared_receiver, monkeypatch, tmp_path_factory):
     monkeypatch.setattr(diagnostics, "_said", set())
     monkeypatch.setattr(diagnostics, "strict", True)
     # As in a fresh process: nothing left over from the test before.
-    session.runs = 0
-    session._cell_began()
+    runs.started = 0
+    runs.cell_began()
     for group in vars(shared_receiver.telemetry).values():
         group.clear()
     gc.freeze()  # the hooks look among all objects for optimizers and profilers, and would find earlier tests'
@@ -64,7 +64,7 @@ def finish(shared_receiver, monkeypatch, tmp_path_factory):
     yield end
     gc.unfreeze()
     otel_train.finish()
-    assert session.enabled
+    assert runs.enabled
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -177,13 +177,13 @@ def driver(tmp_path_factory, program):
 @pytest.fixture
 def live():
     """The figures of the run that is going on in this process, as the next export would have them."""
-    from otel_train._internal.runtime import session
+    from otel_train._internal.runtime import runs
 
     def read():
-        with session._guarded():
-            session._take_facts()
+        with runs._guarded():
+            runs._take_facts()
             now = time.perf_counter()
-            session._run.tick(now + 1)
-            return session.reporting._reader.read(now)
+            runs._run.tick(now + 1)
+            return runs.reporting._reader.read(now)
 
     return read

@@ -53,15 +53,16 @@ def test_a_run_that_is_cut_short_says_what_the_whole_would_cost(finish, capsys):
 
 @pytest.mark.parametrize(("total", "warnings"), [(10**7, 1), (100, 0)])
 def test_there_is_one_warning_if_the_eta_passes_slurms_limit(finish, live, monkeypatch, capsys, total, warnings):
-    from otel_train._internal.runtime import session
+    from otel_train._internal.runtime import runs
 
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 3600))
     otel_train.init(total_steps=total)
     for _ in otel_train.step_iterator(range(30)):
         time.sleep(0.002)
         left = live().time_to_limit
-        with session._guarded():
-            session.reporting.send_figures(time.perf_counter())
+        with runs._guarded():
+            runs.reporting.post_figures(time.perf_counter())
+        runs._outbox.send()
     assert 3500 < left <= 3600
     assert capsys.readouterr().err.count("but the Slurm job ends in") == warnings
 

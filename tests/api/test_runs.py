@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_train
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.schema import settings
 from otel_train._internal.sinks import spans
 from otel_train._internal.util import diagnostics
@@ -84,14 +84,14 @@ def test_two_runs_in_one_process_each_have_their_own_figures_and_state(finish):
         with pytest.raises(error), otel_train.init():  # noqa: PT012
             train(), train()
             raise error
-    runs = finish().runs()
-    assert [(run.value("training.steps"), run.state) for run in runs] == [
+    each = finish().runs()
+    assert [(run.value("training.steps"), run.state) for run in each] == [
         (1, "completed"),
         (2, "failed"),
         (2, "interrupted"),
     ]
-    assert [run.span("training.run").failed for run in runs] == [False, True, False]
-    assert [event.name for event in runs[1].events] == ["training.run.start", "training.run.end"]
+    assert [run.span("training.run").failed for run in each] == [False, True, False]
+    assert [event.name for event in each[1].events] == ["training.run.start", "training.run.end"]
 
 
 def test_hyperparameters_are_on_the_run_without_secrets(finish):
@@ -219,13 +219,14 @@ def test_an_older_runs_figures_are_read_less_often_but_at_once_for_an_anomaly(fi
     def steps_shown(loss, seconds_later):
         with otel_train.step():
             otel_train.log(loss=loss)
-        with session._guarded():
-            session._take_facts()
-            session._run.tick(began + seconds_later)
-            session.reporting.send_figures(began + seconds_later)
-        return session.reporting._gauges.figures.steps
+        with runs._guarded():
+            runs._take_facts()
+            runs._run.tick(began + seconds_later)
+            runs.reporting.post_figures(began + seconds_later)
+        runs._outbox.send()
+        return runs.reporting._gauges.figures.steps
 
     began = time.perf_counter()
-    with session._lock:  # keeps the background thread out
+    with runs._lock:  # keeps the background thread out
         shown = [steps_shown(*each) for each in [(1.0, 60), (1.0, 60.5), (1.0, 61), (float("nan"), 61.5)]]
     assert shown == [1, 1, 3, 4]

@@ -28,7 +28,7 @@ class Device:
         times = facts.DeviceTimes()
         times.ready, times.value, times.lag = True, self.done - before, self.done - fake.now
         times.phases = {**WORK, "data": times.value - 0.1} if timed else None
-        fake.tell(facts.DEVICE_TIMES, times)
+        fake.emit.device_times(times)
         fake.update()
         return times
 
@@ -46,7 +46,7 @@ def test_steps_that_return_at_once_take_the_devices_time():
     assert [figures.phases[phase] for phase in WORK] == approx([2.5, 6.0, 1.5], rel=0.01)
     assert figures.phases.get("data", 0) < 0.01
     assert sum(figures.phases.values()) == approx(figures.elapsed)
-    assert [step.backward for step in device.fake.records(Step)[1:5]] == [0.06, 0.06, 0, 0]
+    assert [step.seconds["backward"] for step in device.fake.records(Step)[1:5]] == [0.06, 0.06, 0, 0]
 
 
 def test_a_checkpoint_that_waits_for_the_device_leaves_the_rate_right():

@@ -64,7 +64,7 @@ def test_a_slow_step_that_comes_regularly_is_part_of_the_pace():
 
 def test_one_step_after_a_resume_the_rates_and_the_eta_are_this_runs():
     fake = FakeRun(total_steps=200)
-    fake.tell(facts.RESUMED, 100)
+    fake.emit.resumed(100, "optimizer")
     fake.step(1.0, tokens=10)
     figures = fake.figures()
     assert (figures.steps, figures.step_number, figures.recent.tokens, figures.remaining_time) == (1, 101, 10, 99)
@@ -72,10 +72,10 @@ def test_one_step_after_a_resume_the_rates_and_the_eta_are_this_runs():
 
 def test_a_restored_schedule_numbers_the_first_step_even_if_it_moves_late():
     fake, schedule = FakeRun(), facts.LoopCounter("lr_schedule", 200)
-    fake.tell(facts.PROGRESS_BEGIN, schedule, 100)
+    fake.emit.counter_begin(schedule, 100)
     fake.step(1.0, tokens=10)
     assert fake.figures().steps == 0
-    fake.tell(facts.PROGRESS, schedule, 101)
+    fake.emit.counter_move(schedule, 101)
     figures = fake.figures()
     assert (figures.step_number, figures.planned_steps, figures.remaining_time) == (101, 200, 99)
 

@@ -176,7 +176,7 @@ def test_a_loss_logged_long_after_its_step_still_shows():
     fake = FakeRun()
     fake.step(loss=1.0)
     fake.figures()
-    fake.tell(facts.LOG, "loss", 7.0, None)
+    fake.emit.log("loss", 7.0, None)
     assert fake.figures().loss == 7.0
 
 

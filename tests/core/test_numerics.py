@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.fake_run import FakeRun
 
-from otel_train._internal.core import facts
 from otel_train._internal.core.anomalies import BURST, NonFinite, Spike
 from otel_train._internal.core.pending import Pending
 from otel_train._internal.core.spikes import SpikeDetector
@@ -68,7 +67,7 @@ def test_a_loss_on_its_way_from_the_device_keeps_its_step_number():
 def test_a_logged_loss_hides_no_bad_one(backward, logged):
     fake = trained([backward])
     for loss in logged:
-        fake.tell(facts.LOG, "loss", loss, None)
+        fake.emit.log("loss", loss, None)
     assert fake.finish().health.nonfinite_steps == 1
 
 
@@ -100,8 +99,8 @@ def test_only_watched_values_must_be_finite():
     for value in (1.0, NAN, NAN):
         fake.step()
         for name in ("val/f1", "accuracy"):
-            fake.tell(facts.LOG, name, value, None)
-        fake.tell(facts.GRADIENT_NORM, value, True)
+            fake.emit.log(name, value, None)
+        fake.emit.gradient_norm(value, True)
     health = fake.finish().health
     assert (health.nonfinite_values, health.nonfinite_steps) == ({"val/f1": 2}, 0)
     assert [(each.name, each.step_number) for each in fake.anomalies(NonFinite)] == [("val/f1", 2)]
@@ -137,11 +136,11 @@ def spiky():
 
 def test_each_spike_counts_once_and_does_not_hide_the_next():
     fake = trained(spiky())
-    assert fake.finish().health.spikes == 3
+    assert fake.finish().health.anomaly_counts[Spike] == 3
     assert [each.step_number for each in fake.anomalies(Spike)] == [300, 340, 900]
     assert fake.anomalies(Spike)[-1].usual == pytest.approx(2 + 8 * math.exp(-3), rel=0.05)
 
 
 @pytest.mark.parametrize(("settings", "spikes"), [({"spike_tolerance": 100.0}, 0), ({"spike_window": 2000}, 0)])
 def test_the_window_and_the_tolerance_are_settings(settings, spikes):
-    assert trained(spiky()[:400], **settings).finish().health.spikes == spikes
+    assert trained(spiky()[:400], **settings).finish().health.anomaly_counts[Spike] == spikes

@@ -19,7 +19,7 @@ def warmed_up(seconds=0.1, **settings):
 
 def hang_in_backward(fake, seconds):
     fake.forward(0.025)
-    fake.tell(facts.BACKWARD, *fake.wait(seconds, "backward"), 1.0, None, False)
+    fake.emit.backward(*fake.wait(seconds, "backward"), 1.0, None, False)
     fake.update(0.025)
 
 
@@ -36,7 +36,7 @@ def test_a_hang_is_reported_and_booked_while_it_lasts_and_never_as_compute():
     assert stalls(fake) == [(11, "backward")]
     assert (during.phases["stalled"], during.health.idle_time, during.health.stall_threshold) == (10, 10, 8)
     assert (before.recent.steps, during.recent.steps) == (pytest.approx(10), None)
-    fake.tell(facts.BACKWARD, start, end, 1.0, None, False)
+    fake.emit.backward(start, end, 1.0, None, False)
     fake.update(0.025)
     after = fake.finish()
     assert after.phases == pytest.approx({"forward": 0.275, "backward": 0.5, "optimizer": 0.275, "stalled": 10})
@@ -47,10 +47,10 @@ def test_checkpoints_evaluations_and_the_first_step_have_their_own_allowance():
     fake = FakeRun(stall_timeout=1.0)
     hang_in_backward(fake, 3)
     fake.step(0.1)
-    fake.tell(facts.CHECKPOINT, Checkpoint(*fake.wait(3, "checkpoint")))
+    fake.emit.checkpoint(Checkpoint(*fake.wait(3, "checkpoint")))
     fake.step(0.1)
-    fake.tell(facts.SCOPE_BEGIN, scope := Evaluation(fake.now))
-    fake.tell(facts.SCOPE_END, scope, fake.wait(3)[1])
+    fake.emit.scope_begin(scope := Evaluation(fake.now))
+    fake.emit.scope_end(scope, fake.wait(3)[1])
     hang_in_backward(fake, 3)
     phases = fake.finish().phases
     assert stalls(fake) == [(4, "backward")]
@@ -59,7 +59,7 @@ def test_checkpoints_evaluations_and_the_first_step_have_their_own_allowance():
 
 def test_past_its_allowance_a_checkpoint_is_stalled_too():
     fake = warmed_up()
-    fake.tell(facts.CHECKPOINT, Checkpoint(*fake.wait(400, "checkpoint")))
+    fake.emit.checkpoint(Checkpoint(*fake.wait(400, "checkpoint")))
     phases = fake.finish().phases
     assert stalls(fake) == [(10, "checkpoint")]
     assert (phases["stalled"], phases.get("checkpoint", 0)) == pytest.approx((400, 0))
@@ -70,11 +70,11 @@ def test_an_evaluation_that_keeps_moving_is_never_stalled_nor_is_the_scoring_aft
     data = fake.new_pass(loader=2)
     for _ in range(20):
         fake.fetch(data)
-        fake.tell(facts.FORWARD, *fake.wait(20, "evaluation"), EVALUATING, None, False)
+        fake.emit.forward(*fake.wait(20, "evaluation"), EVALUATING, None, False)
         fake.wait(20)
     fake.end_pass(data)
     fake.wait(50)
-    fake.tell(facts.FORWARD, *fake.wait(1, "forward"), TRAINING, None, False)
+    fake.emit.forward(*fake.wait(1, "forward"), TRAINING, None, False)
     assert stalls(fake) == []
     fake.wait(9)
     assert stalls(fake) == [(11, "other")]
@@ -125,10 +125,10 @@ def test_the_phases_never_fall_and_add_up_wherever_the_stalls_come(actions):
         if action == "step":
             hang_in_backward(fake, seconds)
         elif action == "save":
-            fake.tell(facts.CHECKPOINT, Checkpoint(*fake.wait(seconds, "checkpoint")))
+            fake.emit.checkpoint(Checkpoint(*fake.wait(seconds, "checkpoint")))
         elif action == "evaluate":
-            fake.tell(facts.SCOPE_BEGIN, scope := Evaluation(fake.now))
-            fake.tell(facts.SCOPE_END, scope, fake.wait(seconds)[1])
+            fake.emit.scope_begin(scope := Evaluation(fake.now))
+            fake.emit.scope_end(scope, fake.wait(seconds)[1])
         else:
             fake.wait(seconds)
         phases = fake.figures().phases

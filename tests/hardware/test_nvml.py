@@ -11,11 +11,11 @@ UUIDS = ["GPU-00ab", "GPU-10ab", "GPU-20ab", "GPU-30ab"]
 POLLED = """
     import time, otel_train
     from otel_train._internal.hardware import gpus
-    from otel_train._internal.runtime import session
+    from otel_train._internal.runtime import runs
     gpus.POLL_SECONDS, gpus.HUNG_SECONDS = 0.05, 0.2
     for _ in otel_train.step_iterator(range(600)):
         time.sleep(0.1)
-        points = session.reporting._gauges.points()
+        points = runs.reporting._gauges.points()
         if any(value and own.get("hw.state") == "degraded" for _, value, own in points):
             time.sleep(0.2)
             break

@@ -5,8 +5,6 @@ import pytest
 from support.fake_record import command, report_of
 from support.monitoring import eventually
 
-from otel_train._internal.core import facts
-
 RANKS = """
     import time, torch
     from torch import distributed, nn
@@ -140,7 +138,7 @@ def test_the_rank_that_died_is_the_cause_and_not_those_that_were_stopped_for_it(
 
 def test_a_lack_of_memory_is_the_verdict_only_if_the_run_did_not_get_over_it(rank):
     fake = rank().train(10)
-    fake.tell(facts.OUT_OF_MEMORY, fake.now, "CUDA out of memory", None)
+    fake.emit.out_of_memory(fake.now, "CUDA out of memory", None)
     fake.train(10).end()
     assert verdict("evidence")[1][0] == "It got over 1 failed allocation"
 

@@ -18,10 +18,10 @@ STEPS = """
 """
 EVERY_METRIC = """
     import otel_train
-    from otel_train import catalog
-    from otel_train._internal.runtime import session
+    from otel_train._internal.schema import catalog
+    from otel_train._internal.runtime import runs
     otel_train.traced_step(float)(1)
-    sink = session.reporting._sink
+    sink = runs.reporting._otel
     points = [(each, 1, {"x.y": 1}) for each in catalog.METRICS if each.kind != "histogram"]
     for meter in sink._meters:
         meter.add(lambda: points, sink._common)

@@ -12,6 +12,7 @@ from otel_train._internal.host.launchers import Job
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.record_file import folder_name
 from otel_train._internal.sinks.recorder import Recorder
+from otel_train._internal.sinks.sink import RunEnd, Update
 from otel_train._internal.sinks.spans import WallClock
 
 LONG_AGO = 1_700_000_000
@@ -37,7 +38,7 @@ class FakeRank(FakeRun):
         job, restarts = launched or (None, None)
         identity = Identity(id, name, rank, ranks, 0, 0, f"node{rank // 8}", restarts, Job(job, *[None] * 5))
         self.gauges, self.data = Gauges(identity, self._reader.read(self.now)), self.new_pass()
-        self.recorder = Recorder(self._write, self.gauges, self.run, WallClock(LONG_AGO + at - self.now))
+        self.recorder = Recorder(self, self.gauges, self.run.start, WallClock(LONG_AGO + at - self.now))
 
     def train(self, steps, seconds=1.0, loss=1.0, data=0.0, waiting=0.0, other=0.0, **forward):
         for _ in range(steps):
@@ -58,23 +59,23 @@ class FakeRank(FakeRun):
 
     def tick(self):
         self._hand_over(self.figures())
-        self.recorder.show(self.now)
         return self
 
     def end(self, state="completed", error=None):
         self.run.finish(self.now, state, error)
-        self._hand_over(self._reader.read(self.now))
-        self.recorder.close(None)
+        self._hand_over(self._reader.read(self.now), RunEnd(None, False))
         return self
 
-    def _hand_over(self, figures):
-        records, anomalies = self.run.tally.finished, self.run.anomalies
-        self.recorder.add(records)
-        self.recorder.report(anomalies.unrecorded)
-        records.clear(), anomalies.unrecorded.clear(), anomalies.unsent.clear()
-        self.gauges.show(figures)
+    def _hand_over(self, figures, end=None):
+        intervals, anomalies = self.run.tally.finished, self.run.anomalies
+        for sink in self.gauges, self.recorder:
+            sink.write(Update(self.now, (), intervals, figures, anomalies.unrecorded, end=end))
+        intervals.clear(), anomalies.unrecorded.clear(), anomalies.unsent.clear()
 
-    def _write(self, lines):
+    def close(self):
+        pass
+
+    def append(self, lines):
         if not self.path.exists():
             header, _, rest = lines.partition(b"\n")
             lines = json.dumps(json.loads(header) | {"process": None}).encode() + b"\n" + rest

@@ -1,6 +1,7 @@
 """Drives the core with facts on a fake clock."""
 
 from otel_train._internal.core import facts
+from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.figures import FigureReader
 from otel_train._internal.core.intervals import Checkpoint, Evaluation
 from otel_train._internal.core.run import Run
@@ -13,11 +14,9 @@ class FakeRun:
     def __init__(self, **settings):
         self.now = 1000.0
         self.run = Run(self.now, Settings(**settings))
+        self.emit = Emitter(lambda fact: self.run.take([fact]))
         self.optimizer = facts.Optimizer("fake")
         self._reader = FigureReader(self.run, peak_flops)
-
-    def tell(self, *fact):
-        self.run.take([fact])
 
     def spend(self, seconds):
         self.now += seconds
@@ -27,19 +26,19 @@ class FakeRun:
         return facts.Pass(loader, self.now)
 
     def fetch(self, data, seconds=0.0, samples=4):
-        self.tell(facts.FETCH, data, *self.spend(seconds), samples)
+        self.emit.fetch(*self.spend(seconds), data, samples)
 
     def end_pass(self, data):
-        self.tell(facts.PASS_END, data, self.now, self.now, True)
+        self.emit.pass_end(self.now, self.now, data, True)
 
     def forward(self, seconds=0.0, tokens=None, training=True, **call):
-        self.tell(facts.FORWARD, *self.spend(seconds), facts.Call(1, training, training, **call), tokens, False)
+        self.emit.forward(*self.spend(seconds), facts.Call(1, training, training, **call), tokens, False)
 
     def backward(self, seconds=0.0, loss=1.0):
-        self.tell(facts.BACKWARD, *self.spend(seconds), loss, None, False)
+        self.emit.backward(*self.spend(seconds), loss, None, False)
 
     def update(self, seconds=0.0):
-        self.tell(facts.UPDATE, *self.spend(seconds), self.optimizer, 1, [0.1])
+        self.emit.update(*self.spend(seconds), self.optimizer, 1, [0.1])
 
     def step(self, seconds=1.0, loss=1.0, **forward):
         self.forward(seconds / 4, **forward)
@@ -48,11 +47,11 @@ class FakeRun:
 
     def evaluate(self, seconds):
         scope = Evaluation(self.now)
-        self.tell(facts.SCOPE_BEGIN, scope)
-        self.tell(facts.SCOPE_END, scope, self.spend(seconds)[1])
+        self.emit.scope_begin(scope)
+        self.emit.scope_end(scope, self.spend(seconds)[1])
 
     def save(self, seconds, **checkpoint):
-        self.tell(facts.CHECKPOINT, Checkpoint(*self.spend(seconds), **checkpoint))
+        self.emit.checkpoint(Checkpoint(*self.spend(seconds), **checkpoint))
 
     def wait(self, seconds, hook=None, **seen):
         """Time passes in a hook of that phase, or in none, while the watchdog looks twice a second."""

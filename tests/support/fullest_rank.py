@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import otel_train
 from otel_train._internal.adapters.torch import devices
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 
 describe = devices.describe
 devices.describe = lambda places: dataclasses.replace(describe(places), uuids=("GPU-20ab",))
@@ -33,5 +33,5 @@ for epoch in range(500):
             model(batch)
     torch.save(model.state_dict(), "model.pt")
     torch.load("model.pt", weights_only=True)
-    if epoch > 5 and any(len(gpu.values) >= 17 for gpu in session.reporting._gauges.gpus()):
+    if epoch > 5 and any(len(gpu.values) >= 17 for gpu in runs.reporting._gauges.gpus()):
         break

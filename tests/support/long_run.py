@@ -4,7 +4,6 @@ import random
 
 from support.fake_record import FakeRank
 
-from otel_train._internal.core import facts
 from otel_train._internal.hardware import nvml
 from otel_train._internal.hardware.gpus import GpuSample
 from otel_train._internal.schema import catalog
@@ -27,7 +26,7 @@ def write_long_run(records, days, **identity):
     )
     fake.gauges.gpus = lambda: [gpu_reading(chance)]
     for index in range(200):
-        fake.tell(facts.SCALAR, f"validation/metric_{index}", chance(), None)
+        fake.emit.scalar(f"validation/metric_{index}", chance(), None)
     sizes, (_, began) = [], fake.spend(123.456)
     while len(sizes) < days * 2:
         fake.data = fake.new_pass()

@@ -8,9 +8,8 @@ from contextvars import ContextVar
 from time import perf_counter
 
 from otel_train._internal import readers
-from otel_train._internal.core.facts import STEP_BEGIN, STEP_END
 from otel_train._internal.core.pending import Pending, Value, add
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 # A context variable, so that coroutines and threads each have their own.
 innermost: ContextVar[OpenStep | None] = ContextVar("otel_train_step", default=None)
@@ -34,10 +33,10 @@ class OpenStep:
         else:
             thread = local.thread
             if thread.must_check_in:
-                session.check_in(thread, training=True)
-            # `tell` is dearer, and the step's end will see to the queue's length.
-            state = thread.append if thread is session.training_thread else session.tell
-            state((STEP_BEGIN, perf_counter(), waited, self.samples, self.tokens))
+                runs.check_in(thread, training=True)
+            # The thread's own emitter is the cheaper, and the step's end will see to the queue's length.
+            emit = thread.emit if thread is runs.training_thread else runs.emit
+            emit.step_begin(perf_counter(), waited, self.samples, self.tokens)
         innermost.set(self)
 
     def end(self, loss: Value | None = None, outcome: str | None = None) -> None:
@@ -56,12 +55,12 @@ class OpenStep:
         if outer is None:
             local.thread.steps += 1
             if outcome is None and (readers.latest_device or isinstance(loss, Pending)):
-                readers.end_step(loss, session.tell)
-            session.tell((STEP_END, perf_counter(), loss, samples, tokens, outcome, self.count))
-            if session.profiling is not None:
-                session.profiling.step_ended(self.count, in_update=False)
-            if session.raising and outcome is None:
-                session.stop_if_nonfinite(loss)
+                readers.end_step(loss, runs.emit)
+            runs.emit.step_end(perf_counter(), loss, samples, tokens, outcome, self.count)
+            if runs.profiling is not None:
+                runs.profiling.step_ended(self.count, in_update=False)
+            if runs.raising and outcome is None:
+                runs.stop_if_nonfinite(loss)
         elif outcome is None:
             outer._inner_loss = add(outer._inner_loss, loss)
             outer._inner_samples = add(outer._inner_samples, samples)

@@ -13,7 +13,7 @@ from otel_train._internal.api.transformer_flops import TransformerFlops
 from otel_train._internal.core.facts import Attribute
 from otel_train._internal.hooks.hyperparameters import flatten, is_configuration
 from otel_train._internal.hooks.model_size import count_parameters
-from otel_train._internal.runtime import RunOptions, session
+from otel_train._internal.runtime import RunOptions, runs
 from otel_train._internal.schema import settings
 
 
@@ -27,9 +27,9 @@ class _RunScope(AbstractContextManager[None]):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if session.options is self._options:
+        if runs.options is self._options:
             forget_open_steps()
-            session.finish(error)
+            runs.finish(error)
 
 
 def init(
@@ -114,14 +114,14 @@ def init(
     if isinstance(flops_per_token, TransformerFlops):
         options.settings["hardware_factor"] = flops_per_token.hardware / flops_per_token.model
     forget_open_steps()
-    session.begin(options)
+    runs.begin(options)
     return _RunScope(options)
 
 
 def finish() -> None:
     """End the run, print its summary and send its telemetry. A later step begins a new run."""
     forget_open_steps()
-    session.finish()
+    runs.finish()
 
 
 def _hyperparameters(configuration: object, allow: tuple[str, ...] | None) -> dict[str, Attribute]:

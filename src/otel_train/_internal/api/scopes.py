@@ -12,7 +12,7 @@ from otel_train._internal.api.open_step import suspended
 from otel_train._internal.core.intervals import Epoch
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.scopes import evaluating, marked
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import warn_once
 
 
@@ -35,7 +35,7 @@ def checkpoint(
     path: str | os.PathLike[str] | None = None, *, operation: Literal["save", "load"] = "save"
 ) -> Iterator[None]:
     """Mark the saving or loading of a checkpoint. Its size is that of the file or folder at the end."""
-    if not session.enabled:
+    if not runs.enabled:
         yield
         return
     if operation not in ("save", "load"):

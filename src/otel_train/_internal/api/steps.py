@@ -19,7 +19,7 @@ from otel_train._internal.core.pending import Pending, Value
 from otel_train._internal.hooks import failures
 from otel_train._internal.host.endings import error_name
 from otel_train._internal.readers import is_inside_jit, read
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.schema import settings
 from otel_train._internal.util.diagnostics import described, warn_once
 
@@ -48,7 +48,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
         return functools.partial(traced_step, samples=samples, tokens=tokens, count=count)
     if isinstance(function, staticmethod | classmethod):
         return type(function)(traced_step(function.__func__, samples=samples, tokens=tokens, count=count))
-    if not session.enabled:
+    if not runs.enabled:
         return function
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         warn_once(f"traced_step leaves the generator {function.__name__} alone; use step() inside it")
@@ -126,7 +126,7 @@ def step_end(
     tokens: SupportsFloat | None = None,
 ) -> None:
     """End the step that `step_begin` began."""
-    if not session.enabled:
+    if not runs.enabled:
         return
     current = innermost.get()
     if current is None or current.ended or not current.by_step_begin:
@@ -193,7 +193,7 @@ def _begin(
     waited: float = 0.0,
 ) -> OpenStep:
     current = OpenStep()
-    if not session.enabled:
+    if not runs.enabled:
         current.ended = True
         return current
     if "jax" in sys.modules and is_inside_jit():

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from otel_train._internal.core.facts import LOG
 from otel_train._internal.core.scalars import REDUCTIONS
 from otel_train._internal.hooks.logged_values import emit_values
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import warn_once
 
 
@@ -24,7 +23,7 @@ def log(
     Tensors are read without waiting for the device. With a reduction, the values of one name are combined
     over the epoch, and the result is reported at its end.
     """
-    if not session.enabled:
+    if not runs.enabled:
         return
     if reduction is not None and not (isinstance(reduction, str) and reduction in REDUCTIONS):
         warn_once(f"log(reduction={reduction!r}) is skipped: expected one of {', '.join(REDUCTIONS)}", "reduction")
@@ -37,7 +36,7 @@ def log(
 
 
 def _log_all(values: Mapping[Any, Any], reduction: str | None) -> None:
-    for name, value in emit_values(LOG, values, reduction):
+    for name, value in emit_values(runs.emit.log, values, reduction):
         warn_once(
             f"log() skips whatever is not one number, such as {name[:80]!r}, a {type(value).__name__}", "not a number"
         )

@@ -6,10 +6,19 @@ import os
 import sys
 from pathlib import Path
 
+from otel_train._internal.compat import patches
+
 
 def instrument_children() -> None:
-    """Older releases of `opentelemetry-instrument` take themselves off PYTHONPATH, and miss torchrun's workers."""
     folder = Path(getattr(sys.modules.get("sitecustomize"), "__file__", None) or "").parent
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    if folder.parts[-2:] == ("instrumentation", "auto_instrumentation") and str(folder) not in paths:
-        os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *paths])
+    if folder.parts[-2:] == ("instrumentation", "auto_instrumentation") and str(folder) not in _paths():
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *_paths()])
+        patches.CHILDREN.on_undo(lambda: _take_off(str(folder)))
+
+
+def _take_off(folder: str) -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(path for path in _paths() if path != folder)
+
+
+def _paths() -> list[str]:
+    return [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from otel_train._internal.compat import grpc_start
+from otel_train._internal.compat import grpc_start, patches
 from otel_train._internal.compat.grpc_relay import Relay
 from otel_train._internal.util.diagnostics import warn_once
 
@@ -23,11 +23,12 @@ def protect(parts: Iterable[Any]) -> None:
     exporters = [part for part in parts if kind and isinstance(part, kind)]
     if exporters and hasattr(os, "fork") and not grpc_start.start_without_fork_handlers():
         for exporter in exporters:
-            exporter._export = functools.partial(_relayed, exporter)
+            if "_export" not in vars(exporter):
+                patches.GRPC_RELAY.replace(exporter, "_export", functools.partial(_relayed, exporter))
 
 
 def note_fork() -> None:
-    """With no fork handlers, the gRPC that a child inherits can't be used."""
+    """With no fork handlers, the gRPC that a child inherits can't be used: `patches.GRPC_FORKS`."""
     global _relay
     _relay = Relay()
     if (kind := _exporter_class()) is None or not grpc_start.runs_without_fork_handlers():

@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any
 
+from otel_train._internal.compat import patches
 from otel_train._internal.compat.parts import parts_of
 
 _HURRIED_SECONDS = 0.3
@@ -38,10 +39,10 @@ class Recovery:
             for name in ("_shutdown_in_progress", "_shutdown_event"):
                 if isinstance(event := vars(part).get(name), threading.Event) and not event.is_set():
                     self._backoffs.append(_Backoff())
-                    setattr(part, name, self._backoffs[-1])
+                    patches.SDK_RETRIES.replace(part, name, self._backoffs[-1])
             options = vars(part).get("_channel_options")
             if isinstance(options, tuple) and _OWN_CONNECTION not in options:
-                part._channel_options = (*options, _OWN_CONNECTION)
+                patches.SDK_RETRIES.replace(part, "_channel_options", (*options, _OWN_CONNECTION))
 
     def hurry(self) -> None:
         """The process is ending, and a wait of seconds would outlast it."""

@@ -1,19 +1,22 @@
-"""Keeps the OpenTelemetry SDK's habits away from the training."""
+"""Keeps the OpenTelemetry SDK away from the script's random state and its log."""
 
 from __future__ import annotations
 
+import functools
 import logging
+import os
 import random
 import sys
 import time
 
-from otel_train._internal.sinks.providers import endpoint_named
+from otel_train._internal.compat import patches
+from otel_train._internal.schema.settings import endpoint_named
 from otel_train._internal.util.diagnostics import warn_once
 from otel_train._internal.util.redaction import redacted
 
 # Stateless, so forked children and ranks with one seed never draw the same ids.
 _private_random = random.SystemRandom()
-_COMPLAINERS = (
+_EXPORT_LOGGERS = (
     "opentelemetry.exporter.otlp",
     "opentelemetry.sdk._shared_internal",
     "opentelemetry.sdk.metrics._internal.export",
@@ -27,16 +30,16 @@ def isolate_random() -> None:
         if name.startswith(("opentelemetry.sdk.", "opentelemetry.exporter.")):
             namespace = getattr(module, "__dict__", {})
             if namespace.get("random") is random:
-                namespace["random"] = _private_random
+                patches.SDK_RANDOM.replace(module, "random", _private_random)
             if namespace.get("randrange") is random.randrange:
-                namespace["randrange"] = _private_random.randrange
+                patches.SDK_RANDOM.replace(module, "randrange", _private_random.randrange)
 
 
-class _Complaints(logging.Filter):
+class _ExportErrors(logging.Filter):
     """The exporters log every retry of every signal. One line says as much."""
 
     latest = float("-inf")
-    nobody_asked = False  # what fails is the SDK's default endpoint
+    default_endpoint = False  # what fails is the SDK's default, which the user never asked for
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
@@ -44,28 +47,29 @@ class _Complaints(logging.Filter):
         self.latest = time.monotonic()
         error = record.exc_info[1] if record.exc_info else None
         cause = " ".join(redacted(f"{record.getMessage()} {error or ''}").split())[:300]
-        self.nobody_asked = self.nobody_asked or ("localhost" in cause and not endpoint_named())
+        self.default_endpoint = self.default_endpoint or ("localhost" in cause and not endpoint_named(os.environ))
         if logging.getLogger(record.name).isEnabledFor(logging.DEBUG):
             return True
-        if self.nobody_asked:
+        if self.default_endpoint:
             warn_once("no collector answers on localhost; set OTEL_EXPORTER_OTLP_ENDPOINT to export", "export")
         else:
             warn_once(f"export is failing, and further failures will not be shown: {cause}", "export")
         return False
 
 
-_complaints = _Complaints()
+_errors = _ExportErrors()
 
 
-def condense_complaints() -> None:
+def condense_export_errors() -> None:
     for name in list(logging.root.manager.loggerDict):
-        if name.startswith(_COMPLAINERS):
-            logging.getLogger(name).addFilter(_complaints)
+        if name.startswith(_EXPORT_LOGGERS) and _errors not in (logger := logging.getLogger(name)).filters:
+            logger.addFilter(_errors)
+            patches.SDK_LOGGERS.on_undo(functools.partial(logger.removeFilter, _errors))
 
 
 def export_is_failing() -> bool:
-    return time.monotonic() - _complaints.latest < _RECENT_SECONDS
+    return time.monotonic() - _errors.latest < _RECENT_SECONDS
 
 
 def there_is_no_collector() -> bool:
-    return _complaints.nobody_asked and export_is_failing()
+    return _errors.default_endpoint and export_is_failing()

@@ -2,6 +2,7 @@
 
 Its threads would take the signals that the script blocks, and gRPC would start before we know whether there is a
 training. Instrumentors are loaded too late to prevent either, so `otel_train.pth` imports this module.
+This is `patches.SDK_START`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Hears the signals that end a job, and gives the run its last word before one kills the process.
+"""Hears the signals that end a job, and lets the run report its end before one kills the process.
 
 A Python handler does not run while its thread sits in a collective, so a thread of ours hears them through the
 wake-up descriptor. Our handler stands only where the default action would, and the script is shown the default.
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from otel_train._internal.compat import wrappers
+from otel_train._internal.compat import patches, wrappers
 from otel_train._internal.util import background
 
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -36,11 +36,11 @@ class Heard(NamedTuple):
 
 
 class Signals:
-    def __init__(self, last_word: Callable[[str], None]) -> None:
-        """`last_word` is called on our thread, and the process is killed when it returns."""
-        self.run_closed = False  # the last word no longer needs anything that the main thread may hold
-        self._last_word = last_word
-        self._wrapped = False
+    def __init__(self, report_end: Callable[[str], None]) -> None:
+        """`report_end` is called on our thread, and the process is killed when it returns."""
+        self.run_closed = False  # reporting the end no longer needs a lock that the main thread may hold
+        self._report_end = report_end
+        self._follows_forks = False
         self._blocked: list[int] = []
         self._pythons_handler: int | None = None  # the address of the native handler behind every Python one
         self._requests: dict[int, Callable[[], None]] = {}
@@ -56,7 +56,8 @@ class Signals:
         self._latest: Heard | None = None
 
     def hide_wakeup(self) -> None:
-        """At once: `from signal import set_wakeup_fd` comes before any training."""
+        if patches.WAKE_UP.applied:
+            return
 
         def set_wakeup(descriptor: int, /, **options: Any) -> Any:
             if self._hearing:
@@ -68,7 +69,9 @@ class Signals:
                 self._take_wakeup()
             return previous
 
-        signal.set_wakeup_fd = _native.set_wakeup_fd = wrappers.built_in(_set_wakeup, set_wakeup)
+        wrapper = wrappers.built_in(_set_wakeup, set_wakeup)
+        for module in signal, _native:
+            patches.WAKE_UP.replace(module, "set_wakeup_fd", wrapper)
 
     def watch(self) -> None:
         if self._sockets or os.name != "posix" or not background.on_main_thread():
@@ -77,7 +80,7 @@ class Signals:
         reader.setblocking(True)  # whatever default timeout the script has set
         writer.setblocking(False)
         self._listener_ended = background.start(self._listen, "otel-train-signals")
-        if not self._wrapped:
+        if not patches.SIGNALS.applied:
             self._wrap()
         if (theirs := self._take_wakeup()) != -1:
             self._give_wakeup(theirs)
@@ -103,7 +106,7 @@ class Signals:
         return self._latest
 
     def release(self) -> None:
-        """The run has had its last word. Does not return if a fatal signal has come."""
+        """The run has reported its end. Does not return if a fatal signal has come."""
         if self._hearing and background.on_main_thread():
             self._give_wakeup(-1)
         if self._fatal is not None:
@@ -144,7 +147,7 @@ class Signals:
         self._fatal = self._fatal or number
         with contextlib.suppress(OSError):
             self._sockets[1].send(bytes([number]))
-        # The script must not run on. But this may have interrupted it with a lock held that the last word needs.
+        # The script must not run on. But this may have interrupted it with a lock held that `report_end` needs.
         until = time.monotonic() + _HOLD_SECONDS
         while self.run_closed or time.monotonic() < until:
             background.sleep(_POLL_SECONDS)
@@ -156,7 +159,7 @@ class Signals:
                 self._read()
         if (number := self._fatal) is not None:
             try:
-                self._last_word(signal.Signals(number).name)
+                self._report_end(signal.Signals(number).name)
             finally:
                 _die(number)
 
@@ -182,13 +185,30 @@ class Signals:
             self._stand_in()
             return shown(previous)
 
-        self._wrapped = True
-        _native.signal = wrappers.built_in(_set_handler, set_handler)
-        _native.getsignal = wrappers.built_in(_get_handler, lambda number: shown(_get_handler(number)))
+        def get_handler(number: int, /) -> Any:
+            return shown(_get_handler(number))
+
+        patches.SIGNALS.replace(_native, "signal", wrappers.built_in(_set_handler, set_handler))
+        patches.SIGNALS.replace(_native, "getsignal", wrappers.built_in(_get_handler, get_handler))
+        patches.SIGNALS.on_undo(self._stop)
+        if self._follows_forks:  # these hooks can't be withdrawn, and do nothing once we have stopped
+            return
+        self._follows_forks = True
         # Until a child has dropped our descriptor, a signal for it would be heard by its parent, or lost.
         unblock = functools.partial(_native.pthread_sigmask, signal.SIG_UNBLOCK, self._blocked)
         os.register_at_fork(before=self._block, after_in_parent=unblock, after_in_child=self._after_fork)
         os.register_at_fork(after_in_child=unblock)
+
+    def _stop(self) -> None:
+        while self._requests:
+            if _get_handler(number := self._requests.popitem()[0]) == self._handle_request:
+                _set_handler(number, _native.SIG_DFL)
+        self.release()
+        if self._sockets and self._listener_ended:
+            self._sockets[1].close()
+            self._listener_ended.wait(_HOLD_SECONDS)
+            self._sockets[0].close()
+        self._forget()
 
     def _block(self) -> None:
         # Ours alone: a script's handler would run as they are unblocked, where Python drops what it raises.

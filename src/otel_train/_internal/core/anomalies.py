@@ -1,69 +1,160 @@
-"""What has gone wrong in a run, as the sinks get it."""
+"""What can go wrong in a run: one class for each kind, with all that the sinks need to report it.
+
+A detector calls `Anomalies.add`. The event, the line in the record, the summary and any counter follow from the class.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar
 
-from otel_train._internal.core.facts import Memory
+from otel_train._internal.core.facts import Attribute, Memory
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.core.rate_limit import RateLimit
+from otel_train._internal.schema import catalog
+from otel_train._internal.util.wording import counted, duration
 
 BURST = 5
 PER_SECOND = 1 / 60
 
 
 @dataclass
-class NonFinite:
+class Anomaly:
+    event: ClassVar[str]
+    noun: ClassVar[str]
+    severity: ClassVar[str] = "WARN"
+    counter: ClassVar[catalog.Metric | None] = None  # how many there have been
+    needs_loss: ClassVar[bool] = False  # with no loss its count is unknown, rather than 0
+
     step_number: int
     at: float
+
+    @property
+    def rate_limit_key(self) -> object:
+        """Those with one key share a rate limit. None for no limit."""
+        return type(self)
+
+    def attributes(self) -> dict[str, Attribute | None]:
+        return {}
+
+    def describe(self, rank: int) -> str:
+        """The event's text."""
+        return f"{self.noun} {self._where(rank)}"
+
+    def summarize(self, count: int) -> str:
+        """The summary's line, asked of the first of its kind."""
+        return f"{counted(count, self.noun)}, the first at step {self.step_number:,}"
+
+    def _where(self, rank: int) -> str:
+        return f"at step {self.step_number:,} on rank {rank}"
+
+
+@dataclass
+class NonFinite(Anomaly):
+    event, severity = catalog.NONFINITE_EVENT, "ERROR"
+
     value: float
     name: str | None  # of a watched value; None for the loss
     last_good: Checkpoint | None
 
+    @property
+    def rate_limit_key(self) -> object:
+        return NonFinite, self.name is None  # watched values must not crowd out the loss
+
+    def attributes(self) -> dict[str, Attribute | None]:
+        save = self.last_good
+        return {
+            catalog.NONFINITE_VALUE: str(self.value),
+            catalog.SCALAR_NAME: self.name,
+            catalog.PATH: save.path if save else None,
+            catalog.CHECKPOINT_STEP: save.step_number if save else None,
+        }
+
+    def describe(self, rank: int) -> str:
+        text = f"{self.name or 'the loss'} is {self.value} {self._where(rank)}"
+        if (save := self.last_good) is None:
+            return text
+        path = f"{save.path}, " if save.path else ""
+        return f"{text}; the last good checkpoint is {path}from step {save.step_number:,}"
+
+    def summarize(self, count: int) -> str:
+        good = f"; last good checkpoint {self.last_good.path}" if self.last_good and self.last_good.path else ""
+        return f"{self.name or 'loss'} first {self.value} at step {self.step_number:,}{good}"
+
 
 @dataclass
-class Spike:
-    step_number: int
-    at: float
+class Spike(Anomaly):
+    event, noun, counter, needs_loss = catalog.SPIKE_EVENT, "loss spike", catalog.LOSS_SPIKES, True
+
     loss: float
     usual: float
 
+    def attributes(self) -> dict[str, Attribute | None]:
+        return {catalog.LOSS.name: self.loss, catalog.USUAL_LOSS: self.usual}
+
+    def describe(self, rank: int) -> str:
+        return f"the loss jumped from about {self.usual:.4g} to {self.loss:.4g} {self._where(rank)}"
+
 
 @dataclass
-class Stall:
-    step_number: int
-    at: float
+class Stall(Anomaly):
+    event, noun, counter = catalog.STALL_EVENT, "stall", catalog.STALLS
+
     phase: str
     idle: float
     threshold: float
     stack: str | None  # None for one that could only be seen once it was over
 
+    @property
+    def rate_limit_key(self) -> object:
+        return None  # each takes seconds
+
+    def attributes(self) -> dict[str, Attribute | None]:
+        times = {catalog.IDLE_TIME.name: self.idle, catalog.STALL_THRESHOLD.name: self.threshold}
+        return {catalog.PHASE_NAME: self.phase, catalog.STACK: self.stack, **times}
+
+    def describe(self, rank: int) -> str:
+        return f"stalled {self._where(rank)}: no progress for {duration(self.idle)} in phase {self.phase}"
+
+    def summarize(self, count: int) -> str:
+        return f"{super().summarize(count)} in phase {self.phase}"
+
 
 @dataclass
-class OutOfMemory:
-    step_number: int
-    at: float
+class OutOfMemory(Anomaly):
+    event, severity = catalog.OUT_OF_MEMORY_EVENT, "ERROR"
+
     message: str
     memory: Memory | None
 
+    def attributes(self) -> dict[str, Attribute | None]:
+        figures = zip(catalog.DEVICE_MEMORY, self.memory or (), strict=False)
+        return {catalog.MESSAGE: self.message, **{metric.name: value for metric, value in figures}}
 
-Anomaly: TypeAlias = NonFinite | Spike | Stall | OutOfMemory
+    def describe(self, rank: int) -> str:
+        return f"out of memory {self._where(rank)}: {self.message}"
+
+    def summarize(self, count: int) -> str:
+        return f"out of memory at step {self.step_number:,}"
+
+
+KINDS: tuple[type[Anomaly], ...] = (NonFinite, Spike, Stall, OutOfMemory)
 
 
 class Anomalies:
-    """Those not sent yet. Each kind is rationed, so that a run that keeps going wrong does not flood."""
+    """Those that the sinks have yet to get. Events are rate-limited, so that a run that keeps failing cannot flood."""
 
     def __init__(self) -> None:
-        self.unsent: list[Anomaly] = []
-        self.unrecorded: list[Anomaly] = []  # with no ration
-        self.first: dict[type, Anomaly] = {}
-        self._allowances: defaultdict[object, RateLimit] = defaultdict(lambda: RateLimit(BURST, PER_SECOND))
+        self.unsent: list[Anomaly] = []  # within the rate limit
+        self.unrecorded: list[Anomaly] = []  # all of them
+        self.first: dict[type[Anomaly], Anomaly] = {}
+        self.counts: Counter[type[Anomaly]] = Counter()
+        self._limits: defaultdict[object, RateLimit] = defaultdict(lambda: RateLimit(BURST, PER_SECOND))
 
     def add(self, anomaly: Anomaly) -> None:
         self.first.setdefault(type(anomaly), anomaly)
+        self.counts[type(anomaly)] += 1
         self.unrecorded.append(anomaly)
-        kind = type(anomaly), isinstance(anomaly, NonFinite) and anomaly.name is None
-        if isinstance(anomaly, Stall) or self._allowances[kind].take(anomaly.at):
+        if (key := anomaly.rate_limit_key) is None or self._limits[key].take(anomaly.at):
             self.unsent.append(anomaly)

@@ -10,9 +10,10 @@ from otel_train._internal.core.facts import DeviceTimes
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.pending import PARTS_AT_ONCE, is_ready
 from otel_train._internal.core.phase_times import PhaseTimes
+from otel_train._internal.schema.phases import ON_DEVICE
 
 _RECENT_SAMPLES = 6
-_BUSY_PHASES = ("forward", "backward", "optimizer", "other")
+_BUSY_PHASES = (*ON_DEVICE, "other")
 
 
 class _Sample(NamedTuple):
@@ -30,9 +31,9 @@ class DeviceTimeline:
         self._latest_number: int | None = None
 
     def settle(self, step: Step) -> None:
-        """Book a step whose device times have arrived, and give it its real duration."""
+        """Count the phases of a step whose device times have arrived, and give it its real duration."""
         times = step.device_times
-        host_seconds, host_wait = step.duration, max(step.data, step.waited)
+        host_seconds, host_wait = step.duration, max(step.seconds["data"], step.waited)
         intervals = [each.value for each in times if each.value is not None]
         follows_on = self._latest_number == step.number - step.count and len(intervals) == len(times)
         self._latest_number = step.number
@@ -50,17 +51,18 @@ class DeviceTimeline:
         data = own["data"] if own else max(0.0, host_wait - self._hidden_wait)
         self._add_step(step, host_seconds, data, _shares([own]) if own else self._shares)
         # A span shows only what was measured for its own step.
-        step.forward, step.backward, step.optimizer = (own.get(phase, 0.0) for phase in _BUSY_PHASES[:3])
+        step.seconds.update({phase: own.get(phase, 0.0) for phase in ON_DEVICE})
 
     def close(self, now: float) -> None:
-        """Book the work that was still queued after the last step, unless a pause has waited for it."""
+        """Count the work that was still queued after the last step, unless a pause has waited for it."""
         if self._lag and self._phase_times.accounted_until <= self._left_at:
             self._add_step(Step(), min(self._lag, now - self._left_at), 0.0, self._shares)
 
     def _add_step(self, step: Step, seconds: float, data: float, shares: dict[str, float]) -> None:
-        step.data = min(data, seconds)
-        busy = max(0.0, seconds - step.stalled - step.data)
-        step.forward, step.backward, step.optimizer = (busy * shares.get(phase, 0.0) for phase in _BUSY_PHASES[:3])
+        step.seconds["data"] = min(data, seconds)
+        on_host = sum(each for phase, each in step.seconds.items() if phase not in ON_DEVICE)
+        busy = max(0.0, seconds - step.stalled - on_host)
+        step.seconds.update({phase: busy * shares.get(phase, 0.0) for phase in ON_DEVICE})
         self._phase_times.add_step(step, seconds)
 
     def _learn(self, sample: _Sample) -> None:

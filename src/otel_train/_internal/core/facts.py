@@ -1,58 +1,22 @@
-"""What hooks and the API can tell the core.
-
-A fact is a flat tuple: one of the kinds below, then the arguments of the method that `Run` maps it to.
-Tuples are the cheapest thing that the training thread can make. Times are seconds on one monotonic clock.
-"""
+"""The things that `Emitter`'s methods describe: models, optimizers, loaders, trainers and devices."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from otel_train._internal.core.pending import Pending, Value
 
-Fact: TypeAlias = tuple[Any, ...]
 Attribute: TypeAlias = str | bool | int | float
-
-(
-    FETCH,  # pass, start, end, samples in the batch or None
-    PASS_END,  # pass, start and end of the last wait, whether the data ran out
-    FORWARD,  # start, end, Call, tokens, whether it repeats an earlier call of the step
-    BACKWARD,  # start, end, loss, counted stretches that its graph reached (if checked), whether it is a repeat
-    UPDATE,  # start, end, Optimizer, how many optimizers exist, learning rates
-    SCALED_UPDATE,  # loss scale, whether the scaler skipped the update just stated
-    GRADIENT_NORM,  # norm, whether a gradient scaler is in use
-    RESUMED,  # steps taken before this run, and who says so
-    STEP_BEGIN,  # time, seconds waited for its data, samples, tokens
-    STEP_END,  # time, loss, samples, tokens, outcome, how many steps it stands for
-    SCOPE_BEGIN,  # Stage, Epoch, Evaluation or Checkpoint
-    SCOPE_END,  # the same object or an asynchronous Checkpoint, time
-    CHECKPOINT,  # a Checkpoint that a hook saw, once the thread is free again
-    LOG,  # name, value, reduction
-    DEVICE_TIMES,  # DeviceTimes, just before the update or the step's end that they lead up to
-    MEMORY,  # Memory
-    OUT_OF_MEMORY,  # time, the allocator's message, Memory or None
-    PROGRESS_BEGIN,  # Progress, position
-    PROGRESS,  # Progress, position
-    PROGRESS_END,  # Progress
-    SCALAR,  # name, value, reduction: from a framework or a tracker, so that no name has a special meaning
-    ALIVE,  # time
-    FIT_BEGIN,  # time, Trainer
-    FIT_PLAN,  # FitPlan
-    FIT_STEP_BEGIN,  # time
-    FIT_STEP_END,  # time, loss, samples, outcome, how many steps it stands for, the trainer's own FLOPs
-    FIT_END,  # time, why it stopped early
-    STAGING,  # saves are from now on gathered into a later one
-) = range(28)
 
 # Outcomes of an explicit step, beside None for success and an exception's class name.
 ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
 DROPPED = "<dropped>"  # it never ended
 
 MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
-UNCOUNTABLE = -1  # for BACKWARD: the graph holds work that the FLOP count cannot see
+UNCOUNTABLE = -1  # for `Emitter.backward`: the graph holds work that the FLOP count cannot see
 
 
 @dataclass(frozen=True)
@@ -162,7 +126,7 @@ class Pass:
         self.ahead = False  # each batch is fetched before the one before it is used, as under Accelerate
         self.waited = 0.0
         self.fetched_at = start
-        self.since: float | None = start  # start of its activity that is not booked yet
+        self.since: float | None = start  # start of its activity that is not counted in a phase yet
         self.batches: deque[int | None] = deque(maxlen=1024)
         self.deferred: list[Callable[[], None]] = []
 

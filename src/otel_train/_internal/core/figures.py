@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from otel_train._internal.core.anomalies import Anomaly
-from otel_train._internal.core.facts import Devices, Memory, Parameter
+from otel_train._internal.core.anomalies import KINDS, Anomaly
+from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Devices, Memory, Parameter
 from otel_train._internal.core.forecast import forecast
+from otel_train._internal.core.mfu import mfu
 from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.rates import Rates
 from otel_train._internal.core.run import Run
@@ -21,13 +23,14 @@ PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, comput
 class Health:
     nonfinite_steps: int
     nonfinite_values: dict[str, int]
-    spikes: int | None
     skipped_steps: int | None
-    stalls: int
     stalled: bool
     idle_time: float
     stall_threshold: float | None
     first_anomalies: tuple[Anomaly, ...]  # of each kind
+    anomaly_counts: dict[type[Anomaly], int | None]  # None for a kind that cannot be detected in this run
+    unmatched_patterns: list[str]  # of the setting `watch`
+    logged_names: list[str]  # that those were tried on
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,19 @@ class Figures:
     memory: Memory | None
     checkpoint_age: float | None
     checkpoint_size: int | None
+    checkpoint_step: int | None
     sources: dict[str, str]
     framework: str | None
     devices: Devices | None
     parameters: Parameter | None
+    hyperparameters: dict[str, Attribute]
 
     def mfu(self, rates: Rates) -> float | None:
-        return rates.flops / self.peak if rates.flops and self.peak else None
+        return mfu(rates.flops or None, self.peak)
 
     def hfu(self, rates: Rates) -> float | None:
-        mfu, factor = self.mfu(rates), self.hardware_factor or 1.0
-        return mfu * factor if mfu is not None and factor > 1 else None
+        share, factor = self.mfu(rates), self.hardware_factor or 1.0
+        return share * factor if share is not None and factor > 1 else None
 
     @property
     def device_time(self) -> float:
@@ -171,25 +176,29 @@ class FigureReader:
             memory=trained.memory,
             checkpoint_age=max(0.0, now - save.end) if save else None,
             checkpoint_size=save.size if save else None,
+            checkpoint_step=save.step_number if save else None,
             sources=sources,
             framework=run.fits.trainer.framework if run.fits.trainer else trained.framework,
             devices=trained.devices,
             parameters=trained.parameters,
+            hyperparameters=dict(itertools.islice(trained.hyperparameters.items(), MAX_HYPERPARAMETERS)),
         )
 
     def _health(self, now: float) -> Health:
         run = self._run
-        numerics, watchdog = run.numerics, run.watchdog
+        numerics, watchdog, counts = run.numerics, run.watchdog, run.anomalies.counts
+        has_loss = "loss" in run.tally.sources
         return Health(
             nonfinite_steps=numerics.nonfinite_steps,
             nonfinite_values=dict(numerics.nonfinite_values),
-            spikes=numerics.spikes if "loss" in run.tally.sources else None,
             skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
-            stalls=watchdog.stalls,
             stalled=watchdog.stall is not None,
             idle_time=max(0.0, now - watchdog.last_progress),
             stall_threshold=watchdog.threshold,
             first_anomalies=tuple(run.anomalies.first.values()),
+            anomaly_counts={kind: counts[kind] if has_loss or not kind.needs_loss else None for kind in KINDS},
+            unmatched_patterns=numerics.watched.unmatched(),
+            logged_names=list(numerics.watched.seen),
         )
 
     def _arrived(self, key: object, latest: Value | None) -> float | None:

@@ -7,6 +7,7 @@ from typing import ClassVar, TypeAlias
 
 from otel_train._internal.core.facts import UNCOUNTABLE, DeviceTimes
 from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
+from otel_train._internal.schema import phases
 
 
 @dataclass(eq=False, slots=True)
@@ -69,10 +70,7 @@ class Step(Interval):
     profile: str | None = None  # the path of the trace that it is in
 
     began: float | None = None  # its first activity
-    data: float = 0.0
-    forward: float = 0.0
-    backward: float = 0.0
-    optimizer: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict.fromkeys(phases.IN_STEP, 0.0).copy)  # by phase
     stalled: float = 0.0
     waited: float = 0.0  # the API's own timing of the wait for data
     micro_steps: int = 0
@@ -104,10 +102,8 @@ class Step(Interval):
     def absorb(self, later: Step) -> None:
         """Take in another optimizer's share of the same pass of the loop."""
         self.end = later.end
-        self.data += later.data
-        self.forward += later.forward
-        self.backward += later.backward
-        self.optimizer += later.optimizer
+        for phase, seconds in later.seconds.items():
+            self.seconds[phase] += seconds
         self.micro_steps += later.micro_steps
         self.loss = add(self.loss, later.loss)
         self.nonfinite = self.nonfinite or later.nonfinite
@@ -133,4 +129,5 @@ def add_found(so_far: int | None, found: int | None) -> int | None:
     return found if so_far is None else so_far + (found or 0)
 
 
-AnyInterval: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint
+Scope: TypeAlias = Stage | Epoch | Evaluation | Checkpoint  # what a script or a trainer can open and close
+AnyInterval: TypeAlias = Step | Scope

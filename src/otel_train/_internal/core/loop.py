@@ -46,10 +46,10 @@ class Loop:
         self._micro_step = 0
         self._untrained: dict[int, tuple[int, int]] = {}  # the last two micro-steps in which each was called
 
-    def fetch(self, data: Pass, start: float, end: float, samples: int | None) -> None:
+    def fetch(self, start: float, end: float, data: Pass, samples: int | None) -> None:
         if data.training:
             work = self.work
-            work.data += end - start
+            work.seconds["data"] += end - start
             if work.began is None:
                 work.began = start
         else:
@@ -70,10 +70,10 @@ class Loop:
         self.fetched = True
         self.busy_until = end
 
-    def pass_ended(self, data: Pass, start: float, end: float, exhausted: bool) -> None:
+    def pass_ended(self, start: float, end: float, data: Pass, exhausted: bool) -> None:
         data.end, data.exhausted = end, exhausted
         if data.training:
-            self.work.data += end - start
+            self.work.seconds["data"] += end - start
             return
         self._judge(data)
         if exhausted and data.training is False and data.ahead:  # its last batch is yet to be used
@@ -98,6 +98,13 @@ class Loop:
         self.busy_until = end
         if len(self.calls) > _MAX_UNDECIDED:
             self._sort_calls()
+
+    def phase(self, start: float, end: float, name: str) -> None:
+        work = self.work
+        work.seconds[name] += end - start
+        if work.began is None:
+            work.began = start
+        self.busy_until = end
 
     def when_decided(self, action: Callable[[], None]) -> None:
         """Run the action once it is known whether the current batch is for training."""
@@ -197,7 +204,7 @@ class Loop:
     def _claim(self, data: Pass) -> None:
         data.training = True
         work = self.work
-        work.data += data.waited
+        work.seconds["data"] += data.waited
         if data.since is not None and (work.began is None or data.since < work.began):
             work.began = data.since
         self._listener.trains_on(data)
@@ -266,7 +273,7 @@ class Loop:
         work = self.work
         if work.began is None or start < work.began:
             work.began = start
-        work.forward += end - start
+        work.seconds["forward"] += end - start
         flops = UNKNOWN if call.flops is None else call.flops
         work.flops = flops if work.flops is None else add(work.flops, flops)
         if call is not self._last_known:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from math import isfinite
 
 from otel_train._internal.core.anomalies import Anomalies, NonFinite, Spike
+from otel_train._internal.core.good_saves import good_saves
 from otel_train._internal.core.intervals import Checkpoint, Step
 from otel_train._internal.core.pending import value_of
 from otel_train._internal.core.scalars import MAX_NAMES
@@ -19,7 +21,7 @@ _REMEMBERED_SAVES = 16
 
 class Numerics:
     def __init__(self, settings: Settings, anomalies: Anomalies) -> None:
-        self.nonfinite_steps = self.spikes = self.skipped_steps = 0
+        self.nonfinite_steps = self.skipped_steps = 0
         self.nonfinite_values: Counter[str] = Counter()
         self.unraised: NonFinite | None = None
         self._anomalies = anomalies
@@ -43,7 +45,6 @@ class Numerics:
         usual = self._detector.usual
         if self._detector.begins_with(loss):
             step.spike = True
-            self.spikes += 1
             self._anomalies.add(Spike(step.number, step.end, loss, usual))
 
     def check(self, step: Step, number: int, now: float) -> None:
@@ -54,8 +55,7 @@ class Numerics:
                 self.nonfinite_loss(loss, number, step.end or now)
 
     def nonfinite_loss(self, loss: float, number: int, at: float) -> None:
-        for save in [save for save in self._saves if save.step_number >= number]:
-            self._forget(save)
+        self._keep_good(self._saves, lambda save: save.step_number >= number)
         found = self._found(loss, None, number, at)
         if number == self._bad_until:
             return
@@ -80,17 +80,13 @@ class Numerics:
             self._anomalies.add(found)
 
     def saved(self, save: Checkpoint) -> None:
-        spoilt = self._bad_from <= save.step_number and (self._still_bad or save.step_number <= self._bad_until)
-        if save.error or spoilt:
-            self._forget(save)
+        bad = self._bad_from <= save.step_number and (self._still_bad or save.step_number <= self._bad_until)
+        self._keep_good([*self._saves, save], lambda each: bad and each is save)
+        if save.error or bad:
             self._doubtful = None if save.error or save.step_number <= self._bad_until else save
-        else:
-            self._saves.append(save)
 
-    def _forget(self, bad: Checkpoint) -> None:
-        """It has also overwritten any good one at its path."""
-        for save in [save for save in self._saves if save is bad or (bad.path and save.path == bad.path)]:
-            self._saves.remove(save)
+    def _keep_good(self, saves: Iterable[Checkpoint], has_bad_weights: Callable[[Checkpoint], bool]) -> None:
+        self._saves = deque(good_saves(saves, has_bad_weights), maxlen=_REMEMBERED_SAVES)
 
     def _found(self, value: float, name: str | None, number: int, at: float) -> NonFinite:
         last_good = next((save for save in reversed(self._saves) if save.step_number < number), None)

@@ -1,4 +1,4 @@
-"""Where the time went. Each second of a run is booked once."""
+"""Where the time went. Each second of a run is counted in exactly one phase."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from otel_train._internal.core.intervals import Step
+from otel_train._internal.schema import phases
 
 _MAX_PAUSES = 1024
 
@@ -23,9 +24,7 @@ class PhaseTimes:
         self.last_pause_end = start
         self._last_step_end: float | None = None
         self._pauses: deque[tuple[float, float, float]] = deque()  # start, end, seconds; not in a step yet
-        self._startup = self._data = self._forward = self._backward = self._optimizer = self._other = 0.0
-        self._paused = {"evaluation": 0.0, "checkpoint": 0.0}
-        self._stalled = 0.0
+        self._totals = dict.fromkeys(phases.NAMES, 0.0)
         self._stalls: list[_Stall] = []
 
     @property
@@ -33,7 +32,7 @@ class PhaseTimes:
         return max(self.last_pause_end, self._last_step_end or self.start)
 
     def pause(self, phase: str, start: float, end: float) -> None:
-        """Book an evaluation or a checkpoint, less any pause inside it that is booked already."""
+        """Count an evaluation or a checkpoint, less any pause inside it that is counted already."""
         seconds = end - start
         pauses = self._pauses
         later = []
@@ -42,7 +41,7 @@ class PhaseTimes:
             other_start, other_end, other_seconds = later[-1]
             seconds -= max(0.0, min(min(end, other_end) - max(start, other_start), other_seconds))
         seconds = max(seconds, 0.0)
-        self._paused[phase] += max(0.0, seconds - self._take_stalls(start, end))
+        self._totals[phase] += max(0.0, seconds - self._take_stalls(start, end))
         pauses.extend(sorted([*later, (start, end, seconds)], key=lambda pause: pause[1]))
         if len(pauses) > _MAX_PAUSES:
             oldest, second = pauses.popleft(), pauses.popleft()
@@ -50,14 +49,14 @@ class PhaseTimes:
         self.last_pause_end = max(self.last_pause_end, end)
 
     def stall(self, start: float, until: float) -> None:
-        """Book a stall as far as it has lasted."""
+        """Count a stall as far as it has lasted."""
         if not self._stalls or self._stalls[-1].start != start:
             self._stalls.append(_Stall(start, start))
         stall = self._stalls[-1]
         if (more := until - stall.end) > 0:
             stall.end = until
             stall.unclaimed += more
-            self._stalled += more
+            self._totals["stalled"] += more
 
     def start_of(self, began: float) -> float:
         """Where the span of a step starts: at the end of whatever came before its first activity."""
@@ -69,12 +68,12 @@ class PhaseTimes:
                 start = end
         return start
 
-    def step(self, step: Step, accelerated: bool) -> None:
-        """Give a step its duration. Book it too, unless its device has yet to say how long it took."""
+    def end_step(self, step: Step, accelerated: bool) -> None:
+        """Give a step its duration. Count its phases too, unless its device has yet to say how long it took."""
         previous_end = self._last_step_end
         if previous_end is None:
             accounted = self._take_pauses(step.start) + self._take_stalls(self.start, step.start)
-            self._startup = max(0.0, step.start - self.start - accounted)
+            self._totals["startup"] = max(0.0, step.start - self.start - accounted)
             duration = step.end - step.start - self._take_pauses(step.end)
         else:
             duration = step.end - previous_end
@@ -91,49 +90,36 @@ class PhaseTimes:
             self._add_host_times(step, step.duration, accelerated)
 
     def close(self, unfinished: Step, end: float, accelerated: bool) -> None:
-        """Book everything after the last step."""
+        """Count everything after the last step."""
         unfinished.stalled = self._take_stalls(self.start, end)
         unaccounted = max(0.0, end - self.start - sum(self.totals().values()))
         self._add_host_times(unfinished, unaccounted + unfinished.stalled, accelerated)
 
     def totals(self) -> dict[str, float]:
         """Seconds by phase. A phase that was never seen is left out."""
-        totals = {
-            "startup": self._startup,
-            "data": self._data,
-            "forward": self._forward,
-            "backward": self._backward,
-            "optimizer": self._optimizer,
-            **self._paused,
-            "stalled": self._stalled,
-            "other": self._other,
-        }
-        return {phase: seconds for phase, seconds in totals.items() if seconds > 0}
+        return {phase: seconds for phase, seconds in self._totals.items() if seconds > 0}
 
     def _add_host_times(self, step: Step, seconds: float, accelerated: bool) -> None:
-        if step.waited > step.data:
-            step.data = step.waited
+        if step.waited > step.seconds["data"]:
+            step.seconds["data"] = step.waited
         if accelerated:  # the host runs ahead of the work, so its times say little
-            step.forward = step.backward = step.optimizer = 0.0
+            step.seconds.update(dict.fromkeys(phases.ON_DEVICE, 0.0))
         self.add_step(step, seconds)
 
     def add_step(self, step: Step, seconds: float) -> None:
+        own, totals = step.seconds, self._totals
         if step.stalled:
             seconds = max(0.0, seconds - step.stalled)
-            _take_stall_from_its_phase(step, seconds)
-        named = step.data + step.forward + step.backward + step.optimizer
+            if sum(own.values()) > seconds:  # the hook that was timed across the stall has far too much
+                longest = max(own, key=own.__getitem__)
+                own[longest] = max(0.0, own[longest] - step.stalled)
+        named = sum(own.values())
         if named > seconds:  # activity that straddles a step's boundary
-            share = seconds / named
-            step.data *= share
-            step.forward *= share
-            step.backward *= share
-            step.optimizer *= share
+            own.update({phase: each * seconds / named for phase, each in own.items()})
             named = seconds
-        self._data += step.data
-        self._forward += step.forward
-        self._backward += step.backward
-        self._optimizer += step.optimizer
-        self._other += seconds - named
+        for phase, each in own.items():
+            totals[phase] += each
+        totals["other"] += seconds - named
 
     def _take_stalls(self, start: float, end: float) -> float:
         seconds = 0.0
@@ -148,11 +134,3 @@ class PhaseTimes:
         while self._pauses and self._pauses[0][0] < until:
             seconds += self._pauses.popleft()[2]
         return seconds
-
-
-def _take_stall_from_its_phase(step: Step, seconds: float) -> None:
-    """The hook that was timed across the stall has far too much."""
-    phases = {phase: getattr(step, phase) for phase in ("data", "forward", "backward", "optimizer")}
-    longest = max(phases, key=phases.__getitem__)
-    if sum(phases.values()) > seconds:
-        setattr(step, longest, max(0.0, phases[longest] - step.stalled))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec
 
 from otel_train._internal.core import facts
 from otel_train._internal.core.anomalies import Anomalies, NonFinite, OutOfMemory
 from otel_train._internal.core.device_time import DeviceTimeline
+from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.eta import Interruptions
-from otel_train._internal.core.facts import Fact
 from otel_train._internal.core.fits import Fits
-from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Stage
+from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Scope, Stage
 from otel_train._internal.core.numerics import Numerics
 from otel_train._internal.core.pauses import Pauses
 from otel_train._internal.core.pending import Value
@@ -22,15 +23,17 @@ from otel_train._internal.core.trained import Trained
 from otel_train._internal.core.watchdog import Activity, Watchdog
 from otel_train._internal.schema.settings import Settings
 
+_Arguments = ParamSpec("_Arguments")
 _IGNORED_WHILE_EVALUATING = {
-    facts.FETCH,
-    facts.FORWARD,
-    facts.BACKWARD,
-    facts.UPDATE,
-    facts.GRADIENT_NORM,
-    facts.SCALED_UPDATE,
-    facts.FIT_STEP_BEGIN,
-    facts.FIT_STEP_END,
+    Emitter.fetch,
+    Emitter.forward,
+    Emitter.backward,
+    Emitter.update,
+    Emitter.phase,
+    Emitter.gradient_norm,
+    Emitter.scaled_update,
+    Emitter.fit_step_begin,
+    Emitter.fit_step_end,
 }
 _OWN_METRICS = ("learning_rate", "gradient_norm")
 
@@ -56,36 +59,46 @@ class Run:
         self.pauses = Pauses(self.phase_times, self._pause_finished)
         self.steps = steps = Steps(self.phase_times, self.trained, self.plans, self.pauses, self.tally)
         self.epochs, self._loop = steps.epochs, steps.loop
-        self._handlers: dict[int, Callable[..., None]] = {
-            facts.FETCH: self._loop.fetch,
-            facts.PASS_END: self._loop.pass_ended,
-            facts.FORWARD: self._loop.forward,
-            facts.BACKWARD: steps.backward,
-            facts.UPDATE: steps.update,
-            facts.SCALED_UPDATE: self._scaled_update,
-            facts.GRADIENT_NORM: self._gradient_norm,
-            facts.RESUMED: steps.resumed,
-            facts.STEP_BEGIN: steps.mark_begin,
-            facts.STEP_END: steps.mark_end,
-            facts.SCOPE_BEGIN: self._scope_begin,
-            facts.SCOPE_END: self._scope_end,
-            facts.CHECKPOINT: self._checkpoint,
-            facts.LOG: self._log,
-            facts.DEVICE_TIMES: steps.device_times,
-            facts.MEMORY: self.trained.set_memory,
-            facts.OUT_OF_MEMORY: self._out_of_memory,
-            facts.PROGRESS_BEGIN: lambda progress, at: self.plans.begin(progress, at, steps.done()),
-            facts.PROGRESS: self._progress,
-            facts.PROGRESS_END: lambda progress: self.plans.end(progress, steps.done()),
-            facts.SCALAR: self._scalar,
-            facts.ALIVE: lambda _: None,
-            facts.FIT_BEGIN: self._fit_begin,
-            facts.FIT_PLAN: lambda plan: self.fits.plan(plan, steps.done()),
-            facts.FIT_STEP_BEGIN: steps.trainer_begin,
-            facts.FIT_STEP_END: steps.trainer_end,
-            facts.FIT_END: self._fit_end,
-            facts.STAGING: lambda: setattr(self.pauses, "staging", True),
-        }
+        self._handlers: dict[object, Callable[..., None]] = {}
+        self._add_routes()
+
+    def _add_routes(self) -> None:
+        route, steps, loop = self._route, self.steps, self._loop
+        route(Emitter.fetch, loop.fetch)
+        route(Emitter.pass_end, loop.pass_ended)
+        route(Emitter.forward, loop.forward)
+        route(Emitter.backward, steps.backward)
+        route(Emitter.update, steps.update)
+        route(Emitter.phase, loop.phase)
+        route(Emitter.scaled_update, self._scaled_update)
+        route(Emitter.gradient_norm, self._gradient_norm)
+        route(Emitter.resumed, steps.resumed)
+        route(Emitter.checkpoint, self._checkpoint)
+        route(Emitter.stage_saves, lambda: setattr(self.pauses, "staging", True))
+        route(Emitter.scalar, self._scalar)
+        route(Emitter.counter_begin, lambda counter, position: self.plans.begin(counter, position, steps.done()))
+        route(Emitter.counter_move, self._counter_move)
+        route(Emitter.counter_end, lambda counter: self.plans.end(counter, steps.done()))
+        route(Emitter.device_times, steps.device_times)
+        route(Emitter.memory, self.trained.set_memory)
+        route(Emitter.out_of_memory, self._out_of_memory)
+        route(Emitter.step_begin, steps.mark_begin)
+        route(Emitter.step_end, steps.mark_end)
+        route(Emitter.log, self._log)
+        route(Emitter.scope_begin, self._scope_begin)
+        route(Emitter.scope_end, self._scope_end)
+        route(Emitter.fit_begin, self._fit_begin)
+        route(Emitter.fit_plan, lambda plan: self.fits.plan(plan, steps.done()))
+        route(Emitter.fit_step_begin, steps.trainer_begin)
+        route(Emitter.fit_step_end, steps.trainer_end)
+        route(Emitter.fit_end, self._fit_end)
+        route(Emitter.alive, lambda at: None)  # only the watchdog needs it
+
+    def _route(
+        self, fact: Callable[Concatenate[Emitter, _Arguments], None], handler: Callable[_Arguments, None]
+    ) -> None:
+        """The type checker holds the handler to the arguments of the emitter's method."""
+        self._handlers[fact] = handler
 
     @property
     def first_step_counts(self) -> bool:
@@ -174,19 +187,19 @@ class Run:
             for work, number in self.steps.unclosed():
                 self.numerics.check(work, number, now)
 
-    def _fit_begin(self, _: float, trainer: facts.Trainer) -> None:
+    def _fit_begin(self, at: float, trainer: facts.Trainer) -> None:
         self.fits.begin(trainer, self.steps.done())
         self._loop.in_fit = True
         self.trained.declared_parameters = self.trained.declared_parameters or trainer.parameters
         for name, value in trainer.hyperparameters.items():
             self.trained.hyperparameters.setdefault(name, value)
 
-    def _fit_end(self, _: float, reason: str | None) -> None:
+    def _fit_end(self, at: float, reason: str | None) -> None:
         self.fits.end(reason, self.steps.done())
         self._loop.in_fit = False
         self.steps.trainer_left()
 
-    def _scope_begin(self, scope: Stage | Epoch | Evaluation | Checkpoint) -> None:
+    def _scope_begin(self, scope: Scope) -> None:
         if isinstance(scope, Stage):
             self.steps.stage = scope
         elif isinstance(scope, Epoch):
@@ -198,14 +211,14 @@ class Run:
             self._place(scope)
             self.pauses.begin(scope)
 
-    def _scope_end(self, scope: Stage | Epoch | Evaluation | Checkpoint, end: float) -> None:
+    def _scope_end(self, scope: Scope, at: float) -> None:
         if isinstance(scope, Stage):
             if scope is self.steps.stage:
-                self.steps.end_stage(scope, end)
+                self.steps.end_stage(scope, at)
         elif scope is self.epochs.open:
-            self.epochs.close(end)
+            self.epochs.close(at)
         elif not isinstance(scope, Epoch):
-            self.pauses.end(scope, end)
+            self.pauses.end(scope, at)
             if isinstance(scope, Evaluation) and self.epochs.open is None:
                 self.tally.waiting.append(None)
 
@@ -238,11 +251,11 @@ class Run:
     def _out_of_memory(self, at: float, message: str, memory: facts.Memory | None) -> None:
         self.anomalies.add(OutOfMemory(self.activity(None).step_number, at, message, memory))
 
-    def _progress(self, progress: facts.LoopCounter, position: float) -> None:
+    def _counter_move(self, counter: facts.LoopCounter, position: float) -> None:
         steps = self.steps
         done = steps.done()
         in_first_step = not steps.count and bool(done) != bool(self._loop.work.micro_steps and not steps.open_marks)
-        self.plans.move(progress, position, done, in_first_step)
+        self.plans.move(counter, position, done, in_first_step)
 
     def _log(self, name: str, value: Value, reduction: str | None) -> None:
         if name == "loss":

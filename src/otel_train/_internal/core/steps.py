@@ -132,8 +132,8 @@ class Steps:
         if work.began is None:
             work.began = start
         if after_forward and self._phase_times.last_pause_end <= loop.busy_until < start:
-            work.forward += start - loop.busy_until  # computing the loss
-        work.backward += end - start
+            work.seconds["forward"] += start - loop.busy_until  # computing the loss
+        work.seconds["backward"] += end - start
         if not repeat:
             work.loss = loss if work.loss is None else add(work.loss, loss)
         if found is not None:
@@ -152,7 +152,7 @@ class Steps:
             work.began = start
         if start < loop.busy_until:  # a closure ran the forward and backward passes
             start = min(loop.busy_until, end)
-        work.optimizer += end - start
+        work.seconds["optimizer"] += end - start
         work.updated = True
         loop.busy_until = self._updated_until = self._trained_until = end
         if not self._explicit:
@@ -178,7 +178,7 @@ class Steps:
     def _finished(self, step: Step) -> None:
         if not step.start:
             step.start = self._phase_times.start_of(step.end if step.began is None else step.began)
-        self._phase_times.step(step, self._trained.accelerated)
+        self._phase_times.end_step(step, self._trained.accelerated)
         first, self.at_once = not self.count, step.count
         self.count += step.count
         if first and self.start_step is None and (before := self._plans.steps_before(self.epochs.span())):
@@ -195,19 +195,19 @@ class Steps:
         step.parent = step.parent or self.epochs.at(end)
         self._tally.waiting.append(step)
 
-    def mark_begin(self, now: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
+    def mark_begin(self, at: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
         if not self._by_api:  # it outranks a trainer, and takes over the step that one has begun
             self._by_api, self._trainer_mark, self.open_marks = True, False, 0
-        self._begin_mark(now, waited, samples, tokens)
+        self._begin_mark(at, waited, samples, tokens)
 
-    def trainer_begin(self, now: float) -> None:
+    def trainer_begin(self, at: float) -> None:
         if not self._by_api:
             self._trainer_mark = True
-            self._begin_mark(now, 0.0, None, None)
+            self._begin_mark(at, 0.0, None, None)
 
     def trainer_end(
         self,
-        now: float,
+        at: float,
         loss: Value | None,
         samples: Value | None,
         outcome: str | None,
@@ -219,7 +219,7 @@ class Steps:
             self._trainer_mark, work.trainer_flops = False, flops
             if loss is not None and work.reported_loss is None:
                 work.reported_loss, work.loss_source = loss, TRAINER
-            self.mark_end(now, None, samples, None, outcome, count)
+            self.mark_end(at, None, samples, None, outcome, count)
         elif self.open_marks and not work.micro_steps:  # inside the script's own step, with no hook to see the loss
             work.loss, work.loss_source = add(work.loss, loss), TRAINER
             work.batch_samples = add(work.batch_samples, samples)
@@ -227,10 +227,10 @@ class Steps:
     def trainer_left(self) -> None:
         self._explicit = self._by_api
 
-    def _begin_mark(self, now: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
+    def _begin_mark(self, at: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
         self._explicit = True
         self.open_marks += 1
-        self._mark_began = now
+        self._mark_began = at
         if self._groups.parts:
             self._groups.close()
         loop, work = self.loop, self.loop.work
@@ -239,15 +239,15 @@ class Steps:
             self._pauses.close_inferred()
         work.samples, work.declared_tokens = samples, tokens
         work.waited += waited
-        now -= waited
+        at -= waited
         if not work.start:
-            work.start = self._phase_times.start_of(now if work.began is None else min(now, work.began))
+            work.start = self._phase_times.start_of(at if work.began is None else min(at, work.began))
         if work.parent is None and self.epochs.open is not None:
-            work.parent = self.epochs.at(now)
+            work.parent = self.epochs.at(at)
 
     def mark_end(
         self,
-        now: float,
+        at: float,
         loss: Value | None,
         samples: Value | None,
         tokens: Value | None,
@@ -257,7 +257,7 @@ class Steps:
         if not self.open_marks:  # it began in the run before this one
             return
         self.open_marks -= 1
-        work, body = self.loop.work, now - self._mark_began
+        work, body = self.loop.work, at - self._mark_began
         if loss is not None and work.reported_loss is None:
             work.reported_loss, work.loss_source = loss, "returned"
         if outcome == facts.ABANDONED:
@@ -266,18 +266,18 @@ class Steps:
         if outcome is not None:
             if outcome != facts.DROPPED:
                 self.loop.training_begins()
-                self._fail(work, now, outcome)
-            work.end = now
+                self._fail(work, at, outcome)
+            work.end = at
             self.loop.work = Step()
             return
         self._shortest_body = min(self._shortest_body, body)
         if not work.micro_steps:
             self._settle()
         work.samples, work.declared_tokens, work.count = samples, tokens, count
-        self._trained_until = now
-        self._close_work(now)
+        self._trained_until = at
+        self._close_work(at)
         self._groups.hold(work)
-        self.epochs.updated(work.parent, now)
+        self.epochs.updated(work.parent, at)
 
     def end_stage(self, stage: Stage, now: float) -> None:
         self.epochs.close(now)
@@ -291,7 +291,7 @@ class Steps:
             self.loop.work.parent = None
         self._tally.waiting.append(epoch)
 
-    def resumed(self, steps: int, source: str = "optimizer") -> None:
+    def resumed(self, steps: int, source: str) -> None:
         outranks = source == TRAINER and self.start_source is not None
         if (self.start_step is None or outranks) and not self.count and not self._groups.parts:
             self.start_step, self.start_source = steps, source

@@ -1,13 +1,12 @@
-"""Notices when a run stops making progress, and books that time as stalled."""
+"""Notices when a run stops making progress, and counts that time as stalled."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from otel_train._internal.core import facts
 from otel_train._internal.core.anomalies import Anomalies, Stall
-from otel_train._internal.core.facts import Fact
+from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.intervals import Checkpoint, Evaluation, Pause
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.core.tally import Tally
@@ -18,21 +17,29 @@ LONG_SECONDS = 300.0  # for the first step, an evaluation or a checkpoint
 PAUSE_FACTOR = 3.0
 RECURRING_FACTOR = 2.0
 
-# Where a fact has its start and its end, and the phase between them.
+# Facts that begin with a start and an end, and the phase between the two.
 _TIMED = {
-    facts.FETCH: (2, 3, "data"),
-    facts.PASS_END: (2, 3, "data"),
-    facts.FORWARD: (1, 2, "forward"),
-    facts.BACKWARD: (1, 2, "backward"),
-    facts.UPDATE: (1, 2, "optimizer"),
-    facts.STEP_BEGIN: (1, 1, "other"),
-    **dict.fromkeys([facts.STEP_END, facts.FIT_STEP_BEGIN, facts.FIT_STEP_END], (1, 1, "other")),
-    **dict.fromkeys([facts.ALIVE, facts.FIT_BEGIN, facts.FIT_END], (1, 1, "other")),
+    Emitter.fetch: "data",
+    Emitter.pass_end: "data",
+    Emitter.forward: "forward",
+    Emitter.backward: "backward",
+    Emitter.update: "optimizer",
 }
+# Facts that begin with a moment at which the training thread made progress.
+_MOMENTS = {
+    Emitter.step_begin,
+    Emitter.step_end,
+    Emitter.fit_begin,
+    Emitter.fit_step_begin,
+    Emitter.fit_step_end,
+    Emitter.fit_end,
+    Emitter.alive,
+}
+_SCOPED = {Emitter.scope_begin, Emitter.scope_end, Emitter.checkpoint}
 
 
 class Activity(NamedTuple):
-    """What the run is at, going by its facts."""
+    """What the training thread is doing, going by its facts."""
 
     phase: str
     step_number: int
@@ -57,7 +64,6 @@ class Watchdog:
         self.threshold: float | None = None  # None while no step is expected
         self.left_loop = False
         self.stall: Stall | None = None
-        self.stalls = 0
         self._phase_times, self._tally, self._anomalies = phase_times, tally, anomalies
         self._excused_until = phase_times.start  # last seen at something that may take longer than a step
         self._looked_at: float | None = None
@@ -93,14 +99,14 @@ class Watchdog:
         if self.stall is None:
             self.last_progress = self._looked_at = now
 
-    def look(self, now: float, activity: Activity, sight: Callable[[], StackSample]) -> None:
+    def look(self, now: float, activity: Activity, sample: Callable[[], StackSample]) -> None:
         self._looked_at = now
         if self.stall is not None:
             self._phase_times.stall(self._stalled_since, now)
             return
         long = self._long_allowance(activity)
         idle, allowance = now - self.last_progress, self._step_allowance()
-        if (seen := sight() if idle > min(allowance, long or allowance) else None) is not None:
+        if (seen := sample() if idle > min(allowance, long or allowance) else None) is not None:
             self.left_loop = (seen.left_loop or activity.fit_is_over) and activity.between_steps
             if self.left_loop or seen.debugging:
                 self._excused_until, self.threshold = now, None
@@ -134,7 +140,6 @@ class Watchdog:
 
     def _begin_stall(self, since: float, stall: Stall) -> None:
         self.stall, self._stalled_since = stall, since
-        self.stalls += 1
         self._anomalies.add(stall)
         self._phase_times.stall(since, stall.at)
 
@@ -161,14 +166,16 @@ class Watchdog:
 def _times(fact: Fact) -> tuple[float, float, str] | None:
     """None for a fact that shows no progress of the training thread."""
     kind = fact[0]
-    if (places := _TIMED.get(kind)) is not None:
-        return fact[places[0]], fact[places[1]], places[2]
-    if kind not in (facts.SCOPE_BEGIN, facts.SCOPE_END, facts.CHECKPOINT) or getattr(fact[1], "background", False):
+    if kind in _TIMED or kind is Emitter.phase:
+        return fact[1], fact[2], _TIMED.get(kind) or fact[3]
+    if kind in _MOMENTS:
+        return fact[1], fact[1], "other"
+    if kind not in _SCOPED or getattr(fact[1], "background", False):
         return None
     scope = fact[1]
-    if kind == facts.CHECKPOINT:
+    if kind is Emitter.checkpoint:
         return scope.start, scope.blocked_until or scope.end, scope.phase
     if getattr(scope, "blocked_until", None) is not None:  # the end of an asynchronous save
         return None
-    moment = scope.start if kind == facts.SCOPE_BEGIN else fact[2]
+    moment = scope.start if kind is Emitter.scope_begin else fact[2]
     return moment, moment, "other"

@@ -13,7 +13,7 @@ from typing import Any
 
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.hooks.scopes import marked
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.redaction import is_allowed, redacted, without_credentials
@@ -35,13 +35,13 @@ def path_of(target: Any) -> str | None:
 def starting(operation: str, path: str | None) -> Checkpoint:
     shown = None if path is None else printable(_shown(path), 1024)
     return Checkpoint(
-        perf_counter(), operation=operation, path=shown, background=local.thread is not session.training_thread
+        perf_counter(), operation=operation, path=shown, background=local.thread is not runs.training_thread
     )
 
 
 def _shown(path: str) -> str:
     safe = redacted(path)
-    return without_credentials(path) if safe != path and is_allowed(catalog.PATH, session.settings().allow) else safe
+    return without_credentials(path) if safe != path and is_allowed(catalog.PATH, runs.settings().allow) else safe
 
 
 @contextlib.contextmanager
@@ -67,7 +67,7 @@ def size_of(path: str | None) -> int | None:
         if stat.S_ISREG(status.st_mode):
             return status.st_size
         # Thousands of ranks must not all list one shared folder.
-        if not stat.S_ISDIR(status.st_mode) or (session.reporting is not None and session.reporting.rank > 0):
+        if not stat.S_ISDIR(status.st_mode) or runs.rank:
             return None
         total = entries = 0
         for folder, _, names in os.walk(path):

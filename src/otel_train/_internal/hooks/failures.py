@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from otel_train._internal.host import tracebacks
 from otel_train._internal.host.out_of_memory import allocator_message
-from otel_train._internal.runtime import NonFiniteError, session
+from otel_train._internal.runtime import NonFiniteError, runs
 
 
 def passing(error: BaseException) -> None:
     """For an `except` block that goes on with a bare `raise`. The script may yet catch the error."""
     if (message := allocator_message(error)) is not None:
-        session.out_of_memory(message)
+        runs.out_of_memory(message)
     if not isinstance(error, NonFiniteError):
         tracebacks.remove_our_frames(error)

@@ -14,13 +14,13 @@ from typing import Any, TypeVar, cast
 from otel_train._internal import readers
 from otel_train._internal.core import facts
 from otel_train._internal.core.fits import TRAINER
-from otel_train._internal.core.intervals import Epoch, Evaluation, Interval, Stage
+from otel_train._internal.core.intervals import Epoch, Evaluation, Interval, Scope, Stage
 from otel_train._internal.core.pending import Value, add
 from otel_train._internal.hooks.instrumentor import switch_on
 from otel_train._internal.hooks.logged_values import emit_values
 from otel_train._internal.host.endings import error_name
 from otel_train._internal.host.stacks import frames_up_to
-from otel_train._internal.runtime import NonFiniteError, ignored, local, session
+from otel_train._internal.runtime import NonFiniteError, ignored, local, runs
 from otel_train._internal.util.diagnostics import fault, printable
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
@@ -47,7 +47,7 @@ class Fit:
         self._marks_steps = marks_steps
         self._loss: Value | None = None
         self._updates = 0
-        self._open: dict[type, Interval] = {}
+        self._open: dict[type, Scope] = {}
         self._ignored, self._checking = contextlib.ExitStack(), contextlib.ExitStack()
         self._depth = len(frames_up_to(sys._getframe(1)))
         outer = current.fit
@@ -58,27 +58,27 @@ class Fit:
         if begins_run and "torch" in sys.modules:
             switch_on("torch")
         if begins_run and not local.thread.ignored and (model is None or _trained.get(id(model)) is not model):
-            if session.run_is_inferred():
-                session.split()
+            if runs.is_inferred():
+                runs.split()
             if model is not None:
                 _trained[id(model)] = model
         self._outer, current.fit = current.fit, self
-        session.tell((facts.FIT_BEGIN, perf_counter(), trainer))
+        runs.emit.fit_begin(perf_counter(), trainer)
 
     def resumed(self, steps: int) -> None:
-        session.tell((facts.RESUMED, steps, TRAINER))
+        runs.emit.resumed(steps, TRAINER)
 
     def plan(self, plan: facts.FitPlan) -> None:
-        session.tell((facts.FIT_PLAN, plan))
+        runs.emit.fit_plan(plan)
 
     def begin_step(self) -> None:
         """Does nothing in a step that is under way, as for its later micro-batches."""
         if not self.in_step:
             thread = local.thread
             if thread.must_check_in:
-                session.check_in(thread, training=True)
+                runs.check_in(thread, training=True)
             self.in_step, self._loss, self._updates = True, None, thread.steps
-            session.tell((facts.FIT_STEP_BEGIN, perf_counter()))
+            runs.emit.fit_step_begin(perf_counter())
 
     def add_loss(self, loss: Value | None) -> None:
         self._loss = add(self._loss, loss)
@@ -94,17 +94,17 @@ class Fit:
         self.in_step, loss = False, self._loss
         if not self.has_updated:  # otherwise the hook has asked the device
             local.thread.steps += 1
-            readers.end_step(loss, session.tell)
-        session.tell((facts.FIT_STEP_END, perf_counter(), loss, samples, None, count, flops))
-        if session.profiling is not None:
-            session.profiling.step_ended(count, in_update=False)
-        if session.raising:
-            session.stop_if_nonfinite(loss)
+            readers.end_step(loss, runs.emit)
+        runs.emit.fit_step_end(perf_counter(), loss, samples, None, count, flops)
+        if runs.profiling is not None:
+            runs.profiling.step_ended(count, in_update=False)
+        if runs.raising:
+            runs.stop_if_nonfinite(loss)
 
     def drop_step(self, error: str | None = None) -> None:
         if self.in_step:
             self.in_step = False
-            session.tell((facts.FIT_STEP_END, perf_counter(), self._loss, None, error or facts.DROPPED, 1, None))
+            runs.emit.fit_step_end(perf_counter(), self._loss, None, error or facts.DROPPED, 1, None)
 
     def begin_stage(self, name: str) -> None:
         self._begin(Stage(perf_counter(), name=printable(name)))
@@ -118,7 +118,7 @@ class Fit:
     def leave(self, kind: type[Interval], error: str | None = None) -> None:
         if (scope := self._open.pop(kind, None)) is not None:
             scope.error = error
-            session.tell((facts.SCOPE_END, scope, perf_counter()))
+            runs.emit.scope_end(scope, perf_counter())
 
     def begin_check(self) -> None:
         """What follows is neither training nor evaluation."""
@@ -135,15 +135,15 @@ class Fit:
         self.drop_step(name)
         for kind in reversed(list(self._open)):
             self.leave(kind, name)
-        session.tell((facts.FIT_END, perf_counter(), reason))
-        if error is not None and not local.thread.ignored and session.run_is_inferred():
-            session.finish(error, wait=False)
+        runs.emit.fit_end(perf_counter(), reason)
+        if error is not None and not local.thread.ignored and runs.is_inferred():
+            runs.finish(error, wait=False)
         self._ignored.close()
 
-    def _begin(self, scope: Interval) -> None:
+    def _begin(self, scope: Scope) -> None:
         self.leave(type(scope))
         self._open[type(scope)] = scope
-        session.tell((facts.SCOPE_BEGIN, scope))
+        runs.emit.scope_begin(scope)
 
 
 class FitCallback:
@@ -180,4 +180,4 @@ def guarded(hook: _Hook) -> _Hook:
 
 def log_scalars(values: Mapping[Any, Any], reduction: str | None = None) -> None:
     """Whatever is not one number is passed over."""
-    emit_values(facts.SCALAR, values, reduction)
+    emit_values(runs.emit.scalar, values, reduction)

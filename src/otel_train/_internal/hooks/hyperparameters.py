@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.util import stored
 from otel_train._internal.util.diagnostics import printable, warn_once
 from otel_train._internal.util.redaction import WITHHELD, is_allowed, is_secret_name, redacted, without_credentials
@@ -41,7 +41,7 @@ class _Table(NamedTuple):
 
 def flatten(*configurations: object, allowed: Sequence[str] | None = None) -> dict[str, Attribute]:
     """Nested names are joined by dots. `allowed` stands in for the setting of that name."""
-    patterns = (session.settings().allow or ()) if allowed is None else allowed
+    patterns = (runs.settings().allow or ()) if allowed is None else allowed
     roots = [_Table("", _entries(each) or {}, (id(each),), _is_environment(each)) for each in configurations]
     found: dict[str, Attribute] = {}
     for count, entry in enumerate(_shallow_first([root for root in roots if not root.secret], patterns)):

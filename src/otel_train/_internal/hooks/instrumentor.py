@@ -14,10 +14,9 @@ from typing import Any, ClassVar, TypeVar
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from wrapt import register_post_import_hook
 
-from otel_train._internal.compat.children import instrument_children
 from otel_train._internal.compat.sdk_guards import isolate_random
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import attach, detach, runs
 from otel_train._internal.schema.releases import SUPPORTED, needed_instead
 from otel_train._internal.util import diagnostics
 from otel_train._internal.util.diagnostics import fault, warn_once
@@ -70,7 +69,7 @@ class FrameworkProbe(Probe):
     @classmethod
     def of(cls: type[_Probe], module: ModuleType) -> _Probe | None:
         """Installed on first use. None for a version that is not supported, or after a fault."""
-        if (key := (cls, module.__name__)) not in _probes and session.enabled and is_supported(module):
+        if (key := (cls, module.__name__)) not in _probes and runs.enabled and is_supported(module):
             probe = _probes[key] = cls(module)
             probe._undo.append(functools.partial(_probes.pop, key))
             try:
@@ -94,18 +93,19 @@ class Instrumentor(BaseInstrumentor):
 
     def _instrument(self, **kwargs: Any) -> None:
         self._removals = []
-        if session.enabled:
+        if runs.enabled:
             isolate_random()
             given = kwargs.get("tracer_provider"), kwargs.get("meter_provider"), kwargs.get("logger_provider")
             if any(given):
-                session.providers = given
-                self._removals.append(lambda: setattr(session, "providers", (None, None, None)))
+                runs.providers = given
+                self._removals.append(lambda: setattr(runs, "providers", (None, None, None)))
             self._wait_for_imports()
 
     def _uninstrument(self, **kwargs: Any) -> None:
         self._generation += 1
         while self._removals:
             self._removals.pop()()
+        detach(self)
 
     def _wait_for_imports(self) -> None:
         for name, probe in self._PROBES.items():
@@ -113,18 +113,14 @@ class Instrumentor(BaseInstrumentor):
 
     def _watch(self, place: str, module: ModuleType) -> None:
         where, _, kind = place.rpartition(".")
-        if probe := getattr(
-            importlib.import_module(
-                f"otel_train._internal.adapters.{type(self).__module__.rpartition('.')[2]}.{where}"
-            ),
-            kind,
-        ).of(module):
+        package = type(self).__module__.rpartition(".")[2]
+        probes = importlib.import_module(f"otel_train._internal.adapters.{package}.{where}")
+        if probe := getattr(probes, kind).of(module):
             probe.automatic = True
             self._attached(probe.remove)
 
     def _attached(self, remove: Callable[[], None]) -> None:
-        instrument_children()
-        session.watch_notebook()
+        attach(self)
         self._removals += _end_inferred_run, remove
 
     def _after_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
@@ -132,7 +128,7 @@ class Instrumentor(BaseInstrumentor):
 
     def _imported(self, generation: int, action: Callable[[ModuleType], None], module: ModuleType) -> None:
         if generation == self._generation:
-            diagnostics.strict = session.settings().strict  # the script may have set it since we were imported
+            diagnostics.strict = runs.settings().strict  # the script may have set it since we were imported
             try:
                 action(module)
             except Exception as error:  # it would break the script's own import
@@ -140,8 +136,8 @@ class Instrumentor(BaseInstrumentor):
 
 
 def _end_inferred_run() -> None:
-    if session.options is None:
-        session.finish()
+    if runs.options is None:
+        runs.finish()
 
 
 def lazy_callback(package: str) -> Callable[[str], Any]:

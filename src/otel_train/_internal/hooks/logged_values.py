@@ -1,22 +1,25 @@
-"""States logged numbers, for the API and the trainers' adapters alike."""
+"""Emits logged numbers, for the API and the adapters alike."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from otel_train._internal import readers
-from otel_train._internal.runtime import session
+from otel_train._internal.core.pending import Value
+from otel_train._internal.runtime import runs
 
 
-def emit_values(kind: int, values: Mapping[Any, Any], reduction: str | None) -> list[tuple[str, Any]]:
-    """As facts of that kind. Gives back whatever is not one number."""
+def emit_values(
+    emit: Callable[[str, Value, str | None], None], values: Mapping[Any, Any], reduction: str | None
+) -> list[tuple[str, Any]]:
+    """`emit` is an emitter's `log` or `scalar`. Gives back whatever is not one number."""
     skipped = []
     for name, value in readers.named(values):
-        if (reading := readers.read(value)) is None:
+        if (number := readers.read(value)) is None:
             skipped.append((name, value))
             continue
-        session.tell((kind, name, reading, reduction))
-        if session.raising:
-            session.stop_if_nonfinite(reading)
+        emit(name, number, reduction)
+        if runs.raising:
+            runs.stop_if_nonfinite(number)
     return skipped

@@ -14,7 +14,7 @@ from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks import failures
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 _watching: list[ProgressBarProbe] = []
 
@@ -34,14 +34,13 @@ class _Bar:
         over_loader = any(kind.__name__ == "DataLoader" for kind in type(getattr(bar, "iterable", None)).__mro__)
         self.progress = facts.LoopCounter("progress_bar", _amount(total), perf_counter(), iterating, over_loader)
         self.thread = local.thread
-        self.steps = self.thread.steps
-        self.tell((facts.PROGRESS_BEGIN, self.progress, self.position))
+        self.report(self.thread.emit.counter_begin, self.position)
 
-    def tell(self, fact: facts.Fact) -> None:
+    def report(self, emit: Callable[[facts.LoopCounter, float], None], position: float) -> None:
         self.steps = self.thread.steps
-        self.thread.append(fact)
+        emit(self.progress, position)
         if self.thread.must_check_in and self.thread is local.thread:
-            session.check_in(self.thread)
+            runs.check_in(self.thread)
 
 
 class ProgressBarProbe(Probe):
@@ -133,11 +132,11 @@ class ProgressBarProbe(Probe):
     def _moved(self, bar: Any, seen: _Bar, position: float) -> None:
         if self.on:
             seen.progress.total = _amount(getattr(bar, "total", None))
-            seen.tell((facts.PROGRESS, seen.progress, position))
+            seen.report(seen.thread.emit.counter_move, position)
 
     def _forget(self, key: int) -> None:
         if (seen := self._bars.pop(key, None)) is not None:
-            seen.thread.append((facts.PROGRESS_END, seen.progress))
+            seen.thread.emit.counter_end(seen.progress)
 
 
 def _amount(value: Any) -> float | None:

@@ -1,4 +1,4 @@
-"""States where an interval begins and ends, for the API and the trainers' adapters alike."""
+"""Emits the beginning and the end of an epoch, an evaluation or a checkpoint, for the API and the adapters alike."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter
 
-from otel_train._internal.core.facts import SCOPE_BEGIN, SCOPE_END
-from otel_train._internal.core.intervals import Evaluation, Interval
+from otel_train._internal.core.intervals import Evaluation, Scope
 from otel_train._internal.host.endings import error_name
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 
 @contextlib.contextmanager
-def marked(scope: Interval) -> Iterator[None]:
-    session.tell((SCOPE_BEGIN, scope))
+def marked(scope: Scope) -> Iterator[None]:
+    runs.emit.scope_begin(scope)
     try:
         yield
     except GeneratorExit:
@@ -24,9 +23,9 @@ def marked(scope: Interval) -> Iterator[None]:
         scope.error = error_name(error)
         raise
     finally:
-        session.tell((SCOPE_END, scope, perf_counter()))
+        runs.emit.scope_end(scope, perf_counter())
 
 
 def evaluating() -> AbstractContextManager[None]:
-    background = session.reporting is not None and local.thread is not session.training_thread
+    background = runs.active_run is not None and local.thread is not runs.training_thread
     return marked(Evaluation(perf_counter(), background=background))

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import _sitebuiltins
 import dis
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from otel_train._internal.compat import wrappers
-from otel_train._internal.host import stacks, tracebacks
+from otel_train._internal.host import stacks
 from otel_train._internal.host.out_of_memory import allocator_message
-from otel_train._internal.util import background
 
 UNNAMED_ERROR = "_OTHER"  # OpenTelemetry's word for it
 
@@ -50,10 +47,8 @@ class ProcessEnding:
         self._latest_exit: Ending | None = None
         self._outermost: FrameType | None = None
 
-    def watch_exits(self) -> None:
-        """At once: `sys.exit(main())` looks the function up before any training."""
-        sys.exit = wrappers.built_in(sys.exit, self._noting(sys.exit))
-        _sitebuiltins.Quitter.__call__ = self._noting(_sitebuiltins.Quitter.__call__)  # type: ignore[method-assign]
+    def exit_called(self, error: BaseException) -> None:
+        self._latest_exit = ending_by(error)
 
     def run_began(self) -> None:
         self._earlier_error, self._latest_exit = _uncaught_error(), None
@@ -78,19 +73,6 @@ class ProcessEnding:
         if self._latest_exit is not None and (self._latest_exit.exit_code or 0) == code:
             return self._latest_exit
         return Ending("failed", UNNAMED_ERROR, code) if code else Ending()
-
-    def _noting(self, leave: Callable[..., Any]) -> Any:
-        @wrappers.stands_for(leave)
-        def exit(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return leave(*args, **kwargs)
-            except BaseException as error:
-                if background.on_main_thread():
-                    self._latest_exit = ending_by(error)
-                tracebacks.remove_our_frames(error)
-                raise
-
-        return exit
 
 
 def _starts_child(frame: FrameType) -> bool:

@@ -9,7 +9,7 @@ import sys
 import uuid
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from otel_train._internal.host import launchers, process_group
 from otel_train._internal.host.launchers import Job, Place
@@ -18,7 +18,7 @@ from otel_train._internal.util.diagnostics import printable, warn_once
 
 _ID_LENGTH = 16
 
-_shared_ids: dict[tuple[int, int], tuple[str, int]] = {}  # by process and world size: the id, and runs that had it
+SharedIds: TypeAlias = dict[int, tuple[str, int]]  # by world size: the id that the ranks agreed on, and its runs so far
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,15 @@ class Assignment(NamedTuple):
     launch: str
 
 
-assignment: Assignment | None = None
-
-
-def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int | None, name: str | None) -> Identity:
+def identify(
+    settings: Settings,
+    ordinal: int,
+    rank: int | None,
+    world_size: int | None,
+    name: str | None,
+    assignment: Assignment | None,
+    shared_ids: SharedIds,
+) -> Identity:
     """`ordinal` counts this process's runs from 1. A rank or world size given here outranks the launcher's."""
     place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
     rank = place.rank if rank is None else rank
@@ -56,7 +61,7 @@ def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int
     given = settings.run_id or (assignment and assignment.run_id)
     run_id = _numbered(given, ordinal) if given else None
     if run_id is None and world_size > 1:
-        run_id = _shared_id(place) if world_size == place.world_size else None
+        run_id = _shared_id(place, shared_ids) if world_size == place.world_size else None
         if run_id is None and rank == 0:
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
     return Identity(
@@ -70,15 +75,15 @@ def identify(settings: Settings, ordinal: int, rank: int | None, world_size: int
         restarts=launchers.restart_count(os.environ),
         job=job,
         launch=assignment.launch if assignment else None,
-        group=_group(place) if settings.run_id and 1 < world_size == place.world_size else None,
+        group=_group(place, assignment, shared_ids) if settings.run_id and 1 < world_size == place.world_size else None,
     )
 
 
-def _group(place: Place) -> str | None:
+def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds) -> str | None:
     if assignment:
         return assignment.run_id
     port = launchers.integer(os.environ, "MASTER_PORT")
-    return _shared_id(place) or (None if port is None else _digest([str(port)]))
+    return _shared_id(place, shared_ids) or (None if port is None else _digest([str(port)]))
 
 
 def default_name(by_framework: str | None) -> str:
@@ -102,12 +107,11 @@ def _first_known(numbers: list[int | None]) -> int | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def _shared_id(place: Place) -> str | None:
-    key = os.getpid(), place.world_size
-    shared, runs = _shared_ids.get(key) or (process_group.agreed_id(random_id()) or _id_of_launch(place), 0)
+def _shared_id(place: Place, shared_ids: SharedIds) -> str | None:
+    shared, runs = shared_ids.get(place.world_size) or (process_group.agreed_id(random_id()) or _id_of_launch(place), 0)
     if shared is None:
         return None
-    _shared_ids[key] = shared, runs + 1
+    shared_ids[place.world_size] = shared, runs + 1
     return _numbered(shared, runs + 1)
 
 

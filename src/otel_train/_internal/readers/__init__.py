@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from otel_train._internal.core.facts import DEVICE_TIMES, Fact, Memory
+from otel_train._internal.core.emitter import Emitter
+from otel_train._internal.core.facts import Memory
 from otel_train._internal.core.pending import Pending, Value
 from otel_train._internal.readers.jax_clock import jax_clock
 
@@ -70,17 +71,17 @@ def catch_up(timeout: float = 0.0) -> None:
     jax_clock.catch_up(timeout)
 
 
-def end_step(loss: Value | None, tell: Callable[[Fact], None]) -> None:
+def end_step(loss: Value | None, emit: Emitter) -> None:
     """Has the device say when it is done with a step. One whose loss is a JAX array is over when that is ready."""
     if latest_device:
         from otel_train._internal.readers.device_steps import device_steps
 
         catch_up()
-        device_steps.ended(latest_device, tell)
+        device_steps.ended(latest_device, emit)
         return
     array = loss.array if isinstance(loss, _Converted) else None
     if hasattr(array, "block_until_ready") and (times := jax_clock.end_step(array)) is not None:
-        tell((DEVICE_TIMES, times))
+        emit.device_times(times)
 
 
 def is_inside_jit() -> bool:

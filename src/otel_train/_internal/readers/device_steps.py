@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from time import perf_counter
 
 import torch
 
 from otel_train._internal.core import facts
+from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.readers import tensors
 from otel_train._internal.readers.device_clock import DeviceClock, Marks
 
@@ -19,16 +19,16 @@ class DeviceSteps:
         self._clock = DeviceClock()
         self._memory_due = 0.0
 
-    def ended(self, places: list[torch.device], tell: Callable[[facts.Fact], None], marks: Marks | None = None) -> None:
+    def ended(self, places: list[torch.device], emit: Emitter, marks: Marks | None = None) -> None:
         if tensors.capturing():
             return
         try:
             if places[0].type == "cuda" and (times := self._clock.end_step(places[0], marks)) is not None:
-                tell((facts.DEVICE_TIMES, times))
+                emit.device_times(times)
             if (now := perf_counter()) >= self._memory_due:
                 self._memory_due = now + _MEMORY_SECONDS
                 if (memory := allocator_memory(places)) is not None:
-                    tell((facts.MEMORY, memory))
+                    emit.memory(memory)
         except RuntimeError:  # the device has failed, and the script will hear of it from its own next call
             return
 

@@ -1,12 +1,12 @@
-"""Gives a run its last word, and the right final state, however the process ends."""
+"""Has a run report its end, with the right state, however the process ends."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from otel_train._internal.compat.exits import watch_exits
 from otel_train._internal.compat.signals import Signals
 from otel_train._internal.host import endings
 from otel_train._internal.host.endings import Ending
@@ -19,40 +19,41 @@ _PROMPT_STEPS = 2  # a script that stops on a signal finishes its step, and perh
 
 
 class Exiting:
-    def __init__(self, close: Callable[[Ending], None], deliver: Callable[[], None]) -> None:
+    def __init__(self, close: Callable[[Ending, bool], None], deliver: Callable[[], None]) -> None:
+        """`close` is told whether a signal is about to kill the process."""
         self.timeout = 0.0
-        self.signals = Signals(self._wait_for_last_word)
+        self.signals = Signals(self._wait_for_report)
         self._process = endings.ProcessEnding()
         self._close, self._deliver = close, deliver
         self.reset()
 
     def reset(self) -> None:
         self.fatal_signal: str | None = None
-        self.dying = background.Event()  # wakes the background thread, which then calls `say_last_word`
-        self._said = background.Event()
+        self.dying = background.Event()  # wakes the background thread, which then calls `report_end`
+        self._reported = background.Event()
 
-    def install(self) -> None:
-        atexit.register(self.at_exit)
-        self._process.watch_exits()
+    def patch(self) -> None:
+        watch_exits(self._process.exit_called)
         self.signals.hide_wakeup()
 
     def run_began(self, timeout: float) -> None:
         self.timeout = timeout
         self._process.run_began()
+        self.signals.watch()
 
     def at_exit(self) -> None:
         with contextlib.suppress(KeyboardInterrupt):  # the user will not wait for the collector
-            self._close(self._process.at_exit())
+            self._close(self._process.at_exit(), self.fatal_signal is not None)
             self._deliver()
         self.signals.release()
 
-    def say_last_word(self, job_has_returned: bool) -> None:
+    def report_end(self, job_has_returned: bool) -> None:
         """A pool kills its idle workers, whose trainings were complete."""
         ending = Ending() if job_has_returned else Ending("interrupted", self.fatal_signal)
-        self._close(self._process.uncaught() or ending)
+        self._close(self._process.uncaught() or ending, True)
         self.signals.run_closed = True
         self._deliver()
-        self._said.set()
+        self._reported.set()
 
     def settle_state(self, run: Run, ending: Ending, now: float) -> None:
         """A run that stops because the script's own handler took a signal was interrupted, whatever the exit code."""
@@ -70,7 +71,7 @@ class Exiting:
         if promptly or (stopped_short and heard.name in ("SIGTERM", "SIGINT")):
             run.state, run.error = "interrupted", heard.name
 
-    def _wait_for_last_word(self, name: str) -> None:
+    def _wait_for_report(self, name: str) -> None:
         self.fatal_signal = name
         self.dying.set()
-        self._said.wait(self.timeout * 0.95)
+        self._reported.wait(self.timeout * 0.95)

@@ -1,4 +1,4 @@
-"""The queue of facts, and the guard under which one thread at a time folds them into the run."""
+"""The queue of facts, and the lock under which one thread at a time gives them to the core."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ from collections.abc import Iterator
 from time import perf_counter, sleep
 from typing import TYPE_CHECKING
 
-from otel_train._internal.runtime.threads import local
+from otel_train._internal.core.emitter import Emitter, Fact
+from otel_train._internal.runtime.outbox import Outbox
+from otel_train._internal.runtime.threads import ThreadState, local
 from otel_train._internal.schema.settings import Settings, sdk_disabled
 from otel_train._internal.util import background, diagnostics, own_time
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-    from otel_train._internal.core.facts import Fact
     from otel_train._internal.core.run import Run
     from otel_train._internal.runtime.reporting import Reporting
 
-MAX_QUEUED = 20_000  # past this the training thread does the folding itself, so memory stays bounded
+MAX_QUEUED = 20_000  # past this the training thread empties the queue itself, so memory stays bounded
 _FACTS_AT_ONCE = 256  # so that their steps are sent while still in the cache
-_MAX_EARLY_RECORDS = 256
+_MAX_EARLY_INTERVALS = 256
 _WAIT_SECONDS = 0.5
 _REST_SECONDS = 0.004
 
@@ -32,10 +33,12 @@ class Intake:
 
     def __init__(self) -> None:
         self.enabled = not sdk_disabled(os.environ)
+        self.emit = Emitter(self._put)
 
     def _reset(self) -> None:
         self._lock = background.lock()
         self._queue: deque[Fact] = deque()
+        self._outbox = Outbox()
         self._working = False
         self.training_thread = local.thread
         self.training_thread.send_to(self._queue)
@@ -53,12 +56,17 @@ class Intake:
             self._made_run = Run(self._run_start, Settings())
         return self._made_run
 
-    def tell(self, fact: Fact) -> None:
-        """State a fact that counts whichever thread it comes from."""
+    def _hand_over(self, thread: ThreadState) -> None:
+        if thread is not self.training_thread:
+            self.training_thread.buffer_facts()
+            self.training_thread = thread
+            thread.send_to(self._queue)
+
+    def _put(self, fact: Fact) -> None:
         if self.enabled and not local.thread.ignored:
             self._queue.append(fact)
             if len(self._queue) > MAX_QUEUED:
-                self._fold()
+                self._empty_queue()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[bool]:
@@ -83,22 +91,26 @@ class Intake:
         for left in range(min(len(queue), at_most or len(queue)), -1, -_FACTS_AT_ONCE):
             self._run.take([queue.popleft() for _ in range(min(left, _FACTS_AT_ONCE))])
             if self.reporting is None:
-                del self._run.tally.finished[:-_MAX_EARLY_RECORDS]
+                del self._run.tally.finished[:-_MAX_EARLY_INTERVALS]
             else:
-                self.reporting.send_records()
+                self.reporting.post_intervals()
 
-    def _fold(self) -> None:
-        with self._guarded() as free, own_time.counted():
+    def _empty_queue(self) -> None:
+        with own_time.counted():
+            with self._guarded() as free:
+                if free:
+                    self._take_facts()
             if free:
-                self._take_facts()
+                self._outbox.send()
 
-    def _fold_gently(self) -> None:
-        """Most of the queue, with rests: a thread that keeps the interpreter busy delays a step by 5 ms or more."""
+    def _take_most_facts(self) -> None:
+        """With rests: a thread that keeps the interpreter busy delays a step by 5 ms or more."""
         for _ in range(len(self._queue) // _FACTS_AT_ONCE):
             with self._guarded() as free:
                 if not free or len(self._queue) < _FACTS_AT_ONCE:
                     return
                 self._take_facts(_FACTS_AT_ONCE - 1)
+            self._outbox.send()
             sleep(_REST_SECONDS)
 
     @contextlib.contextmanager
@@ -119,7 +131,16 @@ class Intake:
         finally:
             self._lock.release()
 
-    def _span(self) -> Span | None:
-        with self.caught_up(reporting := self.reporting) as run:
-            return reporting.enclosing_span(perf_counter()) if run and reporting else None
-        return None
+    def _enclosing_span(self) -> Span | None:
+        """The parent for a span that the script begins now."""
+        interval, earlier_updates = None, 0
+        with self._outbox.held(_WAIT_SECONDS) as free:
+            if not free:
+                return None
+            with self.caught_up(reporting := self.reporting) as run:
+                if run is None or reporting is None:
+                    return None
+                # Later updates may hold the end of this interval.
+                interval, earlier_updates = run.innermost(perf_counter()), len(self._outbox.waiting)
+            self._outbox.write(earlier_updates)
+            return reporting.enclosing_span(interval)

@@ -1,4 +1,4 @@
-"""When runs begin and end, and the background thread that does their work.
+"""When runs begin and end. `RunControl` describes the methods that hooks call.
 
 There is always a run collecting facts. It stays silent until a first step activates it.
 """
@@ -6,64 +6,65 @@ There is always a run collecting facts. It stays silent until a first step activ
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
-import sys
+from collections.abc import Iterator
 from math import isfinite
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from otel_train._internal import readers
-from otel_train._internal.compat import grpc_forks
-from otel_train._internal.core.facts import OUT_OF_MEMORY
+from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.pending import Value
-from otel_train._internal.host import endings, notebook, process_group
-from otel_train._internal.host.endings import Ending
+from otel_train._internal.host import process_group
+from otel_train._internal.host.endings import Ending, ending_by
 from otel_train._internal.host.loop_site import LoopSite
 from otel_train._internal.runtime import watching
 from otel_train._internal.runtime.errors import NonFiniteError
-from otel_train._internal.runtime.exiting import Exiting
 from otel_train._internal.runtime.intake import MAX_QUEUED, Intake
 from otel_train._internal.runtime.options import Providers, RunOptions
 from otel_train._internal.runtime.threads import ThreadState, local
 from otel_train._internal.schema.settings import Settings, sdk_disabled
-from otel_train._internal.util import background, diagnostics, own_time
+from otel_train._internal.util import diagnostics
 
 if TYPE_CHECKING:
+    from otel_train._internal.core.run import Run
+    from otel_train._internal.host.identity import Assignment, SharedIds
     from otel_train._internal.profiling.director import Director
     from otel_train._internal.runtime.reporting import Reporting
+    from otel_train._internal.sinks.exports import Exports
 
-TICK_SECONDS = 0.5
 MAX_INFERRED_RUNS = 50
 _CONTEXT_TRIES = 64
 _DEVICE_WAIT_SECONDS = 1.0
 _DEVICE_WAIT_WHEN_KILLED = 0.2
+_EXPORT_SHARE = 0.9  # of the exit timeout; the rest is for the summary, and for the interpreter to leave
 
 
-class Session(Intake):
-    def __init__(self) -> None:
+class RunListener(Protocol):
+    def training_expected(self) -> None: ...
+    def run_activated(self, run: Run, reporting: Reporting) -> None: ...
+    def run_finished(self, run: Run, ending: Ending, now: float) -> None: ...
+    def run_delivered(self) -> None: ...
+
+
+class Runs(Intake):
+    def __init__(self, listener: RunListener) -> None:
         super().__init__()
-        self.runs = 0
-        self.providers: Providers = (None, None, None)  # an instrumentor's, for runs with none of their own
-        self._in_notebook = False
-        self._exiting = Exiting(self._close_for_good, self._deliver)
+        self.providers: Providers = (None, None, None)
+        self.assignment: Assignment | None = None
+        self._listener = listener
+        self._exports: Exports | None = None
         self._reset()
-        diagnostics.strict = self.settings().strict
-        if self.enabled:
-            self._exiting.install()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
-        self.watch_notebook()
 
     def _reset(self) -> None:
         super()._reset()
-        self._has_worker = False
-        self._wait_left, self._launched = 0.0, False
+        self.started = 0
+        self.unseen_steps: str | None = None
+        self._shared_ids: SharedIds = {}
+        self._wait_left: float | None = None  # for the export at exit; None while there is nothing to export
         self._exit_deadline: float | None = None
-        self.unseen_steps: str | None = None  # what to add to the script, said at the end if no run has begun
         self._context_tries = 0
-        self._wants_site = False
-        self._expecting = False  # the script has made an optimizer, so a first step may hang or run out of memory
+        self._wants_site = self._expecting = False
         self._last_out_of_memory: tuple[str, int] | None = None
         self._next_run(perf_counter())
 
@@ -71,32 +72,18 @@ class Session(Intake):
         self._begin_run(start)
         self.options: RunOptions | None = None
         self.reporting: Reporting | None = None
-        self.active_run: int | None = None  # which of this process's runs, from 1
+        self.active_run: int | None = None
+        self.rank: int | None = None
+        self.profiling: Director | None = None
+        self.raising = self.watches_values = False
         self.training_thread.must_check_in = True
-        self.raising = False  # hooks must call `stop_if_nonfinite`
-        self.watches_values = False
-        self.profiling: Director | None = None  # hooks must tell it of each step
         if self._expecting:
             self._configure()
 
     def settings(self) -> Settings:
-        """As a run would have them that began now."""
         return (self.options or RunOptions()).all_settings()[0]
 
-    def _configure(self) -> list[str]:
-        settings, complaints = (self.options or RunOptions()).all_settings()
-        diagnostics.strict = settings.strict
-        self._run.configure(settings)
-        self.raising = settings.on_nonfinite == "raise"
-        self.watches_values = bool(settings.watch)
-        return complaints
-
-    def watch_notebook(self) -> None:
-        if self.enabled and not self._in_notebook:
-            self._in_notebook = notebook.watch_cells(self._cell_began, self._cell_ended)
-
     def check_in(self, thread: ThreadState, training: bool = False) -> None:
-        """The rare work that only the training thread can do. `training` says that a step is under way."""
         if not self.enabled or thread.ignored:
             thread.buffer_facts()
             return
@@ -107,7 +94,7 @@ class Session(Intake):
         if thread is not self.training_thread:
             return
         if len(self._queue) > MAX_QUEUED:
-            self._fold()
+            self._empty_queue()
         if (reporting := self.reporting) is not None:
             if training and self._wants_site:
                 self._wants_site, thread.site = False, LoopSite()
@@ -119,13 +106,16 @@ class Session(Intake):
             if free and self.reporting is None and not self._expecting and not process_group.is_loader_worker():
                 self._expecting = True
                 self._configure()
-                self._start_worker()
+                self._listener.training_expected()
+
+    def train_on_this_thread(self) -> None:
+        with self._guarded() as free:
+            if free and self.reporting is None:
+                self._hand_over(local.thread)
 
     def stop_if_nonfinite(self, latest: Value | None) -> None:
-        """Raises for the value just stated, or for an earlier one that has only now come from the device."""
-        if (
-            type(latest) is float and isfinite(latest) and not self._run.numerics.unraised
-        ) or local.thread is not self.training_thread:
+        fine = type(latest) is float and isfinite(latest) and not self._run.numerics.unraised
+        if fine or local.thread is not self.training_thread:
             return
         message = None
         with self._guarded() as free:
@@ -133,7 +123,7 @@ class Session(Intake):
                 self._take_facts()
                 if (found := self._run.nonfinite_to_raise(perf_counter(), NonFiniteError.__name__)) is not None:
                     self._activate(self.training_thread)
-                    message = self.reporting and self.reporting.in_words(found)
+                    message = None if self.rank is None else found.describe(self.rank)
         if message:
             raise NonFiniteError(message)
 
@@ -143,19 +133,19 @@ class Session(Intake):
             new = self._last_out_of_memory != (key := (message, self.training_thread.steps))
             if free and new and (self.reporting is not None or self._expecting):
                 self._last_out_of_memory = key
-                self._queue.append((OUT_OF_MEMORY, perf_counter(), message, readers.allocator_figures()))
+                Emitter(self._queue.append).out_of_memory(perf_counter(), message, readers.allocator_figures())
                 self._activate(self.training_thread)
 
-    def run_is_inferred(self) -> bool:
-        """Whether a run is going on that the script has no say in just now, so that hooks may end it."""
+    def is_inferred(self) -> bool:
         if self.reporting is None or self.options is not None:
             return False
-        self._fold()
+        with self._guarded() as free:
+            if free:
+                self._take_facts()
         return not self._run.inside_declared_scope
 
     def split(self) -> bool:
-        """End an inferred run, since another model is about to train. False once there have been too many."""
-        if self.runs >= MAX_INFERRED_RUNS:
+        if self.started >= MAX_INFERRED_RUNS:
             diagnostics.warn_once(
                 f"after {MAX_INFERRED_RUNS} runs, new models join the last one; mark runs with init()"
             )
@@ -163,40 +153,99 @@ class Session(Intake):
         self.finish(wait=False)
         return True
 
-    def train_on_this_thread(self) -> None:
-        with self._guarded() as free:
-            if free and self.reporting is None:
-                self._hand_over(local.thread)
-
-    def interrupt(self, cause: str) -> None:
-        """For any thread that knows the process is about to be killed."""
-        if self._close(Ending("interrupted", cause), device_wait=None, for_good=True):
-            self.enabled = False
-            self._deliver()
-
     def begin(self, options: RunOptions) -> None:
         self.finish()
         with self._guarded() as free:
             if free:
-                if self.runs:
+                if self.started:
                     self._queue.clear()
                     self._next_run(perf_counter())
                 self.options, self._expecting = options, True
                 self._configure()
 
     def finish(self, error: BaseException | None = None, wait: bool = True) -> None:
-        if self._close(endings.ending_by(error), _DEVICE_WAIT_SECONDS) and wait:
-            from otel_train._internal.runtime.reporting import wait_for_flush
+        if self._close(ending_by(error), _DEVICE_WAIT_SECONDS) and wait and self._wait_left is not None:
+            deadline = perf_counter() + self._wait_left
+            self._open_exports().wait_for_flush(self._wait_left)
+            self._wait_left = deadline - perf_counter()
+        self._listener.run_delivered()
 
-            began = perf_counter()
-            wait_for_flush(self._wait_left)
-            self._wait_left -= perf_counter() - began
+    def interrupt(self, cause: str) -> None:
+        if self._close(Ending("interrupted", cause), device_wait=None, process_exits=True):
+            self.enabled = False
+            self.deliver()
 
-    def _hand_over(self, thread: ThreadState) -> None:
-        if thread is not self.training_thread:
-            self.training_thread.buffer_facts()
-            self.training_thread = thread
-            thread.send_to(self._queue)
+    @contextlib.contextmanager
+    def launch_span(self, name: str) -> Iterator[dict[str, str]]:
+        from otel_train._internal.sinks.launch import launch_span
+
+        tracer, wait = self._open_exports().adopt(self._given_providers()).tracer, self.settings().exit_timeout
+        try:
+            with launch_span(tracer, name) as variables:
+                yield variables
+        finally:
+            if tracer is not None:
+                self._wait_left = wait * _EXPORT_SHARE
+
+    # The session calls those below.
+
+    def tick(self) -> None:
+        if self.reporting is None:
+            if self._expecting:
+                self._watch_first_step()
+            return
+        self._take_most_facts()
+        self.training_thread.must_check_in = self._wants_site = True
+        with self._lock:
+            if self._advance() and self.options is None:
+                self._end_run(Ending(), device_wait=None, process_exits=False)
+        self._outbox.send()
+
+    def cell_began(self) -> None:
+        with self._guarded() as free:
+            if free and self.reporting is None and self.options is None:
+                self._queue.clear()
+                self._next_run(perf_counter())
+
+    def cell_ended(self, error: BaseException | None) -> None:
+        if self.options is None:
+            self.finish(error, wait=False)
+
+    def close_at_exit(self, ending: Ending, killed: bool) -> None:
+        self._close(ending, _DEVICE_WAIT_WHEN_KILLED if killed else _DEVICE_WAIT_SECONDS, process_exits=True)
+        self.enabled = False
+
+    def deliver(self) -> None:
+        if self._exports is not None and self._wait_left is not None:
+            # Exit can come by two ways at once, which share the one wait.
+            self._exit_deadline = self._exit_deadline or perf_counter() + self._wait_left
+            self._exports.shut_down(self._exit_deadline - perf_counter())
+
+    def release_exports(self) -> bool:
+        return self._exports is None or self._exports.release()
+
+    def forget_after_fork(self) -> None:
+        if self.reporting is not None:
+            self.reporting.leave_context()
+        if self._exports is not None:
+            self._exports.forget_after_fork()
+        self._reset()
+
+    def _configure(self) -> list[str]:
+        settings, warnings = (self.options or RunOptions()).all_settings()
+        diagnostics.strict = settings.strict
+        self._run.configure(settings)
+        self.raising, self.watches_values = settings.on_nonfinite == "raise", bool(settings.watch)
+        return warnings
+
+    def _open_exports(self) -> Exports:
+        from otel_train._internal.sinks.exports import Exports
+
+        self._exports = self._exports or Exports()
+        return self._exports
+
+    def _given_providers(self) -> Providers:
+        return self.options.providers if self.options and any(self.options.providers) else self.providers
 
     def _activate(self, thread: ThreadState) -> None:
         self._hand_over(thread)
@@ -206,105 +255,39 @@ class Session(Intake):
         if sdk_disabled(os.environ) or process_group.is_loader_worker():
             self.enabled = False
             return
+        from otel_train._internal.host.identity import identify
         from otel_train._internal.runtime.reporting import Reporting
 
-        for complaint in self._configure():
-            diagnostics.warn_once(complaint)
+        for warning in self._configure():
+            diagnostics.warn_once(warning)
         self._take_facts()
-        self.runs += 1
+        self.started += 1
         self._context_tries, self._wants_site = _CONTEXT_TRIES, True
-        options = self.options or RunOptions()
-        if not any(options.providers):
-            options = dataclasses.replace(options, providers=self.providers)
-        reporting = Reporting(self._run, options, self.runs, perf_counter(), self._span)
-        self._start_worker()
-        self._exiting.run_began(self._run.tally.settings.exit_timeout)
-        self._exiting.signals.watch()
-        self._run.watchdog.excuse(perf_counter())
-        self.reporting, self.active_run = reporting, self.runs
-        if (settings := self._run.tally.settings).profile or options.profiler is not None:
-            from otel_train._internal.runtime.profiles import director_of
+        run, options, now = self._run, self.options or RunOptions(), perf_counter()
+        settings, name = run.tally.settings, run.fits.trainer.run_name if run.fits.trainer else None
+        options.apply_to(run)
+        given = options.rank, options.world_size, name, self.assignment
+        reporting = Reporting(run, identify(settings, self.started, *given, self._shared_ids), self._outbox, now)
+        reporting.open_sinks(self._open_exports(), self._given_providers(), self._enclosing_span, now)
+        self._wait_left = settings.exit_timeout * _EXPORT_SHARE
+        self._listener.run_activated(run, reporting)
+        run.watchdog.excuse(perf_counter())
+        self.reporting, self.active_run, self.rank = reporting, self.started, reporting.rank
 
-            self.profiling = director_of(self, reporting, settings, options.profiler, self._exiting.signals)
-        self.watch_notebook()
-
-    def _start_worker(self) -> None:
-        if not self._has_worker:
-            self._has_worker = True
-            background.start(self._work, "otel-train")
-            endings.at_child_exit(self._exiting.at_exit)
-
-    def _close(self, ending: Ending, device_wait: float | None, for_good: bool = False) -> bool:
-        """With no `device_wait`, the device is not touched."""
-        if self.profiling is not None:
-            self.profiling.close()
-        if ending.out_of_memory:
-            self.out_of_memory(ending.out_of_memory)
+    def _advance(self) -> bool:
+        """Bring the active run up to date. True once the script has been out of its loop for the idle timeout."""
         with self._guarded() as free:
-            reporting = self.reporting
-            if reporting is None or not free:
-                if self.unseen_steps and not self.runs:
-                    diagnostics.warn_once(f"no steps were seen: {self.unseen_steps}")
-                self.options = None
-                return False
-            began = perf_counter()
-            if device_wait is not None:
-                readers.catch_up(min(device_wait, reporting.wait_left / 2))
-            now = perf_counter()
-            self._take_facts()
-            run, self._expecting = self._run, False
-            self._next_run(now)
-            run.finish(now, ending.state, ending.error)
-            self._exiting.settle_state(run, ending, now)
-            reporting.close(now, ending.exit_code, for_good)
-            self._wait_left = reporting.wait_left - (perf_counter() - began)
-            return True
+            if free and self.reporting is not None:
+                run, now = self._run, perf_counter()
+                self._take_facts()
+                run.tick(now)
+                watching.watch(run, self.training_thread, now)
+                self.reporting.post_intervals()
+                self.reporting.post_figures(perf_counter())
+                if self.profiling is not None:
+                    self.profiling.schedule.look(run.tally.totals, now)
+                return run.watchdog.left_loop and now - run.watchdog.last_progress > run.tally.settings.idle_timeout
         return False
-
-    def _close_for_good(self, ending: Ending) -> None:
-        killed = self._exiting.fatal_signal is not None
-        self._close(ending, _DEVICE_WAIT_WHEN_KILLED if killed else _DEVICE_WAIT_SECONDS, for_good=True)
-        self.enabled = False
-
-    def deliver_at_exit(self, timeout: float) -> None:
-        """Something has been exported with no run of this process's own."""
-        self._launched, self._wait_left = True, timeout * 0.9
-
-    def _deliver(self) -> None:
-        if self.runs or self._launched:
-            from otel_train._internal.runtime.reporting import shut_down
-
-            # Exit can come by two ways at once, which share the one wait.
-            self._exit_deadline = self._exit_deadline or perf_counter() + self._wait_left
-            shut_down(self._exit_deadline - perf_counter())
-
-    def _work(self) -> None:
-        while not self._exiting.dying.wait(TICK_SECONDS):
-            with own_time.counted():
-                if self.reporting is not None:
-                    self._fold_gently()
-                    self._tick()
-                elif self._expecting:
-                    self._watch_first_step()
-        self._exiting.say_last_word(watching.job_has_returned(self.training_thread))
-
-    def _tick(self) -> None:
-        self.training_thread.must_check_in = self._wants_site = True
-        with self._lock:
-            idle = False
-            with self._guarded() as free:
-                if free and self.reporting is not None:
-                    run, now = self._run, perf_counter()
-                    self._take_facts()
-                    run.tick(now)
-                    watching.watch(run, self.training_thread, now)
-                    self.reporting.send_records()
-                    self.reporting.send_figures(perf_counter())
-                    if self.profiling is not None:
-                        self.profiling.schedule.look(run.tally.totals, now)
-                    idle = run.watchdog.left_loop and now - run.watchdog.last_progress > run.tally.settings.idle_timeout
-            if idle and self.options is None:
-                self._close(Ending(), device_wait=None)
 
     def _watch_first_step(self) -> None:
         """Only a hang inside a hook shows that the script is training."""
@@ -319,25 +302,36 @@ class Session(Intake):
             if self._run.watchdog.stall is not None:
                 self._activate(self.training_thread)
 
-    def _cell_began(self) -> None:
+    def _close(self, ending: Ending, device_wait: float | None, process_exits: bool = False) -> bool:
+        deadline = self._end_run(ending, device_wait, process_exits)
+        self._outbox.send()  # also where another thread has just ended the run
+        if deadline is not None:
+            self._wait_left = deadline - perf_counter()
+        return deadline is not None
+
+    def _end_run(self, ending: Ending, device_wait: float | None, process_exits: bool) -> float | None:
+        """Gives the deadline of its export, or None with no active run. With no `device_wait`, no device is touched."""
+        if self.profiling is not None:
+            self.profiling.close()
+        if ending.out_of_memory:
+            self.out_of_memory(ending.out_of_memory)
         with self._guarded() as free:
-            if free and self.reporting is None and self.options is None:
-                self._queue.clear()
-                self._next_run(perf_counter())
-
-    def _cell_ended(self, error: BaseException | None) -> None:
-        if self.options is None:
-            self.finish(error, wait=False)
-
-    def _after_fork(self) -> None:
-        """The parent's run is the parent's to report. A child that trains has a run of its own."""
-        grpc_forks.note_fork()
-        if self.reporting is not None:
-            self.reporting.detach()
-        if (reporting := sys.modules.get("otel_train._internal.runtime.reporting")) is not None:
-            with contextlib.suppress(AttributeError):  # another thread was still importing it
-                reporting.forget_after_fork()
-        process_group.note_fork()
-        self._exiting.reset()
-        self.runs = 0
-        self._reset()
+            reporting = self.reporting
+            if reporting is None or not free:
+                if self.unseen_steps and not self.started:
+                    diagnostics.warn_once(f"no steps were seen: {self.unseen_steps}")
+                self.options = None
+                return None
+            run, began = self._run, perf_counter()
+            wait = run.tally.settings.exit_timeout * _EXPORT_SHARE
+            if device_wait is not None:
+                readers.catch_up(min(device_wait, wait / 2))
+            now = perf_counter()
+            self._take_facts()
+            self._expecting = False
+            self._next_run(now)
+            run.finish(now, ending.state, ending.error)
+            self._listener.run_finished(run, ending, now)
+            reporting.post_end(now, ending.exit_code, process_exits)
+            return began + wait
+        return None

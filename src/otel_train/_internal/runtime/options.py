@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from otel_train._internal.core.facts import Attribute, Parameter
 from otel_train._internal.schema.settings import Settings, from_environment
+
+if TYPE_CHECKING:
+    from otel_train._internal.core.run import Run
 
 Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
@@ -24,6 +27,15 @@ class RunOptions:
     providers: Providers = (None, None, None)
 
     def all_settings(self) -> tuple[Settings, list[str]]:
-        """With the complaints about the environment's."""
-        found, complaints = from_environment(os.environ)
-        return replace(found, **self.settings), complaints
+        """With the warnings about the environment's."""
+        found, warnings = from_environment(os.environ)
+        return replace(found, **self.settings), warnings
+
+    def apply_to(self, run: Run) -> None:
+        """They outrank what the hooks have found."""
+        if self.start_step is not None:
+            run.steps.start_step, run.steps.start_source = self.start_step, None
+        trained = run.trained
+        trained.declared_parameters = self.parameters or trained.declared_parameters
+        # First, since only so many are sent.
+        trained.hyperparameters = self.hyperparameters | trained.hyperparameters | self.hyperparameters

@@ -15,24 +15,25 @@ from otel_train._internal.runtime.reporting import Reporting
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.sinks.record_file import make_folder
+from otel_train._internal.sinks.sink import Event
 from otel_train._internal.util.diagnostics import printable, say, warn_once
 from otel_train._internal.util.redaction import redacted
 
 
-def director_of(session: Intake, reporting: Reporting, settings: Settings, theirs: Any, signals: Signals) -> Director:
+def director_of(intake: Intake, reporting: Reporting, settings: Settings, theirs: Any, signals: Signals) -> Director:
     schedule = Schedule(settings, reporting.rank)
     for name in schedule.signals:
         if not signals.take_as_request(name, schedule.heard_signal):
             warn_once(f"{name} takes no profile: the script handles it itself, or does not train on its main thread")
-    return Director(_RunStage(session, reporting), schedule, reporting.folder, reporting.rank, theirs)
+    return Director(_ProfiledRun(intake, reporting), schedule, reporting.folder, reporting.rank, theirs)
 
 
-class _RunStage:
-    def __init__(self, session: Intake, reporting: Reporting) -> None:
-        self._session, self._reporting = session, reporting
+class _ProfiledRun:
+    def __init__(self, intake: Intake, reporting: Reporting) -> None:
+        self._intake, self._reporting = intake, reporting
 
     def position(self) -> tuple[int, float] | None:
-        with self._session.caught_up(self._reporting) as run:
+        with self._intake.caught_up(self._reporting) as run:
             if run is None or (done := run.steps.number_under_way - 1) == (run.steps.start_step or 0):
                 return None
             return done, run.tally.typical_duration
@@ -41,7 +42,7 @@ class _RunStage:
         if path is not None:
             with contextlib.suppress(OSError):  # the save will say why
                 make_folder(path.parent)
-        with self._session.caught_up(self._reporting) as run:
+        with self._intake.caught_up(self._reporting) as run:
             if run is not None:
                 run.steps.profile = _shown(path) if path else None
                 run.watchdog.excuse(perf_counter())  # starting and stopping can take seconds
@@ -52,10 +53,11 @@ class _RunStage:
             f"step {window.first:,}" if window.first == window.last else f"steps {window.first:,} to {window.last:,}"
         )
         text = f"profiled {steps} on rank {self._reporting.rank}"
-        with self._session.caught_up(self._reporting) as run:
+        with self._intake.caught_up(self._reporting) as run:
             if run is not None:
                 attributes = {catalog.PROFILE_PATH: shown, catalog.PROFILE_TRIGGER: window.trigger}
-                self._reporting.send_event(catalog.PROFILE_EVENT, perf_counter(), window.first, text, {**attributes})
+                event = Event(catalog.PROFILE_EVENT, perf_counter(), window.first, "INFO", text, attributes)
+                self._reporting.post_event(event)
         say(f"{text}: {shown}")
 
 

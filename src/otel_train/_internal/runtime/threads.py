@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from otel_train._internal.core.facts import Fact
+from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.host.loop_site import LoopSite
 from otel_train._internal.util.background import thread_id
 
@@ -19,12 +19,12 @@ _BACKLOG = 1024
 
 
 class ThreadState:
-    __slots__ = ("append", "backlog", "ident", "ignored", "inside", "must_check_in", "site", "steps")
+    __slots__ = ("backlog", "emit", "ident", "ignored", "inside", "must_check_in", "site", "steps")
 
     def __init__(self) -> None:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
-        self.append: Callable[[Fact], None] = self.backlog.append
-        self.must_check_in = True  # the next hook must call `Session.attend`
+        self.emit = Emitter(self.backlog.append)
+        self.must_check_in = True  # the next hook must call `RunControl.check_in`
         self.inside: object = False  # the model call that is being timed, or else the name of the phase
         self.ignored = False  # what it does is no part of the run
         self.ident = thread_id()
@@ -32,12 +32,12 @@ class ThreadState:
         self.steps = 0  # grows with each update or marked step
 
     def send_to(self, queue: deque[Fact]) -> None:
-        self.append = queue.append
+        self.emit.put = queue.append
         while self.backlog:
             queue.append(self.backlog.popleft())
 
     def buffer_facts(self) -> None:
-        self.append = self.backlog.append
+        self.emit.put = self.backlog.append
         self.must_check_in = True
 
 

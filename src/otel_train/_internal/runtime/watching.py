@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def watch(run: Run, thread: ThreadState, now: float) -> None:
-    run.watchdog.look(now, run.activity(_phase_of_hook(thread.inside)), lambda: _sight(thread))
+    run.watchdog.look(now, run.activity(_phase_of_hook(thread.inside)), lambda: _sample(thread))
 
 
 def job_has_returned(thread: ThreadState) -> bool:
@@ -29,7 +29,7 @@ def _phase_of_hook(inside: object) -> str | None:
     return "evaluation" if isinstance(inside, Call) and inside.optimized and not inside.grad else "forward"
 
 
-def _sight(thread: ThreadState) -> StackSample:
+def _sample(thread: ThreadState) -> StackSample:
     from otel_train._internal.core.watchdog import StackSample
 
     frames = stacks.frames_of(thread.ident)

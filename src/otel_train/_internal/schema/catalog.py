@@ -116,6 +116,7 @@ MEMORY_RESERVED = _metric("training.memory.reserved", "gauge", "By", "sum",
     "Device memory that the framework's allocator holds.")
 MEMORY_PEAK = _metric("training.memory.peak", "gauge", "By", "maximum",
     "The most that tensors have held, since the start or since the script reset that figure.")
+DEVICE_MEMORY = MEMORY_ALLOCATED, MEMORY_RESERVED, MEMORY_PEAK
 TELEMETRY_TIME = _metric("training.telemetry.time", "counter", "s", "mean",
     "Time in this package's hooks and threads during the run. The SDK's own export threads are left out.")
 PROCESS_MEMORY = _metric("training.process.memory.usage", "gauge", "By", "sum",

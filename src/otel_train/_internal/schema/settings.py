@@ -216,6 +216,10 @@ def otlp_variable(environ: Mapping[str, str], signal: str, name: str) -> str:
     return (value or "").strip()
 
 
+def endpoint_named(environ: Mapping[str, str], *signals: str) -> bool:
+    return any(otlp_variable(environ, signal, "ENDPOINT") for signal in signals or SIGNALS)
+
+
 def exports_otlp(environ: Mapping[str, str], signal: str) -> bool:
     return "otlp" in (environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() or "otlp")
 

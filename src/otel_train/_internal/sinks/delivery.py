@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from otel_train._internal.compat import patches
 from otel_train._internal.compat.parts import parts_of
 from otel_train._internal.compat.recovery import Recovery
 from otel_train._internal.util import background, own_time
@@ -43,7 +44,7 @@ class _Flusher:
 
     def send(self, export: Callable[[], None]) -> None:
         if len(self.unsent) >= _MAX_UNSENT:
-            warn_once("spans or events are dropped, since their exporter is too slow; give it a batch processor")
+            warn_once("spans or events are dropped, since tkeeper exporter is too slow; give it a batch processor")
             return
         self.unsent.append(export)
         self._wake.set()
@@ -83,18 +84,24 @@ class Delivery:
         self._flushers: dict[int, _Flusher] = {}
         self._leaving: list[_Flusher] = []
 
+    @property
+    def busy(self) -> list[_Flusher]:
+        return [flusher for flusher in (*self._flushers.values(), *self._leaving) if flusher.busy]
+
     def adopt(self, providers: Iterable[Any]) -> None:
         """Those of the next run. A sweep may give each run its own, so the threads of any others end."""
         wanted = {id(each): each for each in providers if hasattr(each, "force_flush")}
         if not wanted:
             return
         before = self._flushers
+        if not before:
+            patches.SDK_EXIT.on_undo(self._release)
         self._flushers = {key: before.get(key) or _Flusher(each) for key, each in wanted.items()}
         earlier = [each for flusher in before.values() for each in (flusher.provider, *flusher.earlier)]
         for flusher in before.values():
             flusher.earlier = []
-        heir = next(iter(self._flushers.values()))
-        heir.earlier = [each for each in earlier if id(each) not in wanted and _wants_shutdown(each)]
+        keeper = next(iter(self._flushers.values()))
+        keeper.earlier = [each for each in earlier if id(each) not in wanted and _wants_shutdown(each)]
         unwanted = [flusher for key, flusher in before.items() if key not in wanted]
         for flusher in unwanted:
             flusher.leave()
@@ -115,12 +122,20 @@ class Delivery:
     def wait(self, seconds: float, give_up: Callable[[], bool]) -> bool:
         """Whether every flush ended in time."""
         deadline = time.monotonic() + seconds
-        while busy := [flusher for flusher in (*self._flushers.values(), *self._leaving) if flusher.busy]:
+        while busy := self.busy:
             # What has not reached its exporter yet may be for the console, whatever the collector does.
             if time.monotonic() >= deadline or (give_up() and not any(flusher.unsent for flusher in busy)):
                 return False
             background.sleep(_POLL_SECONDS)
         return True
+
+    def _release(self) -> None:
+        """End our threads, and have the SDK shut its providers down at exit again."""
+        while self._flushers:
+            flusher = self._flushers.popitem()[1]
+            flusher.leave()
+            for provider in filter(_wants_shutdown, [flusher.provider, *flusher.earlier]):
+                atexit.register(provider.shutdown)
 
 
 def _quietly(action: Callable[[], object]) -> None:

@@ -11,10 +11,15 @@ from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
 from otel_train._internal.sinks.points import Point, gpu_attributes, gpu_points, points
+from otel_train._internal.sinks.sink import Update
 from otel_train._internal.util import own_time
 
 
 class Gauges:
+    """The first sink: the others read from it."""
+
+    name = "reading the hardware"
+
     def __init__(self, identity: Identity, figures: Figures) -> None:
         self.identity, self.figures = identity, figures
         self._spent_before = own_time.spent.seconds
@@ -26,8 +31,15 @@ class Gauges:
     def watch_hardware(self) -> None:
         self._host = self._host or HostMonitor()
 
-    def show(self, figures: Figures) -> None:
-        self._take(figures)
+    def write(self, update: Update) -> None:
+        if update.figures is not None:
+            self.figures, self._spent = update.figures, max(self._spent, own_time.spent.seconds - self._spent_before)
+            if update.end is None:
+                self._follow_devices(update.figures)
+            else:
+                self._stop()
+
+    def _follow_devices(self, figures: Figures) -> None:
         if self._host and figures.steps:
             uuids = figures.devices.uuids if figures.devices else None
             if self._gpus is None or self._gpus.uuids != uuids:
@@ -36,15 +48,11 @@ class Gauges:
                 self._gpus = GpuMonitor(uuids)
             self._gpus.check()
 
-    def close(self, figures: Figures) -> None:
-        self._take(figures)
+    def _stop(self) -> None:
         if self._gpus:
             self._gpus.stop()
         if self._host:
             self._last_host_figures, self._host = self._host.read(), None
-
-    def _take(self, figures: Figures) -> None:
-        self.figures, self._spent = figures, max(self._spent, own_time.spent.seconds - self._spent_before)
 
     def gpus(self) -> list[GpuSample]:
         return self._gpus.readings() if self._gpus else []

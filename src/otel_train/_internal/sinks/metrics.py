@@ -22,8 +22,6 @@ from otel_train._internal.version import __version__
 # Not empty, or the SDK would fall back on the current context.
 _NO_SPAN = Context({"otel_train": True})
 
-_by_provider: weakref.WeakKeyDictionary[Any, Instruments] = weakref.WeakKeyDictionary()
-
 
 class Instruments(Sources):
     """One set for each provider: an observable instrument made twice ignores its second callback."""
@@ -54,8 +52,8 @@ class Instruments(Sources):
     def record(self, metric: Metric, value: float, attributes: Attributes) -> None:
         self._histograms[metric].record(value, attributes, _NO_SPAN)
 
-    def forget_after_fork(self) -> None:
-        """The SDK restarts its export thread in a forked child, which would send the parent's data again."""
+    def clear(self) -> None:
+        """Nothing that has been added or recorded is exported again."""
         self._sources = {}
         # The SDK has no public way to clear a histogram.
         with contextlib.suppress(AttributeError):
@@ -74,14 +72,3 @@ class Instruments(Sources):
                 observations[each].append(Observation(value, attributes, _NO_SPAN))
             self._observations = observations
         return self._observations.get(metric, [])
-
-
-def instruments_for(provider: Any) -> Instruments:
-    if provider not in _by_provider:
-        _by_provider[provider] = Instruments(provider)
-    return _by_provider[provider]
-
-
-def forget_after_fork() -> None:
-    for instruments in list(_by_provider.values()):
-        instruments.forget_after_fork()

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
-from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Memory
+from otel_train._internal.core.facts import Attribute
 from otel_train._internal.core.figures import Figures
-from otel_train._internal.core.run import Run
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
@@ -51,10 +49,6 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
     )
 
 
-def memory_points(memory: Memory | None) -> Iterator[tuple[Metric, int | None]]:
-    return zip((catalog.MEMORY_ALLOCATED, catalog.MEMORY_RESERVED, catalog.MEMORY_PEAK), memory or (), strict=False)
-
-
 def points(identity: Identity, figures: Figures) -> Iterator[Point]:
     """Each with only its own attributes. A value of None is not to be exported."""
     recent, health, running = figures.recent, figures.health, figures.state == "running"
@@ -64,9 +58,8 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.TOKENS, figures.tokens),
         (catalog.FLOPS, figures.flops),
         (catalog.NONFINITE_STEPS, health.nonfinite_steps),
-        (catalog.LOSS_SPIKES, health.spikes),
         (catalog.SKIPPED_STEPS, health.skipped_steps),
-        (catalog.STALLS, health.stalls),
+        *((kind.counter, count) for kind, count in health.anomaly_counts.items() if kind.counter),
         (catalog.LOSS, figures.loss),
         (catalog.LOSS_SCALE, figures.loss_scale),
         (catalog.GRADIENT_NORM, figures.gradient_norm),
@@ -88,7 +81,7 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.PROJECTED_DEVICE_TIME, figures.projected_device_time),
         (catalog.COST, figures.cost(figures.device_time)),
         (catalog.PROJECTED_COST, figures.cost(figures.projected_device_time)),
-        *memory_points(figures.memory),
+        *zip(catalog.DEVICE_MEMORY, figures.memory or (), strict=False),
         (catalog.CHECKPOINT_AGE, figures.checkpoint_age),
         (catalog.CHECKPOINT_SIZE, figures.checkpoint_size),
     ):
@@ -113,7 +106,3 @@ def gpu_attributes(uuid: str, name: str | None) -> Attributes:
 def gpu_points(gpu: GpuSample, attributes: Attributes) -> Iterator[Point]:
     for (metric, own), value in gpu.values.items():
         yield metric, value, {**attributes, own[0]: own[1]} if own else attributes
-
-
-def hyperparameters_of(run: Run) -> Attributes:
-    return dict(itertools.islice(run.trained.hyperparameters.items(), MAX_HYPERPARAMETERS))

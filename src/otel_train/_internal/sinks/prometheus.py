@@ -25,8 +25,6 @@ _UNITS = {"s": "seconds", "By": "bytes", "W": "watts", "J": "joules", "Cel": "ce
 _SCRAPED_WITHIN_SECONDS = 120.0
 _ANSWER_SECONDS = 0.05  # to write what has been collected
 
-_endpoints: dict[tuple[str, int], Endpoint] = {}
-
 
 def name_of(metric: Metric) -> str:
     """Without a counter's `_total`."""
@@ -65,6 +63,13 @@ class Endpoint(Sources):
         yield from (family for family in families.values() if family.samples)
         self.scraped_at = began
 
+    def wait_for_last_scrape(self, since: float, deadline: float) -> None:
+        """Only if Prometheus has been scraping."""
+        if since - self.scraped_at < _SCRAPED_WITHIN_SECONDS:
+            while self.scraped_at < since and time.monotonic() < deadline:
+                time.sleep(0.01)
+            time.sleep(max(0.0, min(_ANSWER_SECONDS, deadline - time.monotonic())))
+
 
 def _family(metric: Metric) -> Family:
     return Family(name_of(metric), metric.description, "gauge" if metric.kind == "updowncounter" else metric.kind)
@@ -83,27 +88,10 @@ def _add_histogram(family: Family, labels: dict[str, str], buckets: Buckets) -> 
     family.add_sample(f"{family.name}_sum", labels, total)
 
 
-def endpoint_at(host: str, port: int) -> Endpoint | None:
-    """It stays for the process's later runs."""
-    if (host, port) not in _endpoints:
-        try:
-            _endpoints[host, port] = Endpoint(host, port)
-        except (OSError, OverflowError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            warn_once(f"not serving metrics on {host}:{port}: {cause}; check {variable('prometheus_port')}")
-    return _endpoints.get((host, port))
-
-
-def wait_for_last_scrape(since: float, deadline: float) -> None:
-    """Only where Prometheus has been coming."""
-    for endpoint in _endpoints.values():
-        if since - endpoint.scraped_at < _SCRAPED_WITHIN_SECONDS:
-            while endpoint.scraped_at < since and time.monotonic() < deadline:
-                time.sleep(0.01)
-            time.sleep(max(0.0, min(_ANSWER_SECONDS, deadline - time.monotonic())))
-
-
-def forget_after_fork() -> None:
-    """A loader's worker must not hold the port once its parent is gone."""
-    while _endpoints:
-        _endpoints.popitem()[1].server.socket.close()
+def open_endpoint(host: str, port: int) -> Endpoint | None:
+    try:
+        return Endpoint(host, port)
+    except (OSError, OverflowError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        warn_once(f"not serving metrics on {host}:{port}: {cause}; check {variable('prometheus_port')}")
+        return None

@@ -13,15 +13,13 @@ from opentelemetry import metrics, trace
 
 from otel_train._internal.compat import grpc_forks, grpc_start
 from otel_train._internal.compat.parts import parts_of
-from otel_train._internal.schema.settings import SIGNALS, exports_otlp, otlp_variable
+from otel_train._internal.schema.settings import endpoint_named, exports_otlp, otlp_variable
 from otel_train._internal.util.background import signals_blocked
 from otel_train._internal.util.diagnostics import described, warn_once
 
 # `opentelemetry.logs` is public from 1.46, which deprecates the old name.
 _LOGS = "logs" if importlib.util.find_spec("opentelemetry.logs") else "_logs"
 logs: Any = importlib.import_module(f"opentelemetry.{_LOGS}")
-
-_own: dict[str, Any] = {}
 
 
 class Providers(NamedTuple):
@@ -32,30 +30,26 @@ class Providers(NamedTuple):
     logger: Any = None
 
 
-def choose(given: Providers) -> Providers:
-    """For each signal: the one given, else the global one, else our own if an endpoint is named."""
+def choose(given: Providers, own: dict[str, Any]) -> Providers:
+    """For each signal: the one given, else the global one, else our own if an endpoint is named, kept in `own`."""
     chosen = Providers(
-        given.tracer or _real(trace.get_tracer_provider()) or _own_provider("TRACES", _tracer_provider),
-        given.meter or _real(metrics.get_meter_provider()) or _own_provider("METRICS", _meter_provider),
-        given.logger or _real(logs.get_logger_provider()) or _own_provider("LOGS", _logger_provider),
+        given.tracer or _real(trace.get_tracer_provider()) or _own_provider(own, "TRACES", _tracer_provider),
+        given.meter or _real(metrics.get_meter_provider()) or _own_provider(own, "METRICS", _meter_provider),
+        given.logger or _real(logs.get_logger_provider()) or _own_provider(own, "LOGS", _logger_provider),
     )
     automatic = "opentelemetry.instrumentation.auto_instrumentation" in sys.modules
     for provider, theirs in zip(chosen, given, strict=True):
-        if theirs is None and (automatic or provider in _own.values()):
+        if theirs is None and (automatic or provider in own.values()):
             grpc_forks.protect(parts_of(provider))
     return chosen
-
-
-def endpoint_named(*signals: str) -> bool:
-    return any(otlp_variable(os.environ, signal, "ENDPOINT") for signal in signals or SIGNALS)
 
 
 def _real(provider: object) -> Any:
     return None if type(provider).__name__.lstrip("_").startswith(("Proxy", "NoOp")) else provider
 
 
-def _own_provider(signal: str, build: Callable[[Any], Any]) -> Any:
-    if signal not in _own and endpoint_named(signal) and exports_otlp(os.environ, signal):
+def _own_provider(own: dict[str, Any], signal: str, build: Callable[[Any], Any]) -> Any:
+    if signal not in own and endpoint_named(os.environ, signal) and exports_otlp(os.environ, signal):
         protocol = otlp_variable(os.environ, signal, "PROTOCOL").lower() or "grpc"
         transport = {"grpc": "grpc", "http/protobuf": "http"}.get(protocol)
         if transport is None:
@@ -67,10 +61,10 @@ def _own_provider(signal: str, build: Callable[[Any], Any]) -> Any:
         try:
             exporter = next(iter(entry_points(group=group, name=f"otlp_proto_{transport}"))).load()
             with signals_blocked(), grpc_start.channels_deferred():
-                _own[signal] = build(exporter())
+                own[signal] = build(exporter())
         except Exception as error:
             warn_once(f"not exporting: check the OTEL_* variables ({described(error)})", "exporter")
-    return _own.get(signal)
+    return own.get(signal)
 
 
 def _tracer_provider(exporter: Any) -> Any:

@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import os
 import re
-import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -18,9 +17,6 @@ from otel_train._internal.util import background, own_time
 from otel_train._internal.util.diagnostics import warn_once
 
 _MAX_UNWRITTEN_BYTES = 8 * 2**20
-_LEAST_WAIT_SECONDS = 0.05
-
-_closing: list[background.Event] = []
 
 
 def folder_name(run_id: str) -> str:
@@ -46,12 +42,12 @@ class RecordFile:
         self._descriptor: int | None = None
         self._opened: os.stat_result | None = None
         self._path: Path | None = None
-        self._closed = False
+        self.closed = False
         self._wake = background.Event()
         self.new_beginning: Callable[[], list[bytes]] = list
         self.unwritten_saves: Callable[[], bytes] = bytes
         self._saves_written = b""
-        self._ended = background.start(self._serve, "otel-train-record")
+        self.ended = background.start(self._serve, "otel-train-record")
 
     def append(self, lines: bytes) -> None:
         if self._given - self._written < _MAX_UNWRITTEN_BYTES:
@@ -62,14 +58,13 @@ class RecordFile:
         self._wake.set()
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._wake.set()
-        _closing[:] = [*(each for each in _closing if not each.is_set()), self._ended]
 
     def has_failed(self, seconds: float) -> bool:
         """For after `close`. In a very short run the first write is still to come, and gets that long."""
         if not self._written:
-            self._ended.wait(seconds)
+            self.ended.wait(seconds)
         return self._failed
 
     def _serve(self) -> None:
@@ -77,7 +72,7 @@ class RecordFile:
         while not closed:
             self._wake.wait()
             self._wake.clear()
-            closed = self._closed
+            closed = self.closed
             try:
                 with own_time.counted():
                     self._write()
@@ -156,13 +151,3 @@ class RecordFile:
         self._failed = True
         remedy = f"set {variable('dir')} to another folder, or to none"
         warn_once(f"the run's record can't be written in {self.folder.parent}: {cause}; {remedy}", key="record")
-
-
-def wait_for_closed(seconds: float) -> None:
-    deadline = time.monotonic() + max(seconds, _LEAST_WAIT_SECONDS)
-    for ended in list(_closing):
-        ended.wait(max(0.0, deadline - time.monotonic()))
-
-
-def forget_after_fork() -> None:
-    _closing.clear()

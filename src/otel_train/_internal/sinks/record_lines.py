@@ -10,7 +10,7 @@ from otel_train._internal.core import intervals
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.host.presence import this_process
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.sinks.durations import Buckets, StepTimes
 from otel_train._internal.sinks.gauges import Gauges
@@ -38,7 +38,7 @@ IN_PROGRESS = {
     "remaining": catalog.REMAINING_TIME,
 }
 _NOT_IN_READINGS = {*IN_PROGRESS.values(), catalog.PHASE_TIME, catalog.RUN_STATUS, catalog.RUN_INFO}
-_TIMES = {"duration", "data", "forward", "backward", "optimizer", "stalled"}
+_TIMES = {"duration", "stalled", *phases.IN_STEP}
 _MAX_SECONDS = 1e9
 
 
@@ -68,8 +68,8 @@ def header(identity: Identity, started: float) -> lines.Header:
     )
 
 
-def progress(figures: Figures, step_seconds: float, saved_step: int | None) -> lines.Progress:
-    remaining, phases = figures.remaining_time, figures.phases
+def progress(figures: Figures, step_seconds: float) -> lines.Progress:
+    remaining = figures.remaining_time
     return lines.Progress(
         rounded(figures.elapsed),
         figures.step_number,
@@ -81,8 +81,8 @@ def progress(figures: Figures, step_seconds: float, saved_step: int | None) -> l
         _digits(figures.loss, 7),
         rounded(round(figures.health.idle_time, 1)),
         None if remaining is None else rounded(round(remaining, 1)),
-        saved_step,
-        *(rounded(phases.get(phase, 0.0)) for phase in catalog.PHASES),
+        figures.checkpoint_step,
+        **{phase: rounded(figures.phases.get(phase, 0.0)) for phase in phases.NAMES},
     )
 
 
@@ -114,12 +114,13 @@ def reading(
     )
 
 
-def span(record: intervals.AnyInterval, run_start: float) -> lines.Span:
-    kind = SPAN_LINES[type(record)]
-    fields: dict[str, Any] = {name: getattr(record, name) for name in kind.__struct_fields__}
+def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:
+    kind = SPAN_LINES[type(interval)]
+    fields: dict[str, Any] = dict(interval.seconds) if isinstance(interval, intervals.Step) else {}
+    fields.update({name: getattr(interval, name) for name in kind.__struct_fields__ if name not in fields})
     fields.update({name: rounded(fields[name]) for name in _TIMES & fields.keys() if fields[name]})
-    parent = record.parent.start if record.parent else None
-    for name, moment in ("start", record.start), ("end", record.end), ("parent", parent):
+    parent = interval.parent.start if interval.parent else None
+    for name, moment in ("start", interval.start), ("end", interval.end), ("parent", parent):
         fields[name] = None if moment is None else round(max(0.0, moment - run_start), 6)
     return kind(**fields)
 

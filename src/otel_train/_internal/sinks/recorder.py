@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import msgspec
 
 from otel_train._internal.core.anomalies import Anomaly
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
 from otel_train._internal.core.rate_limit import RateLimit
-from otel_train._internal.core.run import Run
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.sinks import record_lines
-from otel_train._internal.sinks.anomalies import EVENT_NAMES, event_of, in_words
 from otel_train._internal.sinks.durations import Buckets, StepTimes
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.latest_saves import LatestSaves
-from otel_train._internal.sinks.points import hyperparameters_of
+from otel_train._internal.sinks.sink import Event, Update, event_of
 from otel_train._internal.sinks.spans import WallClock
 from otel_train._internal.sinks.thinning import StepThinning
 
@@ -34,9 +32,16 @@ _BUDGETS = {"reading": (1_000_000, 12.0), "step": (300_000, 2.0), "checkpoint": 
 _ANOMALY_BUDGET = 200_000, 1.0
 
 
+class LineFile(Protocol):
+    def append(self, lines: bytes) -> None: ...
+    def close(self) -> None: ...
+
+
 class Recorder:
-    def __init__(self, write: Callable[[bytes], None], gauges: Gauges, run: Run, clock: WallClock) -> None:
-        self._write, self._gauges, self._run, self._clock = write, gauges, run, clock
+    name = "the run's record"
+
+    def __init__(self, file: LineFile, gauges: Gauges, run_start: float, clock: WallClock) -> None:
+        self._file, self._gauges, self._run_start, self._clock = file, gauges, run_start, clock
         self._unwritten = bytearray()
         self._budgets = defaultdict(
             lambda: RateLimit(*_ANOMALY_BUDGET), {k: RateLimit(*v) for k, v in _BUDGETS.items()}
@@ -55,55 +60,63 @@ class Recorder:
         self._header = record_lines.header(gauges.identity, self._started())
         self._put(self._header)
 
-    def event(self, name: str, moment: float, step: int, *details: Any, budget: RateLimit | None = None) -> None:
-        event = lines.Event(record_lines.rounded(moment - self._run.start), name, step, *details)
-        self._essentials.setdefault(name, event)
-        self._put(event, budget)
+    def write(self, update: Update) -> None:
+        for event in update.events:
+            self._event(event)
+        self._add(update.intervals)
+        self._report(update.anomalies)
+        if update.end is not None:
+            self._close(update.end.exit_code)
+        elif update.figures is not None:
+            self._show(update.at)
 
     def new_beginning(self) -> list[bytes]:
         """The lines that a verdict needs, for a record that has been deleted. Called on the file's own thread."""
         header = msgspec.structs.replace(self._header, begun_again=record_lines.rounded(self._gauges.figures.elapsed))
         unwritten = self._saves.unwritten()
-        saves = [record_lines.span(each, self._run.start) for each in self._saves.every.copy() if each not in unwritten]
+        saves = [record_lines.span(each, self._run_start) for each in self._saves.every.copy() if each not in unwritten]
         return [_encoded(line) for line in (header, *self._essentials.copy().values(), *saves)]
 
     def unwritten_saves(self) -> bytes:
         """As a little record of their own, since a run that is killed never gets to write them. Empty with none."""
-        saves = [record_lines.span(each, self._run.start) for each in self._saves.unwritten()]
+        saves = [record_lines.span(each, self._run_start) for each in self._saves.unwritten()]
         return b"".join(map(_encoded, [self._header, *saves])) if saves else b""
 
-    def add(self, records: Iterable[AnyInterval]) -> None:
+    def _event(self, event: Event, budget: RateLimit | None = None) -> None:
+        time = record_lines.rounded(event.at - self._run_start)
+        line = lines.Event(time, event.name, event.step_number, event.severity, event.text, {**event.attributes})
+        self._essentials.setdefault(event.name, line)
+        self._put(line, budget)
+
+    def _add(self, intervals: Iterable[AnyInterval]) -> None:
         wants, durations = self._thinning.wants, self._durations
-        for record in records:
-            if type(record) is Step:
-                if record.error is None:
-                    durations.append(record.duration / record.count)
-                    self._step_seconds += record.duration - record.stalled
-                if wants(record):
-                    self._span(record, "step")
-                if record.nonfinite or record.spike:
-                    self._put_saves(self._saves.take_before_bad_loss(record.end, record.nonfinite))
-            elif isinstance(record, Checkpoint):
-                self._time(record, catalog.CHECKPOINT_DURATION, record.operation)
-                self._checkpoint(record)
+        for interval in intervals:
+            if type(interval) is Step:
+                if interval.error is None:
+                    durations.append(interval.duration / interval.count)
+                    self._step_seconds += interval.duration - interval.stalled
+                if wants(interval):
+                    self._span(interval, "step")
+                if interval.nonfinite or interval.spike:
+                    self._put_saves(self._saves.take_before_bad_loss(interval.end, interval.nonfinite))
+            elif isinstance(interval, Checkpoint):
+                self._time(interval, catalog.CHECKPOINT_DURATION, interval.operation)
+                self._checkpoint(interval)
             else:
-                if isinstance(record, Epoch):
-                    self._time(record, catalog.EPOCH_DURATION, None)
-                self._span(record, "other")
+                if isinstance(interval, Epoch):
+                    self._time(interval, catalog.EPOCH_DURATION, None)
+                self._span(interval, "other")
         if len(durations) >= _MAX_UNCOUNTED_STEPS:
             self._count_steps()
 
-    def report(self, anomalies: Iterable[Anomaly]) -> None:
+    def _report(self, anomalies: Iterable[Anomaly]) -> None:
         for anomaly in anomalies:
-            name = EVENT_NAMES[type(anomaly)]
-            if (budget := self._budgets[name]).has_room(anomaly.at):
-                severity, attributes = event_of(anomaly)
-                text = in_words(anomaly, self._gauges.identity.rank)
-                self.event(name, anomaly.at, anomaly.step_number, severity, text, attributes, budget=budget)
+            if (budget := self._budgets[anomaly.event]).has_room(anomaly.at):
+                self._event(event_of(anomaly, self._gauges.identity.rank), budget)
             else:
-                self._repeats[name].append(anomaly.step_number)
+                self._repeats[anomaly.event].append(anomaly.step_number)
 
-    def show(self, now: float) -> None:
+    def _show(self, now: float) -> None:
         figures = self._gauges.figures
         elapsed, health = figures.elapsed, figures.health
         # What a reader must not learn minutes late.
@@ -117,7 +130,7 @@ class Recorder:
             self._reading()
         self._flush()
 
-    def close(self, exit_code: int | None) -> None:
+    def _close(self, exit_code: int | None) -> None:
         figures = self._gauges.figures
         self._put_saves(self._saves.take())
         self._progress()
@@ -125,27 +138,28 @@ class Recorder:
         time = record_lines.rounded(figures.elapsed)
         self._put(lines.End(time, figures.state, figures.error, exit_code, figures.stop_reason))
         self._flush()
+        self._file.close()
 
     def _started(self) -> float:
-        return self._clock.nanoseconds(self._run.start) / 1e9
+        return self._clock.nanoseconds(self._run_start) / 1e9
 
-    def _span(self, record: AnyInterval, kind: str) -> None:
-        if (budget := self._budgets[kind]).has_room(record.end):
-            self._put(record_lines.span(record, self._run.start), budget)
+    def _span(self, interval: AnyInterval, kind: str) -> None:
+        if (budget := self._budgets[kind]).has_room(interval.end):
+            self._put(record_lines.span(interval, self._run_start), budget)
 
     def _checkpoint(self, checkpoint: Checkpoint) -> None:
         budget = self._budgets["checkpoint"]
         wanted = budget.has_room(checkpoint.end)
         if self._saves.add(checkpoint, wanted) if checkpoint.operation == "save" else wanted:
-            self._put(record_lines.span(checkpoint, self._run.start), budget)
+            self._put(record_lines.span(checkpoint, self._run_start), budget)
 
     def _put_saves(self, saves: list[Checkpoint]) -> None:
         for save in saves:
-            self._put(record_lines.span(save, self._run.start))
+            self._put(record_lines.span(save, self._run_start))
 
-    def _time(self, record: AnyInterval, metric: catalog.Metric, operation: str | None) -> None:
-        if record.error is None:
-            self._count(metric, operation, [record.end - record.start])
+    def _time(self, interval: AnyInterval, metric: catalog.Metric, operation: str | None) -> None:
+        if interval.error is None:
+            self._count(metric, operation, [interval.end - interval.start])
 
     def _count(self, metric: catalog.Metric, operation: str | None, seconds: list[float]) -> None:
         self._buckets.setdefault((metric.name, operation), Buckets(metric)).add(sorted(seconds))
@@ -157,10 +171,10 @@ class Recorder:
             self._durations.clear()
 
     def _progress(self) -> None:
-        figures, save = self._gauges.figures, self._run.pauses.last_save
+        figures = self._gauges.figures
         self._progress_due = figures.elapsed + min(figures.elapsed / _PROGRESS_LINES, _PROGRESS_SECONDS)
         self._count_steps()
-        progress = record_lines.progress(figures, self._step_seconds, save.step_number if save else None)
+        progress = record_lines.progress(figures, self._step_seconds)
         self._put(progress)
         while self._repeats:
             name, steps = self._repeats.popitem()
@@ -175,7 +189,7 @@ class Recorder:
             self._gauges, self._started(), self._step_times, self._buckets
         )
         self._put(self._essentials["reading"], budget)
-        if len(values := hyperparameters_of(self._run)) != self._hyperparameters:
+        if len(values := self._gauges.figures.hyperparameters) != self._hyperparameters:
             self._hyperparameters = len(values)
             self._essentials["hyperparameters"] = lines.Hyperparameters({**values})
             self._put(self._essentials["hyperparameters"], budget)
@@ -188,7 +202,7 @@ class Recorder:
 
     def _flush(self) -> None:
         if self._unwritten:
-            self._write(bytes(self._unwritten))
+            self._file.append(bytes(self._unwritten))
             self._unwritten.clear()
 
 

@@ -1,4 +1,4 @@
-"""Builds a run's spans after the fact, from its records and with their times."""
+"""Builds a run's spans after the fact, from its finished intervals and with their times."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opentelemetry.trace import Link, Span, StatusCode
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Evaluation, Interval, Stage, Step
 from otel_train._internal.core.pending import value_of
 from otel_train._internal.core.rate_limit import RateLimit
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 from otel_train._internal.sinks.points import Attributes, known
 from otel_train._internal.sinks.thinning import StepThinning, span_limit
 from otel_train._internal.version import __version__
@@ -29,10 +29,7 @@ _NAMES: dict[type, str] = {
     Evaluation: catalog.EVALUATION_SPAN,
     Checkpoint: catalog.CHECKPOINT_SPAN,
 }
-_STEP_PHASES = {
-    phase: catalog.filled(catalog.STEP_PHASE, phase)
-    for phase in ("data", "forward", "backward", "optimizer", "stalled")
-}
+_STEP_PHASES = {phase: catalog.filled(catalog.STEP_PHASE, phase) for phase in (*phases.IN_STEP, "stalled")}
 
 
 class WallClock:
@@ -68,25 +65,25 @@ class RunTrace:
         self._common = common
         self._clock = clock
         self._steps = StepThinning(step_spans, quiet=quiet)
-        self._allowances: defaultdict[type, RateLimit] = defaultdict(lambda: span_limit(quiet))
+        self._limits: defaultdict[type, RateLimit] = defaultdict(lambda: span_limit(quiet))
         self._open: dict[Interval, Span | None] = {}  # None for one that gets no span
         self._parts = self._spans_in_trace = 1
         self.run_span = self._root = self._start(catalog.RUN_SPAN, start, parent)
 
-    def add(self, record: AnyInterval) -> None:
-        if isinstance(record, Step):
-            if not self._steps.wants(record) and record not in self._open:
+    def add(self, interval: AnyInterval) -> None:
+        if isinstance(interval, Step):
+            if not self._steps.wants(interval) and interval not in self._open:
                 return
-            span: Span | None = self._open.pop(record, None) or self._start_interval(record)
+            span: Span | None = self._open.pop(interval, None) or self._start_interval(interval)
         else:
-            span = self._span_of(record)
-            del self._open[record]
-            record.sent = True
+            span = self._span_of(interval)
+            del self._open[interval]
+            interval.sent = True
         if span is None:
             return
-        span.set_attributes(_attributes(record))
-        nonfinite = isinstance(record, Step) and record.nonfinite
-        self._end(span, record.end, record.error or ("nonfinite_loss" if nonfinite else None))
+        span.set_attributes(_attributes(interval))
+        nonfinite = isinstance(interval, Step) and interval.nonfinite
+        self._end(span, interval.end, interval.error or ("nonfinite_loss" if nonfinite else None))
 
     def enclosing(self, interval: Interval | None) -> Span:
         """The span of an interval that is still open, or of the nearest one around it that has one."""
@@ -111,7 +108,7 @@ class RunTrace:
 
     def _span_of(self, interval: Interval) -> Span | None:
         if interval not in self._open:
-            wanted = self._allowances[type(interval)].take(interval.start)
+            wanted = self._limits[type(interval)].take(interval.start)
             self._open[interval] = self._start_interval(interval) if wanted else None
         return self._open[interval]
 
@@ -150,41 +147,42 @@ class RunTrace:
         self._send(functools.partial(span.end, self._clock.nanoseconds(end)))
 
 
-def _attributes(record: AnyInterval) -> Attributes:
-    if isinstance(record, Step):
-        samples, tokens = value_of(record.samples), value_of(record.tokens)
+def _attributes(interval: AnyInterval) -> Attributes:
+    if isinstance(interval, Step):
+        samples, tokens = value_of(interval.samples), value_of(interval.tokens)
         return known(
             {
-                catalog.STEP_NUMBER: record.number,
-                catalog.STEP_COUNT: record.count if record.count > 1 else None,
-                catalog.LOSS.name: value_of(record.loss),
+                catalog.STEP_NUMBER: interval.number,
+                catalog.STEP_COUNT: interval.count if interval.count > 1 else None,
+                catalog.LOSS.name: value_of(interval.loss),
                 catalog.SAMPLES.name: None if samples is None else round(samples),
                 catalog.TOKENS.name: None if tokens is None else round(tokens),
-                catalog.STEP_DURATION.name: record.duration / record.count or None,
-                catalog.PROFILE_PATH: record.profile,
-                catalog.MICRO_STEPS: record.micro_steps or None,
-                **{name: getattr(record, phase) or None for phase, name in _STEP_PHASES.items()},
+                catalog.STEP_DURATION.name: interval.duration / interval.count or None,
+                catalog.PROFILE_PATH: interval.profile,
+                catalog.MICRO_STEPS: interval.micro_steps or None,
+                **{_STEP_PHASES[phase]: seconds or None for phase, seconds in interval.seconds.items()},
+                _STEP_PHASES["stalled"]: interval.stalled or None,
             }
         )
-    if isinstance(record, Epoch):
-        scalars = list(record.scalars.items())[:_MAX_EPOCH_SCALARS]
+    if isinstance(interval, Epoch):
+        scalars = list(interval.scalars.items())[:_MAX_EPOCH_SCALARS]
         return known(
             {
                 **{catalog.filled(catalog.EPOCH_SCALAR, name): value for name, value in scalars},
-                catalog.EPOCH_NUMBER: record.number,
-                catalog.STEPS.name: record.steps,
-                catalog.MEAN_LOSS: record.loss_sum / record.losses if record.losses else None,
+                catalog.EPOCH_NUMBER: interval.number,
+                catalog.STEPS.name: interval.steps,
+                catalog.MEAN_LOSS: interval.loss_sum / interval.losses if interval.losses else None,
             }
         )
-    if isinstance(record, Stage):
-        return {catalog.STAGE_NAME: record.name}
-    if isinstance(record, Evaluation):
-        return {catalog.STEP_NUMBER: record.step_number}
+    if isinstance(interval, Stage):
+        return {catalog.STAGE_NAME: interval.name}
+    if isinstance(interval, Evaluation):
+        return {catalog.STEP_NUMBER: interval.step_number}
     return known(
         {
-            catalog.STEP_NUMBER: record.step_number,
-            catalog.OPERATION: record.operation,
-            catalog.PATH: record.path,
-            catalog.CHECKPOINT_SIZE.name: record.size,
+            catalog.STEP_NUMBER: interval.step_number,
+            catalog.OPERATION: interval.operation,
+            catalog.PATH: interval.path,
+            catalog.CHECKPOINT_SIZE.name: interval.size,
         }
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from otel_train._internal.core.anomalies import NonFinite, Spike, Stall
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.util.wording import counted, duration, flop_rate, money, number, share
@@ -74,8 +73,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if skipped := figures.health.skipped_steps:
         scale = f"; its scale is {figures.loss_scale:g}" if figures.loss_scale else ""
         yield "loss", f"the gradient scaler skipped {counted(skipped, 'step')}{scale}"
-    for text in _trouble(figures):
-        yield "trouble", text
+    for first in figures.health.first_anomalies:
+        yield "trouble", first.summarize(figures.health.anomaly_counts[type(first)] or 1)
 
     total = sum(figures.phases.values())
     on_device = figures.devices is not None and figures.devices.accelerated
@@ -98,21 +97,6 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "inferred", "; ".join(inferred)
     for text in _missing(figures):
         yield "missing", text
-
-
-def _trouble(figures: Figures) -> Iterator[str]:
-    health = figures.health
-    for first in health.first_anomalies:
-        at = f"at step {first.step_number:,}"
-        if isinstance(first, NonFinite):
-            good = f"; last good checkpoint {first.last_good.path}" if first.last_good and first.last_good.path else ""
-            yield f"{first.name or 'loss'} first {first.value} {at}{good}"
-        elif isinstance(first, Spike):
-            yield f"{counted(health.spikes or 1, 'loss spike')}, the first {at}"
-        elif isinstance(first, Stall):
-            yield f"{counted(health.stalls, 'stall')}, the first {at} in phase {first.phase}"
-        else:
-            yield f"out of memory {at}"
 
 
 def _missing(figures: Figures) -> Iterator[str]:

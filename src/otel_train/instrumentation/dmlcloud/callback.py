@@ -11,7 +11,7 @@ from otel_train._internal.core.intervals import Epoch, Stage
 from otel_train._internal.hooks.fit import Fit, FitCallback, guarded, log_scalars
 from otel_train._internal.hooks.hyperparameters import flatten
 from otel_train._internal.hooks.instrumentor import is_supported, switch_on
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 
 
 class TelemetryCallback(FitCallback, dmlcloud.Callback):
@@ -51,8 +51,8 @@ class TelemetryCallback(FitCallback, dmlcloud.Callback):
     def cleanup(self, pipe: Any, exc_type: Any, exc_value: BaseException | None, traceback: Any) -> None:
         if self._fit:
             self._end_fit(exc_value)
-            if session.run_is_inferred():
-                session.finish(wait=False)
+            if runs.is_inferred():
+                runs.finish(wait=False)
 
 
 def ours_in(pipe: Any) -> TelemetryCallback | None:

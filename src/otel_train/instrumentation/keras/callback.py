@@ -9,12 +9,12 @@ import keras
 
 from otel_train._internal.adapters.keras.probe import KerasProbe
 from otel_train._internal.adapters.keras.steps import KerasFit
-from otel_train._internal.core.facts import ALIVE, FitPlan, Trainer
+from otel_train._internal.core.facts import FitPlan, Trainer
 from otel_train._internal.core.intervals import Epoch, Evaluation
 from otel_train._internal.hooks.fit import FitCallback, current, guarded, log_scalars
 from otel_train._internal.hooks.hyperparameters import flatten
 from otel_train._internal.hooks.model_size import count_parameters
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 
 
 class TelemetryCallback(FitCallback, keras.callbacks.Callback):
@@ -62,7 +62,7 @@ class TelemetryCallback(FitCallback, keras.callbacks.Callback):
             self._fit.begin(Evaluation)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        session.tell((ALIVE, perf_counter()))
+        runs.emit.alive(perf_counter())
 
     @guarded
     def on_test_end(self, logs: Any = None) -> None:

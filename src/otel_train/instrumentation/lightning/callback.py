@@ -19,7 +19,7 @@ from otel_train._internal.hooks.hyperparameters import flatten
 from otel_train._internal.hooks.instrumentor import switch_on
 from otel_train._internal.hooks.scopes import evaluating
 from otel_train._internal.readers import read
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
@@ -91,7 +91,7 @@ class TelemetryCallback(FitCallback):
             if not fit.is_in(Epoch):  # resumed in the middle of one
                 fit.begin(Epoch)
             self._plan(fit, trainer, batch_idx)
-        if (now := perf_counter()) >= self._values_due or session.watches_values:
+        if (now := perf_counter()) >= self._values_due or runs.watches_values:
             self._values_due = now + _LOGGED_VALUES_SECONDS
             _state_logged_values(trainer)
         fit.begin_step()

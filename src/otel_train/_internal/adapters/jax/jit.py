@@ -16,7 +16,7 @@ from otel_train._internal.adapters.jax.training import Updater, training
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import failures, progress_bars
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 from otel_train._internal.util.diagnostics import fault
 
 _MAX_SIGNATURES = 1024
@@ -125,6 +125,6 @@ class _Jitted:
                 calls.on = False
                 fault(f"watching the jitted {getattr(jitted, '__name__', 'function')}", error)
             else:
-                if session.raising and loss is not None:
-                    session.stop_if_nonfinite(loss)
+                if runs.raising and loss is not None:
+                    runs.stop_if_nonfinite(loss)
         return result

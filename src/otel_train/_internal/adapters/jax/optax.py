@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from otel_train._internal.hooks.instrumentor import FrameworkProbe, is_supported
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.readers import is_inside_jit
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 
 class OptaxProbe(FrameworkProbe):
@@ -26,7 +26,7 @@ class OptaxProbe(FrameworkProbe):
         def making(_: Arguments) -> Iterator[None]:
             yield
             training.has_optax_optimizer = True
-            session.expect_training()
+            runs.expect_training()
 
         @contextlib.contextmanager
         def applying(_: Arguments) -> Iterator[None]:
@@ -34,7 +34,7 @@ class OptaxProbe(FrameworkProbe):
             if local.thread.inside:  # a jitted function that we see is being traced
                 return
             if is_inside_jit():
-                session.unseen_steps = UNSEEN
+                runs.unseen_steps = UNSEEN
             else:
                 training.updated(updater)
 

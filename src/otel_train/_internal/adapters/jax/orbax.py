@@ -11,12 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core import facts
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.hooks.probe import Arguments
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 
 class _Saving(threading.local):
@@ -57,7 +56,7 @@ class OrbaxProbe(FrameworkProbe):
             raise
         finally:
             self._saving.latest, thread.inside = None, outside
-            session.tell((facts.CHECKPOINT, save))
+            runs.emit.checkpoint(save)
             stated.set()
 
 
@@ -87,4 +86,4 @@ def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, stat
         raise
     finally:
         stated.wait(1.0)  # a small save may be over before the training thread has said that it began
-        session.tell((facts.SCOPE_END, save, perf_counter()))
+        runs.emit.scope_end(save, perf_counter())

@@ -15,7 +15,7 @@ from otel_train._internal.core.pending import Value
 from otel_train._internal.hooks.fit import current
 from otel_train._internal.readers import read
 from otel_train._internal.readers.jax_clock import jax_clock
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 UNSEEN = (
     "they run inside a scan, a pmap or code compiled ahead of time. "
@@ -45,9 +45,9 @@ class Training:
         program, call, thread = signature.program, signature.call, local.thread
         if not (program.gradients or program.update):
             if call.flops and not self._matrices.isdisjoint(signature.matrices):
-                thread.append((facts.FORWARD, start, perf_counter(), call, None, False))
+                thread.emit.forward(start, perf_counter(), call, None, False)
                 if thread.must_check_in:
-                    session.check_in(thread)
+                    runs.check_in(thread)
             return None
         in_fit = current.fit is not None and current.fit.in_step
         looped = program.update_in_loop or (
@@ -55,9 +55,9 @@ class Training:
         )
         updates = not looped and not in_fit and (program.update or not self.has_optax_optimizer)
         if thread.must_check_in:
-            session.check_in(thread, training=updates)
+            runs.check_in(thread, training=updates)
         if not updates and not in_fit:
-            session.unseen_steps = UNSEEN if looped else _NO_UPDATE
+            runs.unseen_steps = UNSEEN if looped else _NO_UPDATE
         leaves = jax.tree_util.tree_leaves(result)
         loss = None
         if program.gradients:
@@ -66,8 +66,8 @@ class Training:
                 call = dataclasses.replace(call, rows=None)
             elif signature.loss is not None:
                 loss = read(leaves[signature.loss])
-            thread.append((facts.FORWARD, start, start, call, None, False))
-            thread.append((facts.BACKWARD, start, start, loss, None, False))
+            thread.emit.forward(start, start, call, None, False)
+            thread.emit.backward(start, start, loss, None, False)
         if not in_fit:
             self._wait_for(signature, leaves, loss is not None)
         if updates:
@@ -77,10 +77,10 @@ class Training:
     def updated(self, updater: Updater) -> None:
         thread = local.thread
         if thread.must_check_in:
-            session.check_in(thread, training=True)
+            runs.check_in(thread, training=True)
         self._updaters.add(updater)
         now = perf_counter()
-        thread.append((facts.UPDATE, now, now, updater.optimizer, len(self._updaters), []))
+        thread.emit.update(now, now, updater.optimizer, len(self._updaters), [])
         thread.steps += 1
 
     def _wait_for(self, signature: Signature, leaves: list[Any], has_loss: bool) -> None:
@@ -91,7 +91,7 @@ class Training:
         else:
             return
         if (times := jax_clock.end_step(awaited)) is not None:
-            local.thread.append((facts.DEVICE_TIMES, times))
+            local.thread.emit.device_times(times)
 
 
 training = Training()

@@ -13,7 +13,7 @@ from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.host import identity
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.schema import settings
 from otel_train._internal.util.diagnostics import warn_once
 
@@ -55,14 +55,12 @@ class DriverProbe(FrameworkProbe):
 
     @contextlib.contextmanager
     def _fitting(self, given: Arguments) -> Iterator[None]:
-        from otel_train._internal.runtime.launch import launch_span
-
-        chosen = session.settings()
+        chosen = runs.settings()
         experiment = str(given["self"].run_config.name or _UNNAMED)
         name = chosen.run_name or identity.default_name(None if experiment.startswith(_UNNAMED) else experiment)
-        with launch_span(name, chosen.exit_timeout) as parent:
+        with runs.launch_span(name) as parent:
             variables = {key: value for key, value in os.environ.items() if _is_passed_on(key)}
-            variables.update(_as_variables(session.options.settings if session.options else {}))
+            variables.update(_as_variables(runs.options.settings if runs.options else {}))
             variables[settings.variable("dir")] = str(settings.records_folder(chosen) or settings.NOWHERE)
             self._launching.orders = {
                 "id": identity.random_id(),

@@ -13,7 +13,7 @@ from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks import failures
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 from otel_train._internal.util import stored
 
 _ARRAY_LIBRARIES = ("torch", "numpy", "pandas", "pyarrow", "tensorflow", "jaxlib")
@@ -54,9 +54,9 @@ def _timed(start_pass: Callable[[], Iterator[Any]], shard: int, batch_size: int)
                 thread.inside = False
             if exhausted := batch is batches:
                 return
-            thread.append((facts.FETCH, data, start, perf_counter(), _rows(batch, batch_size)))
+            thread.emit.fetch(start, perf_counter(), data, _rows(batch, batch_size))
             if thread.must_check_in:
-                session.check_in(thread)
+                runs.check_in(thread)
             yield batch
             del batch
     except BaseException as error:
@@ -64,7 +64,7 @@ def _timed(start_pass: Callable[[], Iterator[Any]], shard: int, batch_size: int)
         raise
     finally:
         end = perf_counter()
-        thread.append((facts.PASS_END, data, start if exhausted else end, end, exhausted))
+        thread.emit.pass_end(start if exhausted else end, end, data, exhausted)
         getattr(batches, "close", int)()
 
 

@@ -14,7 +14,6 @@ from ray.train.v2._internal.execution.callback import WorkerCallback
 from ray.train.v2._internal.execution.context import TrainContext
 
 from otel_train._internal.adapters.ray_train.shards import ShardProbe
-from otel_train._internal.core import facts
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.fit import log_scalars
 from otel_train._internal.hooks.instrumentor import INSTRUMENTORS, FrameworkProbe, switch_on
@@ -22,7 +21,7 @@ from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.hooks.scopes import marked
 from otel_train._internal.host import identity
 from otel_train._internal.host.launchers import Place
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import fault
 
 
@@ -35,9 +34,9 @@ def reporting(orders: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        session.finish(error)
+        runs.finish(error)
         raise
-    session.finish()
+    runs.finish()
 
 
 def _begin(orders: dict[str, Any]) -> None:
@@ -48,9 +47,9 @@ def _begin(orders: dict[str, Any]) -> None:
     place = Place(context.get_world_rank(), context.get_world_size(), context.get_local_rank(), context.get_node_rank())
     # Each restart of the workers has a new placement group, and is a new run.
     attempt = hashlib.sha256(str(runtime.get_placement_group_id()).encode()).hexdigest()[:6]
-    identity.assignment = identity.Assignment(f"{orders['id']}-{attempt}", orders["name"], place, orders["id"])
-    session.train_on_this_thread()
-    session.tell((facts.STAGING,))
+    runs.assignment = identity.Assignment(f"{orders['id']}-{attempt}", orders["name"], place, orders["id"])
+    runs.train_on_this_thread()
+    runs.emit.stage_saves()
     for name in INSTRUMENTORS:
         switch_on(name)
     _ReportProbe.of(train)
@@ -61,7 +60,7 @@ def _begin(orders: dict[str, Any]) -> None:
 class _Shutdown(WorkerCallback):
     def before_worker_shutdown(self) -> None:
         """Ray kills the process next, with no signal that could be heard."""
-        session.interrupt("worker_shutdown")
+        runs.interrupt("worker_shutdown")
 
 
 class _ReportProbe(FrameworkProbe):

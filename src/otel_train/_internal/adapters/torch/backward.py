@@ -12,11 +12,10 @@ from otel_train._internal.adapters.torch.models import leave_model_call
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core import facts
 from otel_train._internal.core.pending import UNKNOWN, Value, add, divide
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers.tensors import dispatch_modes, function_mode_is_on, read
-from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
 _Seen: TypeAlias = tuple[Value | None, int | None]
@@ -66,12 +65,12 @@ class BackwardProbe(Probe):
                 raise
             finally:
                 thread.inside = training.in_backward = False
-            thread.append((facts.BACKWARD, start, perf_counter(), seen[0], seen[1], training.repeating))
+            thread.emit.backward(start, perf_counter(), seen[0], seen[1], training.repeating)
             if timer.on:
                 timer.mark("other")
             if thread.must_check_in or training.updated_in_backward:
                 self._after(thread)
-            if session.raising:
+            if runs.raising:
                 errors.stop_if_nonfinite(seen[0])
             return result
 
@@ -120,6 +119,6 @@ class BackwardProbe(Probe):
                 now = perf_counter()
                 self._optimizers.report(optimizer, now, now)
             else:
-                session.check_in(thread)
+                runs.check_in(thread)
         except Exception as error:
             self.fail(error)

@@ -18,10 +18,9 @@ import torch
 
 from otel_train._internal.adapters.torch import dynamo, errors
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core import facts
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 from otel_train._internal.util import stored
 
 _Locate = Callable[[dict[str, Any]], Any]  # finds the path or the file among a call's arguments
@@ -138,13 +137,13 @@ class CheckpointProbe(Probe):
             future = getattr(pending, "upload_completion", pending)
             if isinstance(future, Future):
                 checkpoint.blocked_until = now
-                session.tell((facts.CHECKPOINT, checkpoint))
+                runs.emit.checkpoint(checkpoint)
                 future.add_done_callback(functools.partial(self._saved_in_background, seen))
                 return
             self._forget(seen)
             checkpoint.end, checkpoint.error = now, error
             checkpoint.size = None if error else seen.size()
-            session.tell((facts.CHECKPOINT, checkpoint))
+            runs.emit.checkpoint(checkpoint)
         except Exception as failure:
             self.fail(failure)
 
@@ -157,7 +156,7 @@ class CheckpointProbe(Probe):
             checkpoint.error = type(error).__name__
         else:
             checkpoint.size = seen.size()
-        session.tell((facts.SCOPE_END, checkpoint, now))
+        runs.emit.scope_end(checkpoint, now)
 
     def _forget(self, seen: _Seen) -> None:
         if self._saving.get(seen.path) is seen:

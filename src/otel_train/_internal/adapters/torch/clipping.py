@@ -9,10 +9,9 @@ import torch
 from otel_train._internal.adapters.torch import dynamo, errors
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core import facts
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 
 class ClippingProbe(Probe):
@@ -65,6 +64,6 @@ class ClippingProbe(Probe):
     @dynamo.hidden
     def _report(self, norm: Any) -> None:
         if self.on and (reading := read(norm)) is not None:
-            local.thread.append((facts.GRADIENT_NORM, reading, self._training.scaling))
-            if session.raising:
-                session.stop_if_nonfinite(reading)
+            local.thread.emit.gradient_norm(reading, self._training.scaling)
+            if runs.raising:
+                runs.stop_if_nonfinite(reading)

@@ -19,9 +19,8 @@ from otel_train._internal.adapters.torch.flops.watch import UNWATCHABLE_RELEASE,
 from otel_train._internal.adapters.torch.model_info import MAX_SHAPES, described_call, model_numbers
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import behind_wrappers, skipped_by_warnings, stands_for
-from otel_train._internal.core import facts
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.runtime import ThreadState, local, runs
 
 
 class _Compiled:
@@ -137,13 +136,13 @@ class CompiledProbe(Probe):
                 return
             training, supervisor = self._training, self._training.supervisor
             call = self._entry(compiled, sizes, args).call
-            if session.active_run is None:
+            if runs.active_run is None:
                 supervisor.await_run()
             if call.grad and (supervisor.checking or thread in supervisor.audits):
                 supervisor.audit_for(thread).cover(first_node, expected=False)
-            thread.append((facts.FORWARD, start, end, call, None, training.repeating))
+            thread.emit.forward(start, end, call, None, training.repeating)
             if thread.must_check_in:
-                session.check_in(thread)
+                runs.check_in(thread)
         except Exception as error:
             self.fail(error)
 

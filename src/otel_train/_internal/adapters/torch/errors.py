@@ -5,7 +5,7 @@ from __future__ import annotations
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.core.pending import Value
 from otel_train._internal.hooks import failures
-from otel_train._internal.runtime import session
+from otel_train._internal.runtime import runs
 
 
 @dynamo.transparent
@@ -19,4 +19,4 @@ _passing = dynamo.hidden(failures.passing)
 
 @dynamo.hidden
 def stop_if_nonfinite(latest: Value | None) -> None:
-    session.stop_if_nonfinite(latest)
+    runs.stop_if_nonfinite(latest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 
@@ -17,12 +18,15 @@ from otel_train._internal.adapters.torch.samplers import SamplerProbe
 from otel_train._internal.adapters.torch.scalers import ScalerProbe
 from otel_train._internal.adapters.torch.schedules import ScheduleProbe
 from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.hooks.progress_bars import ProgressBarProbe
 
 
 class Hooks:
     def __init__(self) -> None:
+        for method in filter(inspect.isfunction, vars(Emitter).values()):  # hooks call them between compiled regions
+            dynamo.transparent(method)
         training = Training()
         schedules, samplers = ScheduleProbe(), SamplerProbe()
         optimizers = OptimizerProbe(training, schedules)

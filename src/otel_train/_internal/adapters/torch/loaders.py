@@ -22,7 +22,7 @@ from otel_train._internal.adapters.torch.samplers import STOCK_SAMPLERS, Sampler
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.runtime import ThreadState, local, runs
 
 _MAX_AHEAD = 16_384
 
@@ -136,7 +136,7 @@ class LoaderProbe(Probe):
                     timer.mark("other")
             feed = feeds.get(id(iterator))
             if feed is not None and feed.foreseen and not thread.must_check_in:
-                thread.append((facts.FETCH, feed.data, start, perf_counter(), next(feed.foreseen, None)))
+                thread.emit.fetch(start, perf_counter(), feed.data, next(feed.foreseen, None))
             else:
                 self._fetched(thread, iterator, batch, start, perf_counter())
             return batch
@@ -196,9 +196,9 @@ class LoaderProbe(Probe):
                 feed.data.waited = 0.0
             if feed.indices is not None:
                 feed.foresee(self._samplers)
-            thread.append((facts.FETCH, feed.data, start, end, feed.size_of(batch)))
+            thread.emit.fetch(start, end, feed.data, feed.size_of(batch))
             if thread.must_check_in:
-                session.check_in(thread)
+                runs.check_in(thread)
         except Exception as error:
             self.fail(error)
 
@@ -206,7 +206,7 @@ class LoaderProbe(Probe):
     def _end(self, key: int, start: float, exhausted: bool) -> None:
         if (feed := self._feeds.pop(key, None)) is not None:
             end = perf_counter() if exhausted else start
-            feed.thread.append((facts.PASS_END, feed.data, start, end, exhausted))
+            feed.thread.emit.pass_end(start, end, feed.data, exhausted)
 
 
 def _single_indices(indices: Any) -> Any:

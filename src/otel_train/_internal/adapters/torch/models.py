@@ -26,7 +26,7 @@ from otel_train._internal.core.pending import Value
 from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import tensors as tensor_readings
-from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
 _Tensor = torch.Tensor
@@ -62,7 +62,7 @@ class ModelProbe(Probe):
                 return original(self, *args, **kwargs)
             # The training thread's flag is the cheaper to reach, and other threads' calls don't count.
             if (
-                session.training_thread.inside
+                runs.training_thread.inside
                 or (thread := local.thread).inside
                 or (seen := probe._before(thread, self, args, kwargs)) is None
             ):
@@ -92,7 +92,7 @@ class ModelProbe(Probe):
             if end is not None:
                 if examined:
                     call, tokens = probe._learn(thread, self, examined)
-                thread.append((facts.FORWARD, start, end, call, tokens, training.repeating))
+                thread.emit.forward(start, end, call, tokens, training.repeating)
             return result
 
         self.replace(torch.nn.Module, "__call__", __call__)
@@ -125,7 +125,7 @@ class ModelProbe(Probe):
             shape = info.latest
             if shape is None or key != shape.key:
                 shape = info.latest = info.shapes.get(tuple(key))
-            if _in_flight and thread is session.training_thread:
+            if _in_flight and thread is runs.training_thread:
                 tensor_readings.collect()
             if thread.must_check_in:
                 self._check_in(thread)
@@ -167,9 +167,9 @@ class ModelProbe(Probe):
         return info
 
     def _check_in(self, thread: ThreadState) -> None:
-        if session.active_run is None:
+        if runs.active_run is None:
             self._training.supervisor.await_run()
-        session.check_in(thread)
+        runs.check_in(thread)
 
     def _new_shape(
         self,

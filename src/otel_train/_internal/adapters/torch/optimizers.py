@@ -21,7 +21,7 @@ from otel_train._internal.core.pending import Value, value_of
 from otel_train._internal.core.trained import MAX_GROUPS
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read, tensors
-from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
 _HYPERPARAMETERS = ("lr", "momentum", "weight_decay", "betas", "eps")
@@ -51,7 +51,7 @@ class OptimizerProbe(Probe):
             if timer.on and not self._training.in_backward:
                 timer.mark("optimizer")
             known = optimizers.get(id(optimizer))
-            if known is None or known.run != session.active_run or known.repeats_closure:
+            if known is None or known.run != runs.active_run or known.repeats_closure:
                 return self._before(optimizer, args, kwargs)
             known.update_began = perf_counter()
             return None
@@ -114,8 +114,8 @@ class OptimizerProbe(Probe):
             if (known.places or known.described is None) and tensors.capturing():
                 return
             thread = local.thread
-            if thread.must_check_in or known.run != session.active_run:
-                self._check_in(thread, known, optimizer)
+            if (described := known.described) is None or thread.must_check_in or known.run != runs.active_run:
+                described = self._check_in(thread, known, optimizer)
             groups = optimizer.param_groups
             # One rate that has not changed is the usual case, and needs no new list.
             if len(groups) != 1 or groups[0].get("lr") is not known.rates[0] or len(known.rates) != 1:
@@ -123,7 +123,7 @@ class OptimizerProbe(Probe):
             if known.places:
                 training.timer.updated(thread, known.places, training.updates_in_step)
             began = start or known.update_began or end
-            thread.append((facts.UPDATE, began, end, known.described, len(training.optimizers), known.rates))
+            thread.emit.update(began, end, described, len(training.optimizers), known.rates)
             training.scaled_losses = 0
             thread.steps += 1
             supervisor = training.supervisor
@@ -131,9 +131,9 @@ class OptimizerProbe(Probe):
             if supervisor.updates >= supervisor.next_review:
                 supervisor.review(training.updates_in_step)
             spent.seconds += perf_counter() - end
-            if session.profiling is not None:
-                training.timer.also_tell(session.profiling.phase)
-                session.profiling.step_ended(1, in_update=True)
+            if runs.profiling is not None:
+                training.timer.also_tell(runs.profiling.phase)
+                runs.profiling.step_ended(1, in_update=True)
         except Exception as error:
             self.fail(error)
 
@@ -143,7 +143,7 @@ class OptimizerProbe(Probe):
             return None
         try:
             known = self._training.optimizers.get(id(optimizer)) or self._training.register(optimizer)
-            if known.run != session.active_run:
+            if known.run != runs.active_run:
                 self._first_update(known, optimizer)
             known.update_began = perf_counter()
             return self._with_counted_closure(args, kwargs) if known.repeats_closure else None
@@ -155,12 +155,12 @@ class OptimizerProbe(Probe):
     def _first_update(self, known: Known, optimizer: Any) -> None:
         if known.run and known.run <= self._split_at:
             self._may_split = False  # the earlier training is going on after all
-        if session.enabled and not self._training.in_backward:
+        if runs.enabled and not self._training.in_backward:
             tensors.collect()
             counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
             most = max((count for count in map(value_of, counts) if count is not None), default=math.nan)
             if 1 <= most < 2**53:
-                session.tell((facts.RESUMED, int(most)))
+                runs.emit.resumed(int(most), "optimizer")
             self._check_in(local.thread, known, optimizer)
             self._schedules.announce(optimizer)
 
@@ -173,15 +173,16 @@ class OptimizerProbe(Probe):
         except Exception as error:
             self.fail(error)
 
-    def _check_in(self, thread: ThreadState, known: Known, optimizer: Any) -> None:
+    def _check_in(self, thread: ThreadState, known: Known, optimizer: Any) -> facts.Optimizer:
         if known.described is None:
             with tensors.unseen_by_modes():
                 places = {each.device for each in parameters_of(optimizer)}
             where = devices.describe(places)
             known.described = facts.Optimizer("torch", known.created, where, _hyperparameters(optimizer))
             known.places = devices.accelerators_among(places)
-        session.check_in(thread, training=True)
-        known.run = session.runs
+        runs.check_in(thread, training=True)
+        known.run = runs.started
+        return known.described
 
     def _with_counted_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
@@ -209,13 +210,13 @@ class OptimizerProbe(Probe):
             return
         try:
             training = self._training
-            if self._may_split and session.run_is_inferred() and self._is_for_another_model(optimizer):
-                ending, self._may_split = session.runs, session.split()
+            if self._may_split and runs.is_inferred() and self._is_for_another_model(optimizer):
+                ending, self._may_split = runs.started, runs.split()
                 if self._may_split:
                     self._split_at = ending
                     training.trained_models.clear()
             training.register(optimizer).created = perf_counter()
-            session.expect_training()
+            runs.expect_training()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
                 training.generation += 1
         except Exception as error:
@@ -225,9 +226,9 @@ class OptimizerProbe(Probe):
         training = self._training
         # An optimizer over plain tensors is an inner loop, such as an adversarial attack.
         new = {id(p) for p in parameters_of(optimizer) if isinstance(p, torch.nn.Parameter) and p.requires_grad}
-        if not new or local.thread is not session.training_thread or local.thread.inside:
+        if not new or local.thread is not runs.training_thread or local.thread.inside:
             return False
-        current = training.optimized_ids([k for k in list(training.optimizers.values()) if k.run == session.runs])
+        current = training.optimized_ids([k for k in list(training.optimizers.values()) if k.run == runs.started])
         for model in list(training.trained_models.values()):
             current.update(id(each) for layer in layers_of(model) for each in layer._parameters.values())
         return new.isdisjoint(current)

@@ -11,7 +11,7 @@ import torch
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.readers import device_clock, tensors
 from otel_train._internal.readers.device_steps import device_steps
-from otel_train._internal.runtime import ThreadState, local, session
+from otel_train._internal.runtime import ThreadState, local, runs
 
 _FIRST_UPDATES = 8
 _SECONDS_APART = 2.0
@@ -33,7 +33,7 @@ class PhaseTimer:
     @dynamo.hidden
     def mark(self, phase: str) -> None:
         """What is queued from here on belongs to this phase."""
-        if local.thread is not session.training_thread:
+        if local.thread is not runs.training_thread:
             return
         if self._listener is not None:
             self._listener(phase)
@@ -51,12 +51,12 @@ class PhaseTimer:
         self._listener, self.on = listener, True
 
     def updated(self, thread: ThreadState, places: list[torch.device], updates_in_step: int) -> None:
-        device_steps.ended(places, thread.append, self._marks if self._timing else None)
+        device_steps.ended(places, thread.emit, self._marks if self._timing else None)
         if self._marks:
             self._marks = []
         self._updates += 1
-        if self._run != session.active_run:
-            self._run, self._timed_from = session.active_run, self._updates
+        if self._run != runs.active_run:
+            self._run, self._timed_from = runs.active_run, self._updates
             self._timed_until = self._updates + _FIRST_UPDATES * updates_in_step
             self._planned_at = self._updates, perf_counter()
         elif self._updates >= self._timed_until:

@@ -14,7 +14,6 @@ from otel_train._internal.adapters.torch import dynamo, errors
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core import facts
 from otel_train._internal.core.pending import UNKNOWN, Value, add
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read
@@ -81,9 +80,7 @@ class ScalerProbe(Probe):
             updated = any(known.update_began >= start for known in list(self._training.optimizers.values()))
             if not updated and isinstance(optimizer, torch.optim.Optimizer):
                 self._optimizers.report(optimizer, start, perf_counter())
-            local.thread.append(
-                (facts.SCALED_UPDATE, self._training.loss_scale or UNKNOWN, _skipped(scaler, optimizer, updated))
-            )
+            local.thread.emit.scaled_update(self._training.loss_scale or UNKNOWN, _skipped(scaler, optimizer, updated))
         except Exception as error:
             self.fail(error)
 

@@ -14,8 +14,9 @@ from torch.optim import lr_scheduler
 from otel_train._internal.adapters.torch import dynamo, errors
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
+from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.runtime import local, session
+from otel_train._internal.runtime import local, runs
 
 _NAMES_A_TOTAL = re.compile(r"(num_|n_)?(total|max|train|training)(_train|_training)?_(steps|iters|iterations|epochs)")
 _DECAYED = 0.1
@@ -40,7 +41,7 @@ class ScheduleProbe(Probe):
             for schedule, progress in list(self._schedules.items()) if self.on else ():
                 if progress is not None and schedule.optimizer is optimizer:
                     progress.total = last_step(schedule)
-                    self._tell(facts.PROGRESS_BEGIN, progress, schedule)
+                    self._report(Emitter.counter_begin, progress, schedule)
         except Exception as error:
             self.fail(error)
 
@@ -67,24 +68,26 @@ class ScheduleProbe(Probe):
             return
         try:
             if (progress := self._schedules.get(schedule)) is not None:
-                self._tell(facts.PROGRESS, progress, schedule)
+                self._report(Emitter.counter_move, progress, schedule)
             elif schedule not in self._schedules:
                 for part in getattr(schedule, "_schedulers", ()):
                     if (inner := self._schedules.get(part)) is not None:
-                        local.thread.append((facts.PROGRESS_END, inner))
+                        local.thread.emit.counter_end(inner)
                     self._schedules[part] = None
                 progress = self._schedules[schedule] = facts.LoopCounter("lr_schedule", last_step(schedule))
-                self._tell(facts.PROGRESS_BEGIN, progress, schedule)
+                self._report(Emitter.counter_begin, progress, schedule)
         except Exception as error:
             self.fail(error)
 
-    def _tell(self, kind: int, progress: facts.LoopCounter, schedule: Any) -> None:
+    def _report(
+        self, fact: Callable[[Emitter, facts.LoopCounter, float], None], progress: facts.LoopCounter, schedule: Any
+    ) -> None:
         counting = schedule._schedulers[0] if isinstance(schedule, lr_scheduler.ChainedScheduler) else schedule
         if type(position := counting.last_epoch) is int:
             thread = local.thread
-            thread.append((kind, progress, position))
+            fact(thread.emit, progress, position)
             if thread.must_check_in:
-                session.check_in(thread)
+                runs.check_in(thread)
 
 
 def last_step(schedule: Any) -> int | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_train._internal.host.endings import error_name
-from otel_train._internal.runtime import RunOptions, reporting, session
 from otel_train._internal.schema import catalog
 from otel_train._internal.sinks import context
 from otel_train._internal.util.diagnostics import printable
@@ -18,10 +18,8 @@ from otel_train._internal.version import __version__
 
 
 @contextlib.contextmanager
-def launch_span(name: str, exit_timeout: float) -> Iterator[dict[str, str]]:
+def launch_span(provider: Any, name: str) -> Iterator[dict[str, str]]:
     """Gives the variables that make it the parent of a worker's run."""
-    options = session.options or RunOptions()
-    provider = reporting.adopted_providers(options.providers if any(options.providers) else session.providers).tracer
     if provider is None:
         yield {}
         return
@@ -39,4 +37,3 @@ def launch_span(name: str, exit_timeout: float) -> Iterator[dict[str, str]]:
         raise
     finally:
         span.end()
-        session.deliver_at_exit(exit_timeout)

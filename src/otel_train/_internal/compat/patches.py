@@ -1,0 +1,117 @@
+"""Everything that we change in the interpreter, the OpenTelemetry SDK and gRPC, with its reason and its undo.
+
+A framework's own functions are not here: each `Probe` undoes its own. `uninstrument()` runs the undos below once no
+instrumentor is attached and no run is going on, if it is called on the main thread.
+The next run applies the patches again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+PATCHES: list[Patch] = []
+
+
+class Patch:
+    def __init__(self, target: str, reason: str, undo: str, guards_export: bool = False) -> None:
+        """With `guards_export` it stays while telemetry of ours is still on its way, or its export is failing."""
+        self.target, self.reason, self.undo, self.guards_export = target, reason, undo, guards_export
+        self._undoing: list[Callable[[], None]] = []
+        PATCHES.append(self)
+
+    @property
+    def applied(self) -> bool:
+        return bool(self._undoing)
+
+    def on_undo(self, action: Callable[[], None]) -> None:
+        self._undoing.append(action)
+
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        # Weakly: a sweep may give each run a provider of its own.
+        original, reference = vars(owner).get(name), weakref.ref(owner)
+        setattr(owner, name, replacement)
+
+        def put_back() -> None:
+            # If someone has wrapped ours since, theirs stays, and ours goes on passing calls through.
+            if (patched := reference()) is not None and vars(patched).get(name) is replacement:
+                if original is None:
+                    delattr(patched, name)
+                else:
+                    setattr(patched, name, original)
+
+        self.on_undo(put_back)
+
+
+def undo_all(export_is_idle: bool) -> None:
+    for patch in PATCHES:
+        while patch._undoing and (export_is_idle or not patch.guards_export):
+            patch._undoing.pop()()
+
+
+EXITS = Patch(
+    "`sys.exit`, `exit` and `quit`",
+    "`atexit` cannot see an exit code. Wrapped at import, since `sys.exit(main())` looks the function up first.",
+    "The originals are put back.",
+)
+WAKE_UP = Patch(
+    "`signal.set_wakeup_fd`",
+    "The script must not see our wake-up descriptor. Wrapped at import, since scripts import it by name.",
+    "The original is put back.",
+)
+SIGNALS = Patch(
+    "The wake-up descriptor, `signal.signal`, `signal.getsignal`, and handlers where the default would kill",
+    "SIGTERM would end the process with nothing flushed, and a Python handler does not run during a collective.",
+    "The originals and the default actions are put back, and our thread ends.",
+)
+NOTEBOOK = Patch(
+    "IPython's `pre_run_cell` and `post_run_cell` events",
+    "A kernel keeps running after a training, so a run ends with its cell.",
+    "Our callbacks are unregistered.",
+)
+CHILDREN = Patch(
+    "`PYTHONPATH`",
+    "Older releases of `opentelemetry-instrument` take themselves off it, and so miss torchrun's workers.",
+    "The folder is taken off again.",
+)
+SDK_START = Patch(
+    "The SDK's set-up under `opentelemetry-instrument`",
+    "Its threads would take signals that the script blocks, and gRPC would start in programs that never train.",
+    "It undoes itself when the set-up is over.",
+)
+SDK_RANDOM = Patch(
+    "`random` in the SDK's and the exporters' modules",
+    "They draw ids and retry jitter from the generator that the script has seeded.",
+    "The originals are put back.",
+    guards_export=True,
+)
+SDK_LOGGERS = Patch(
+    "A filter on the exporters' loggers",
+    "They log every retry of every signal.",
+    "The filter is removed.",
+    guards_export=True,
+)
+SDK_RETRIES = Patch(
+    "The OTLP exporters' wait between retries, and their gRPC channel options",
+    "They would take up to two minutes to find a collector that is back.",
+    "The originals are put back.",
+    guards_export=True,
+)
+SDK_EXIT = Patch(
+    "The providers' `atexit` handlers",
+    "A dead collector would delay exit by 12 to 40 s. We shut the providers down ourselves, against a deadline.",
+    "They are registered again.",
+    guards_export=True,
+)
+GRPC_RELAY = Patch(
+    "The gRPC exporters' `_export`, where the script has started gRPC first",
+    "A fork during an export can crash the child, so a helper process exports instead.",
+    "The originals are put back.",
+    guards_export=True,
+)
+GRPC_FORKS = Patch(
+    "gRPC's fork handlers, switched off at the first step; in a forked child, its exporters and channel functions",
+    "The handlers can crash a loader's worker. Without them a child cannot use the gRPC that it inherits.",
+    "None is possible: gRPC reads its switch once.",
+)

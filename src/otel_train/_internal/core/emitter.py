@@ -1,0 +1,149 @@
+"""The contract between hooks and the core: one typed method for each thing that a hook can observe.
+
+A method only queues a tuple, the cheapest thing that the training thread can make. `Run` takes the tuples on the
+background thread, and its table of routes names the handler of each method. Times are `time.perf_counter()` values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from otel_train._internal.core import facts
+    from otel_train._internal.core.intervals import Checkpoint, Scope
+    from otel_train._internal.core.pending import Value
+
+Fact: TypeAlias = tuple[Any, ...]  # a method of `Emitter`, then its arguments
+
+
+class Emitter:
+    __slots__ = ("put",)
+
+    def __init__(self, put: Callable[[Fact], None]) -> None:
+        self.put = put
+
+    # What a framework's own functions did.
+
+    def fetch(self, start: float, end: float, data: facts.Pass, samples: int | None) -> None:
+        """A data loader gave a batch."""
+        self.put((Emitter.fetch, start, end, data, samples))
+
+    def pass_end(self, start: float, end: float, data: facts.Pass, exhausted: bool) -> None:
+        """An iteration over a data loader is over. The times are those of its last wait."""
+        self.put((Emitter.pass_end, start, end, data, exhausted))
+
+    def forward(self, start: float, end: float, call: facts.Call, tokens: Value | None, repeat: bool) -> None:
+        """A model was called. `repeat`: on a batch that this step has used already, as an optimizer's closure does."""
+        self.put((Emitter.forward, start, end, call, tokens, repeat))
+
+    def backward(self, start: float, end: float, loss: Value | None, found: int | None, repeat: bool) -> None:
+        """`found`: how many of the operations whose FLOPs were counted are in its graph, if that was checked."""
+        self.put((Emitter.backward, start, end, loss, found, repeat))
+
+    def update(
+        self, start: float, end: float, optimizer: facts.Optimizer, existing: int, rates: list[Value | None]
+    ) -> None:
+        """An optimizer stepped. `existing`: how many the script has. `rates`: the learning rate of each group."""
+        self.put((Emitter.update, start, end, optimizer, existing, rates))
+
+    def phase(self, start: float, end: float, name: str) -> None:
+        """Time in a step that belongs to one of `phases.IN_STEP`, and that no other fact covers."""
+        self.put((Emitter.phase, start, end, name))
+
+    def scaled_update(self, scale: Value, skipped: Value | None) -> None:
+        """A gradient scaler made the latest update, or skipped it."""
+        self.put((Emitter.scaled_update, scale, skipped))
+
+    def gradient_norm(self, norm: Value, scaled: bool) -> None:
+        self.put((Emitter.gradient_norm, norm, scaled))
+
+    def resumed(self, steps: int, source: str) -> None:
+        """So many steps were taken before this run."""
+        self.put((Emitter.resumed, steps, source))
+
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        """A save or a load has stopped blocking the thread. An asynchronous one gets a `scope_end` later."""
+        self.put((Emitter.checkpoint, checkpoint))
+
+    def stage_saves(self) -> None:
+        """From now on, saves only prepare files that a later save gathers, as under Ray Train."""
+        self.put((Emitter.stage_saves,))
+
+    def scalar(self, name: str, value: Value, reduction: str | None) -> None:
+        """A number that a framework or a tracker logged. No name has a special meaning."""
+        self.put((Emitter.scalar, name, value, reduction))
+
+    def counter_begin(self, counter: facts.LoopCounter, position: float) -> None:
+        self.put((Emitter.counter_begin, counter, position))
+
+    def counter_move(self, counter: facts.LoopCounter, position: float) -> None:
+        self.put((Emitter.counter_move, counter, position))
+
+    def counter_end(self, counter: facts.LoopCounter) -> None:
+        self.put((Emitter.counter_end, counter))
+
+    # What a device reported.
+
+    def device_times(self, times: facts.DeviceTimes) -> None:
+        """Just before the update or the step's end that they lead up to."""
+        self.put((Emitter.device_times, times))
+
+    def memory(self, memory: facts.Memory) -> None:
+        self.put((Emitter.memory, memory))
+
+    def out_of_memory(self, at: float, message: str, memory: facts.Memory | None) -> None:
+        self.put((Emitter.out_of_memory, at, message, memory))
+
+    # What the script marked through the API.
+
+    def step_begin(self, at: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
+        """`waited`: the seconds that its batch took to come."""
+        self.put((Emitter.step_begin, at, waited, samples, tokens))
+
+    def step_end(
+        self,
+        at: float,
+        loss: Value | None,
+        samples: Value | None,
+        tokens: Value | None,
+        outcome: str | None,
+        count: int,
+    ) -> None:
+        """`outcome`: None, an exception's class name, `ABANDONED` or `DROPPED`. `count`: the steps it stands for."""
+        self.put((Emitter.step_end, at, loss, samples, tokens, outcome, count))
+
+    def log(self, name: str, value: Value, reduction: str | None) -> None:
+        """As `scalar`, but `loss`, `learning_rate` and `gradient_norm` are the metrics of those names."""
+        self.put((Emitter.log, name, value, reduction))
+
+    def scope_begin(self, scope: Scope) -> None:
+        self.put((Emitter.scope_begin, scope))
+
+    def scope_end(self, scope: Scope, at: float) -> None:
+        self.put((Emitter.scope_end, scope, at))
+
+    # What a trainer told its callback.
+
+    def fit_begin(self, at: float, trainer: facts.Trainer) -> None:
+        self.put((Emitter.fit_begin, at, trainer))
+
+    def fit_plan(self, plan: facts.FitPlan) -> None:
+        self.put((Emitter.fit_plan, plan))
+
+    def fit_step_begin(self, at: float) -> None:
+        self.put((Emitter.fit_step_begin, at))
+
+    def fit_step_end(
+        self, at: float, loss: Value | None, samples: Value | None, outcome: str | None, count: int, flops: float | None
+    ) -> None:
+        """As `step_end`. `flops`: the trainer's own estimate."""
+        self.put((Emitter.fit_step_end, at, loss, samples, outcome, count, flops))
+
+    def fit_end(self, at: float, reason: str | None) -> None:
+        """`reason`: why it stopped early, if it did."""
+        self.put((Emitter.fit_end, at, reason))
+
+    def alive(self, at: float) -> None:
+        """Progress that is no step, such as a batch of an evaluation. It only keeps a stall from being reported."""
+        self.put((Emitter.alive, at))

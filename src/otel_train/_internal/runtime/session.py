@@ -1,0 +1,93 @@
+"""Wires a process's runs to its background thread, its exit, its signals, its forks and its notebook."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from typing import TYPE_CHECKING
+
+from otel_train._internal.compat import grpc_forks, notebook, patches
+from otel_train._internal.compat.children import instrument_children
+from otel_train._internal.compat.sdk_guards import isolate_random
+from otel_train._internal.host import endings, process_group
+from otel_train._internal.runtime import watching
+from otel_train._internal.runtime.exiting import Exiting
+from otel_train._internal.runtime.lifecycle import Runs
+from otel_train._internal.util import background, diagnostics, own_time
+
+if TYPE_CHECKING:
+    from otel_train._internal.core.run import Run
+    from otel_train._internal.runtime.reporting import Reporting
+
+TICK_SECONDS = 0.5
+
+
+class Session:
+    def __init__(self) -> None:
+        self.runs = Runs(self)
+        self._exiting = Exiting(self.runs.close_at_exit, self.runs.deliver)
+        self._has_worker = False
+        self._instrumentors: set[object] = set()  # those whose framework has been imported
+        self._uninstrumented = False
+        diagnostics.strict = self.runs.settings().strict
+        if self.runs.enabled:
+            atexit.register(self._exiting.at_exit)
+            self._patch()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def attach(self, instrumentor: object) -> None:
+        self._instrumentors.add(instrumentor)
+        self._uninstrumented = False
+        self._patch()
+        isolate_random()
+        instrument_children()
+
+    def detach(self, instrumentor: object) -> None:
+        self._instrumentors.discard(instrumentor)
+        self._uninstrumented = not self._instrumentors
+        self.run_delivered()
+
+    def training_expected(self) -> None:
+        if not self._has_worker:
+            self._has_worker = True
+            background.start(self._work, "otel-train")
+            endings.at_child_exit(self._exiting.at_exit)
+
+    def run_activated(self, run: Run, reporting: Reporting) -> None:
+        settings, profiler = run.tally.settings, self.runs.options and self.runs.options.profiler
+        self.training_expected()
+        self._patch()
+        self._exiting.run_began(settings.exit_timeout)
+        if settings.profile or profiler is not None:
+            from otel_train._internal.runtime.profiles import director_of
+
+            self.runs.profiling = director_of(self.runs, reporting, settings, profiler, self._exiting.signals)
+
+    def run_finished(self, run: Run, ending: endings.Ending, now: float) -> None:
+        self._exiting.settle_state(run, ending, now)
+
+    def run_delivered(self) -> None:
+        runs = self.runs
+        # Only the main thread may set signal handlers.
+        if self._uninstrumented and runs.active_run is None and runs.options is None and background.on_main_thread():
+            self._uninstrumented = False
+            patches.undo_all(export_is_idle=runs.release_exports())
+
+    def _patch(self) -> None:
+        self._exiting.patch()
+        notebook.watch_cells(self.runs.cell_began, self.runs.cell_ended)
+
+    def _work(self) -> None:
+        while not self._exiting.dying.wait(TICK_SECONDS):
+            with own_time.counted():
+                self.runs.tick()
+        self._exiting.report_end(watching.job_has_returned(self.runs.training_thread))
+
+    def _after_fork(self) -> None:
+        """The parent's run is the parent's to report. A child that trains has a run of its own."""
+        grpc_forks.note_fork()
+        process_group.note_fork()
+        self._exiting.reset()
+        self._has_worker = False
+        self.runs.forget_after_fork()

@@ -1,0 +1,61 @@
+"""What a sink is, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from otel_train._internal.core.anomalies import Anomaly, OutOfMemory
+from otel_train._internal.core.facts import Attribute
+from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.intervals import AnyInterval
+from otel_train._internal.hardware.host import HostMonitor
+from otel_train._internal.schema import catalog
+from otel_train._internal.sinks.points import known
+
+_HOST_MEMORY = (catalog.PROCESS_MEMORY, catalog.HOST_MEMORY_AVAILABLE, catalog.HOST_MEMORY_LIMIT)
+
+
+class Event(NamedTuple):
+    name: str
+    at: float
+    step_number: int
+    severity: str = "INFO"
+    text: str = ""
+    attributes: Mapping[str, Attribute] = {}
+
+
+class RunEnd(NamedTuple):
+    exit_code: int | None
+    process_exits: bool
+
+
+class Update(NamedTuple):
+    """What is new in a run. A sink takes the parts in this order."""
+
+    at: float
+    events: Sequence[Event] = ()
+    intervals: Sequence[AnyInterval] = ()  # finished ones
+    figures: Figures | None = None
+    anomalies: Sequence[Anomaly] = ()
+    announced: Sequence[Anomaly] = ()  # those of the anomalies that are within the rate limit
+    urgent: bool = False  # an alert may hang on it, so it should not wait for the next periodic export
+    end: RunEnd | None = None  # in the last update, which has figures
+
+
+class Sink(Protocol):
+    @property
+    def name(self) -> str:
+        """For the warning that it has failed."""
+
+    def write(self, update: Update) -> None:
+        """Called by one thread at a time, in order, and never under the core's lock. One that raises is dropped."""
+
+
+def event_of(anomaly: Anomaly, rank: int) -> Event:
+    attributes = anomaly.attributes()
+    if isinstance(anomaly, OutOfMemory):  # the core reads no hardware
+        host = HostMonitor().read()
+        attributes |= {metric.name: host.get(metric) for metric in _HOST_MEMORY}
+    text = anomaly.describe(rank)
+    return Event(anomaly.event, anomaly.at, anomaly.step_number, anomaly.severity, text, known(attributes))
