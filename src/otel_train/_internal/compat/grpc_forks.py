@@ -1,10 +1,11 @@
-"""Keeps a training's gRPC exports and its forked children apart, by a relay where there is no other way."""
+"""Stops a gRPC export from crashing the training's forked children, such as a DataLoader's workers."""
 
 from __future__ import annotations
 
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,16 +16,23 @@ from otel_train._internal.util.diagnostics import warn_once
 _REMEDY = "set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
 
 _relay = Relay()
+_relayed_exporters: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def protect(parts: Iterable[Any]) -> None:
-    """Before a training's first export. `parts` are those of a provider that the standard variables describe."""
+    """Call before the first export. Starts gRPC with no fork handlers, or else exports through a helper process."""
     kind = _exporter_class()
     exporters = [part for part in parts if kind and isinstance(part, kind)]
     if exporters and hasattr(os, "fork") and not grpc_start.start_without_fork_handlers():
-        for exporter in exporters:
-            if "_export" not in vars(exporter):
-                patches.GRPC_RELAY.replace(exporter, "_export", functools.partial(_relayed, exporter))
+        _relayed_exporters.update(exporters)
+        if not patches.GRPC_RELAY.applied:
+            direct = kind._export
+
+            def export(exporter: Any, data: Any) -> Any:
+                return (_relayed if exporter in _relayed_exporters else direct)(exporter, data)
+
+            # On the class: the log exporter calls `OTLPExporterMixin._export(self, ...)`.
+            patches.GRPC_RELAY.replace(kind, "_export", export)
 
 
 def note_fork() -> None:

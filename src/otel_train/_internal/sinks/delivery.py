@@ -44,7 +44,7 @@ class _Flusher:
 
     def send(self, export: Callable[[], None]) -> None:
         if len(self.unsent) >= _MAX_UNSENT:
-            warn_once("spans or events are dropped, since tkeeper exporter is too slow; give it a batch processor")
+            warn_once("spans or events are dropped, since their exporter is too slow; give it a batch processor")
             return
         self.unsent.append(export)
         self._wake.set()
@@ -74,8 +74,10 @@ class _Flusher:
                     self.unsent.popleft()
                 if self._done < asked:
                     _quietly(self.provider.force_flush)
-                    for provider in filter(_wants_shutdown, [self.provider, *self.earlier] if closing else ()):
-                        _quietly(provider.shutdown)
+                    # Under gevent, `shutdown` waits for greenlets that cannot run, or prints errors as threads end.
+                    if closing and not background.gevent_has_patched("threading"):
+                        for provider in filter(_wants_shutdown, [self.provider, *self.earlier]):
+                            _quietly(provider.shutdown)
             self._done = asked
 
 

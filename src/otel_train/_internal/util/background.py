@@ -65,7 +65,7 @@ def start(work: Callable[[], None], name: str) -> Event:
             ended.set()
 
     with signals_blocked():
-        if _gevent_has_patched("threading"):  # a greenlet that waited for the collector would hold up the script
+        if gevent_has_patched("threading"):  # a greenlet that waited for the collector would hold up the script
             unpatched("_thread", "start_new_thread")(run, ())
         else:
             threading.Thread(target=run, name=name, daemon=True).start()
@@ -100,10 +100,10 @@ def on_main_thread() -> bool:
 
 def unpatched(module: str, name: str) -> Any:
     """A function of the standard library, and not gevent's stand-in for it."""
-    if _gevent_has_patched(module):
+    if gevent_has_patched(module):
         return sys.modules["gevent.monkey"].get_original(module, name)
     return getattr(sys.modules[module], name)
 
 
-def _gevent_has_patched(module: str) -> bool:
+def gevent_has_patched(module: str) -> bool:
     return bool(getattr(sys.modules.get("gevent.monkey"), "saved", {}).get(module))
