@@ -1,4 +1,4 @@
-"""Has the workers that a launcher starts instrumented too."""
+"""Keeps `opentelemetry-instrument` on `PYTHONPATH`, so that a launcher's workers are instrumented too."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from otel_train._internal.util import background
 
 
 class Relay:
-    """The training's end. The other process starts with the first export, and ends when this one does."""
+    """The training's side. The helper process starts with the first export, and exits when this one does."""
 
     def __init__(self) -> None:
         self._lock = background.lock()
@@ -82,7 +82,7 @@ def serve() -> None:
 
 @functools.cache
 def _exporter(module: str, name: str, endpoint: str, insecure: bool, headers: Any, timeout: float) -> tuple[Any, Any]:
-    """One like the training's, with its certificates from the environment, and the request that it will send."""
+    """A copy of the training's exporter, with certificates from the environment, and the request that it sends."""
     namespace = importlib.import_module(module)
     exporter = getattr(namespace, name)(endpoint=endpoint, insecure=insecure, headers=headers, timeout=timeout)
     request = next(kind for key, kind in vars(namespace).items() if re.fullmatch(r"Export.+ServiceRequest", key))()

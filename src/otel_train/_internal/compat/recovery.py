@@ -45,6 +45,6 @@ class Recovery:
                 patches.SDK_RETRIES.replace(part, "_channel_options", (*options, _OWN_CONNECTION))
 
     def hurry(self) -> None:
-        """The process is ending, and a wait of seconds would outlast it."""
+        """Shorten the waits between retries, since the process is exiting."""
         for backoff in self._backoffs:
             backoff.hurried = True

@@ -1,7 +1,7 @@
-"""Hears the signals that end a job, and lets the run report its end before one kills the process.
+"""Catches the signals that end a job, so that the run can be flushed before the process dies.
 
-A Python handler does not run while its thread sits in a collective, so a thread of ours hears them through the
-wake-up descriptor. Our handler stands only where the default action would, and the script is shown the default.
+A Python handler does not run while its thread sits in a collective, so a thread of ours reads them from the wake-up
+descriptor. We install a handler only where the default action would kill, and `getsignal` still shows the default.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ _set_handler, _get_handler, _set_wakeup = _native.signal, _native.getsignal, _na
 _WATCHED = frozenset(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
 
 
-class Heard(NamedTuple):
+class Received(NamedTuple):
     name: str
     at: float
 
 
 class Signals:
     def __init__(self, report_end: Callable[[str], None]) -> None:
-        """`report_end` is called on our thread, and the process is killed when it returns."""
+        """`report_end` is called on our thread, and the signal kills the process when it returns."""
         self.run_closed = False  # reporting the end no longer needs a lock that the main thread may hold
         self._report_end = report_end
         self._follows_forks = False
@@ -50,17 +50,17 @@ class Signals:
         self._sockets: tuple[Any, Any] | None = None
         self._listener_ended: background.Event | None = None
         self._lock = background.lock()
-        self._hearing = False  # the wake-up descriptor is ours
+        self._owns_wakeup = False
         self._handled: set[int] = set()
         self._fatal: int | None = None
-        self._latest: Heard | None = None
+        self._latest: Received | None = None
 
     def hide_wakeup(self) -> None:
         if patches.WAKE_UP.applied:
             return
 
         def set_wakeup(descriptor: int, /, **options: Any) -> Any:
-            if self._hearing:
+            if self._owns_wakeup:
                 self._give_wakeup(descriptor, **options)
                 previous = -1
             else:
@@ -86,7 +86,7 @@ class Signals:
             self._give_wakeup(theirs)
 
     def take_as_request(self, name: str, action: Callable[[], None]) -> bool:
-        """From now on that signal ends nothing. False where it is the script's, or can't be had."""
+        """Call `action` on that signal, which no longer kills. False if the script has it, or off the main thread."""
         number = int(getattr(signal, name, 0))
         if not number or not background.on_main_thread():
             return False
@@ -100,14 +100,14 @@ class Signals:
     def _handle_request(self, number: int, _: object) -> None:
         self._requests[number]()
 
-    def latest(self) -> Heard | None:
+    def latest(self) -> Received | None:
         """The last signal that a handler other than ours took."""
         self._read()
         return self._latest
 
     def release(self) -> None:
-        """The run has reported its end. Does not return if a fatal signal has come."""
-        if self._hearing and background.on_main_thread():
+        """Restore the default actions. If a fatal signal has arrived, it kills the process now."""
+        if self._owns_wakeup and background.on_main_thread():
             self._give_wakeup(-1)
         if self._fatal is not None:
             _die(self._fatal)
@@ -115,24 +115,24 @@ class Signals:
     def _take_wakeup(self) -> int:
         assert self._sockets
         previous: int = _set_wakeup(self._sockets[1].fileno(), warn_on_full_buffer=False)
-        self._hearing = True
+        self._owns_wakeup = True
         if previous == -1:
-            self._stand_in()
+            self._replace_defaults()
         return previous
 
     def _give_wakeup(self, descriptor: int, **options: Any) -> None:
-        """With no way to hear a signal at once, our handlers would only delay the end."""
+        """Hand the descriptor over and remove our handlers: without it they would only delay the exit."""
         _set_wakeup(descriptor, **options)
         self._read()
-        self._hearing = False
+        self._owns_wakeup = False
         while self._handled:
             number = self._handled.pop()
             # faulthandler may have put its own over ours since. Ours then stays beneath, and acts as the default would.
             if _get_handler(number) == self._handle and _interpreter().PyOS_getsig(number) == self._pythons_handler:
                 _set_handler(number, _native.SIG_DFL)
 
-    def _stand_in(self) -> None:
-        if self._hearing and os.getpid() != 1:  # a container's first process is not killed by default
+    def _replace_defaults(self) -> None:
+        if self._owns_wakeup and os.getpid() != 1:  # a container's first process is not killed by default
             for number in _WATCHED:
                 # A handler in native code, such as faulthandler's, looks like the default to Python.
                 if _get_handler(number) == _native.SIG_DFL and not _interpreter().PyOS_getsig(number):
@@ -167,12 +167,12 @@ class Signals:
         if self._sockets is None:
             return
         with self._lock, contextlib.suppress(OSError):
-            while self._fatal is None and (heard := self._sockets[0].recv(1, _socket.MSG_DONTWAIT)):
-                if heard[0] in self._handled:
-                    self._fatal = heard[0]
-                    self._sockets[1].send(heard)  # for the listener, if this is another thread
-                elif heard[0] in _WATCHED and _get_handler(heard[0]) != self._handle_request:
-                    self._latest = Heard(signal.Signals(heard[0]).name, time.perf_counter())
+            while self._fatal is None and (received := self._sockets[0].recv(1, _socket.MSG_DONTWAIT)):
+                if received[0] in self._handled:
+                    self._fatal = received[0]
+                    self._sockets[1].send(received)  # for the listener, if this is another thread
+                elif received[0] in _WATCHED and _get_handler(received[0]) != self._handle_request:
+                    self._latest = Received(signal.Signals(received[0]).name, time.perf_counter())
 
     def _wrap(self) -> None:
         def shown(handler: Any) -> Any:
@@ -182,7 +182,7 @@ class Signals:
             self._read()  # what has come so far was for the handler before
             previous = _set_handler(number, handler)
             self._handled.discard(number)
-            self._stand_in()
+            self._replace_defaults()
             return shown(previous)
 
         def get_handler(number: int, /) -> Any:
@@ -194,7 +194,7 @@ class Signals:
         if self._follows_forks:  # these hooks can't be withdrawn, and do nothing once we have stopped
             return
         self._follows_forks = True
-        # Until a child has dropped our descriptor, a signal for it would be heard by its parent, or lost.
+        # Until a child has dropped our descriptor, a signal for it would be received by its parent, or lost.
         unblock = functools.partial(_native.pthread_sigmask, signal.SIG_UNBLOCK, self._blocked)
         os.register_at_fork(before=self._block, after_in_parent=unblock, after_in_child=self._after_fork)
         os.register_at_fork(after_in_child=unblock)
@@ -211,13 +211,13 @@ class Signals:
         self._forget()
 
     def _block(self) -> None:
-        # Ours alone: a script's handler would run as they are unblocked, where Python drops what it raises.
+        # Only ours: a script's handler would run inside the fork hook, where Python ignores what it raises.
         self._blocked[:] = self._handled - _native.pthread_sigmask(signal.SIG_BLOCK, ())
         _native.pthread_sigmask(signal.SIG_BLOCK, self._blocked)
 
     def _after_fork(self) -> None:
         sockets, self._sockets, self.run_closed = self._sockets, None, False
-        if self._hearing:
+        if self._owns_wakeup:
             self._give_wakeup(-1)
         for end in sockets or ():
             end.close()

@@ -1,4 +1,4 @@
-"""Makes a wrapper pass for the function that it wraps."""
+"""Makes a wrapper look like the function that it wraps, to `inspect`, `pickle` and `warnings`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SKIPPED = "importlib._bootstrap"
 
 
 def skipped_by_warnings(function: _Function) -> _Function:
-    """For a function of ours that stands between the script and what it calls. Its path still leads to its file."""
+    """Hide the function's frame from `stacklevel`. Its odd file name still resolves to the real file."""
     folder, name = os.path.split(function.__code__.co_filename)
     function.__code__ = function.__code__.replace(co_filename=os.path.join(folder, _SKIPPED, os.pardir, name))
     return function
@@ -47,7 +47,7 @@ def behind_wrappers(function: Any) -> Any:
 
 
 def home_of(function: Any) -> tuple[Any, str] | None:
-    """Where pickle looks for it, if it is there."""
+    """The module or class, and the name, under which pickle finds the function."""
     with contextlib.suppress(AttributeError, KeyError):
         *classes, name = function.__qualname__.split(".")
         owner = functools.reduce(getattr, classes, sys.modules[function.__module__])

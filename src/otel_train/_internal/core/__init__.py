@@ -1,1 +1,1 @@
-"""Turns facts into figures. Plain Python on one thread; every time is passed in."""
+"""Turns what the hooks observe into steps, rates and anomalies. Plain Python: no threads, and no clock of its own."""

@@ -32,7 +32,7 @@ class Anomaly:
 
     @property
     def rate_limit_key(self) -> object:
-        """Those with one key share a rate limit. None for no limit."""
+        """Anomalies with the same key share a rate limit. None for no limit."""
         return type(self)
 
     def attributes(self) -> dict[str, Attribute | None]:
@@ -43,7 +43,7 @@ class Anomaly:
         return f"{self.noun} {self._where(rank)}"
 
     def summarize(self, count: int) -> str:
-        """The summary's line, asked of the first of its kind."""
+        """The summary's line. Called on the first anomaly of its kind."""
         return f"{counted(count, self.noun)}, the first at step {self.step_number:,}"
 
     def _where(self, rank: int) -> str:
@@ -104,11 +104,11 @@ class Stall(Anomaly):
     phase: str
     idle: float
     threshold: float
-    stack: str | None  # None for one that could only be seen once it was over
+    stack: str | None  # None if our own thread was stopped too, and saw the stall only afterwards
 
     @property
     def rate_limit_key(self) -> object:
-        return None  # each takes seconds
+        return None  # a stall lasts for seconds, so they cannot flood
 
     def attributes(self) -> dict[str, Attribute | None]:
         times = {catalog.IDLE_TIME.name: self.idle, catalog.STALL_THRESHOLD.name: self.threshold}
@@ -143,7 +143,7 @@ KINDS: tuple[type[Anomaly], ...] = (NonFinite, Spike, Stall, OutOfMemory)
 
 
 class Anomalies:
-    """Those that the sinks have yet to get. Events are rate-limited, so that a run that keeps failing cannot flood."""
+    """The anomalies that the sinks have yet to get. Events are rate-limited, so a failing run cannot flood them."""
 
     def __init__(self) -> None:
         self.unsent: list[Anomaly] = []  # within the rate limit

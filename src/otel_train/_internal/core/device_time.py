@@ -39,7 +39,7 @@ class DeviceTimeline:
         self._latest_number = step.number
         lag = times[-1].lag if follows_on else 0.0
         if follows_on:
-            # A pause ends with the device caught up, so all of the lag since is this step's own.
+            # The device is idle after a pause, so any lag since then belongs to this step.
             step.duration = min(sum(intervals), host_seconds + lag) if step.after_pause else sum(intervals)
         self._left_at, self._lag = step.end, lag
 
@@ -72,7 +72,7 @@ class DeviceTimeline:
 
 
 def fewer_device_times(times: tuple[DeviceTimes, ...]) -> tuple[DeviceTimes, ...]:
-    """With the oldest as one, in a step that goes on and on."""
+    """Merge the oldest entries, so that a step that never ends takes bounded memory."""
     arrived = [] if len(times) < PARTS_AT_ONCE else list(itertools.takewhile(is_ready, times))
     if not arrived:
         return times

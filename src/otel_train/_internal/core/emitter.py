@@ -59,7 +59,7 @@ class Emitter:
         self.put((Emitter.gradient_norm, norm, scaled))
 
     def resumed(self, steps: int, source: str) -> None:
-        """So many steps were taken before this run."""
+        """The run resumes after that many steps."""
         self.put((Emitter.resumed, steps, source))
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:

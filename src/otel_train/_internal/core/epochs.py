@@ -10,7 +10,7 @@ from otel_train._internal.core.plans import EpochSpan
 
 
 class Epochs:
-    """An inferred epoch stays open until the next begins, so that what is logged after its loop is its own."""
+    """An inferred epoch stays open until the next begins, so values logged after its loop still belong to it."""
 
     def __init__(self, finished: Callable[[Epoch], None], steps_done: Callable[[], int]) -> None:
         self.count = 0

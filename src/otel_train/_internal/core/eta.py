@@ -38,7 +38,7 @@ class Pace:
         self._counted = _Block(steps, seconds)
 
     def reach(self, steps: int, seconds: float) -> None:
-        """Take the run's totals so far."""
+        """Called with the run's total steps and step time so far."""
         block = _Block(steps - self._counted.steps, seconds - self._counted.seconds)
         if block.steps < BLOCK_STEPS or block.seconds < BLOCK_SECONDS:
             return
@@ -64,7 +64,7 @@ class Pace:
 
 
 class _Recurrence:
-    """Pauses of one kind. Those after the same step are one."""
+    """The evaluations so far, or the checkpoints. Several after the same step count as one."""
 
     def __init__(self, step: int) -> None:
         self.first = self.latest = step

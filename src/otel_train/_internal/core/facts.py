@@ -21,7 +21,7 @@ UNCOUNTABLE = -1  # for `Emitter.backward`: the graph holds work that the FLOP c
 
 @dataclass(frozen=True)
 class Devices:
-    """Where a model lives."""
+    """The devices that hold a model."""
 
     name: str | None
     accelerated: bool = False
@@ -58,12 +58,12 @@ class DeviceTimes(Pending):
 
 @dataclass(eq=False)
 class LoopCounter:
-    """A counter of the script's own."""
+    """A progress bar or a learning-rate schedule, whose total may tell how long the run is."""
 
     source: str
     total: float | None
     began: float = 0.0
-    iterating: bool = False  # it is a loop
+    iterating: bool = False  # it wraps a `for` loop
     over_loader: bool = False
 
 
@@ -103,7 +103,7 @@ class Trainer(NamedTuple):
 
 
 class FitPlan(NamedTuple):
-    """What is left from here on. None for what is unknown, or has no limit."""
+    """A trainer's remaining work. None for what is unknown or unlimited."""
 
     steps: int | None = None
     epochs: int | None = None  # with the one that begins here

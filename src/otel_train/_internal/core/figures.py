@@ -30,7 +30,7 @@ class Health:
     first_anomalies: tuple[Anomaly, ...]  # of each kind
     anomaly_counts: dict[type[Anomaly], int | None]  # None for a kind that cannot be detected in this run
     unmatched_patterns: list[str]  # of the setting `watch`
-    logged_names: list[str]  # that those were tried on
+    logged_names: list[str]  # the names that the patterns were matched against
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Figures:
 
 
 class FigureReader:
-    """Reads a run's figures, again and again."""
+    """Takes snapshots of a run."""
 
     def __init__(self, run: Run, peak_table: PeakTable, time_limit: float | None = None) -> None:
         self._time_limit = time_limit
@@ -202,7 +202,7 @@ class FigureReader:
         )
 
     def _arrived(self, key: object, latest: Value | None) -> float | None:
-        """The newest value that has come from the device, where the very latest is always on its way."""
+        """The newest value that has reached the host. On a GPU the very latest is always still being copied."""
         awaited, value = self._on_device.get(key, (None, None))
         if is_ready(latest):
             awaited, value = None, value_of(latest)

@@ -1,4 +1,4 @@
-"""What a framework's trainer has said of its calls to `fit` or `train`. Steps here count from the start of this run."""
+"""The plan and state of a trainer's `fit` or `train` call. Steps here count from the start of this run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How far a run has to go."""
+"""A run's planned steps and its ETA."""
 
 from __future__ import annotations
 

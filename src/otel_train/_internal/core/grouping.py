@@ -25,7 +25,7 @@ class UpdateGroups:
         parts = self.parts
         if parts and (work.fetched or optimizer in self._optimizers or optimizer.created > parts[-1].end):
             if self._newcomer and optimizer is self._optimizers[-1] and parts[-1].micro_steps:
-                # It goes on alone: it has taken over from the others, not joined their step.
+                # The new optimizer is stepping alone, so it has replaced the others and starts a new step.
                 last = parts.pop()
                 self.close()
                 parts.append(last)

@@ -1,4 +1,4 @@
-"""What the core hands to the sinks: the intervals of a run."""
+"""The timed parts of a run, which become spans: steps, epochs, stages, evaluations and checkpoints."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Interval:
     end: float = 0.0
     parent: Interval | None = None
     error: str | None = None
-    sent: bool = False  # nothing that ends later can be put under it
+    sent: bool = False  # its span has ended, so it can get no more children
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,7 @@ class Epoch(Interval):
 
 @dataclass(eq=False, slots=True)
 class Pause(Interval):
-    """Time away from the steps."""
+    """An evaluation or a checkpoint: time that is left out of the step's duration."""
 
     phase: ClassVar[str]
     step_number: int = 0
@@ -59,7 +59,7 @@ class Checkpoint(Pause):
 
 @dataclass(eq=False, slots=True)
 class Step(Interval):
-    """The work since the last step's end. Its readings are plain numbers by the time a sink gets it."""
+    """The work since the previous step's end. Its values are plain numbers by the time a sink gets it."""
 
     number: int = 0
     count: int = 1  # steps that were run as one; the number is the last one's
@@ -100,7 +100,7 @@ class Step(Interval):
         return self.updated or self.reported_loss is not None
 
     def absorb(self, later: Step) -> None:
-        """Take in another optimizer's share of the same pass of the loop."""
+        """Merge in another optimizer's update from the same iteration of the loop."""
         self.end = later.end
         for phase, seconds in later.seconds.items():
             self.seconds[phase] += seconds

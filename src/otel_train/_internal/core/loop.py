@@ -122,7 +122,7 @@ class Loop:
         return data is not None and not data.training and not (call.grad and call.train_mode)
 
     def seems_to_evaluate(self, fetching: bool) -> bool:
-        """For a stall's allowance, which can't wait to see whether a backward pass follows."""
+        """A guess for the stall threshold, which can't wait to see whether a backward pass follows."""
         data = self._current
         if data is not None and (fetching or self.fetched) and data.training is not None:
             return not data.training
@@ -132,7 +132,7 @@ class Loop:
         return self.is_evaluating() or (call.optimized and not call.grad and not fetching)
 
     def training_begins(self) -> None:
-        """What is waiting is about to be trained on, or has been. Set the rest apart."""
+        """Count the undecided batches and model calls as training, except those that look like an evaluation."""
         feeding = self.feeding
         if len(feeding) > 1 or (feeding and not feeding[0].training):
             latest = self.calls[-1][5] if self.calls else self._current
@@ -147,10 +147,10 @@ class Loop:
             self._sort_calls()
 
     def micro_step(self, repeat: bool = False) -> None:
-        """A backward pass has used what is waiting."""
+        """A backward pass has run, so the undecided batches and model calls were its input."""
         calls, feeding = self.calls, self.feeding
         if len(calls) == 1 == len(feeding) and feeding[0].training and calls[0][2].grad and calls[0][2].train_mode:
-            self._take(calls.pop())  # as in most steps: there is nothing to set apart
+            self._take(calls.pop())  # the usual case: one batch and one model call
         else:
             self.training_begins()
         work, first = self.work, self._first
@@ -165,7 +165,7 @@ class Loop:
         self.fetched = False
 
     def close(self) -> None:
-        """No training follows."""
+        """The run is ending: decide all that is still undecided."""
         for data in list(self.feeding):
             if data.training is False or (data.training is None and data.end is not None):
                 self._judge(data, over=True)
@@ -174,13 +174,13 @@ class Loop:
             self._release(data)
 
     def _judge(self, data: Pass, over: bool = False) -> None:
-        """The pass has moved on. If its batch was used and nothing learnt from it, that was evaluation."""
+        """The loader has moved on. If a model ran on its batch with no backward pass, that was an evaluation."""
         if data.learning and not over:
             return
         used = [seen for seen in self.calls if seen[5] is data] if not data.training else []
         if used:
             self.calls = [seen for seen in self.calls if seen[5] is not data]
-            # One batch through a model in training mode is a look at the shapes.
+            # A single batch through a model in training mode is only a check of the shapes.
             if not data.learning or data.exhausted or len(used) > 1:
                 self._evaluated(used[0][0], used[-1][1], data)
         if used or over:
@@ -254,7 +254,7 @@ class Loop:
                 self._listener.evaluated(start, end, None)
 
     def _is_evaluation(self, call: Call, fed: bool, lead: Call | None) -> bool:
-        """Judge a call that came before the training forward pass."""
+        """For a model call that came before the step's own forward pass."""
         same_model = call.optimized if lead is None else call.model == lead.model
         if call.grad:
             return same_model and not call.train_mode

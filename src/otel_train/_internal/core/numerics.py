@@ -48,7 +48,7 @@ class Numerics:
             self._anomalies.add(Spike(step.number, step.end, loss, usual))
 
     def check(self, step: Step, number: int, now: float) -> None:
-        """Look at the losses that have arrived of a step, which need not be over."""
+        """Check those of a step's losses that have reached the host. The step need not be over."""
         for loss in (value_of(step.reported_loss), value_of(step.loss)):
             if loss is not None and not isfinite(loss) and not step.nonfinite:
                 step.nonfinite = True

@@ -48,11 +48,11 @@ class _Derived(Pending):
         return self.ready
 
     def fewer_parts(self) -> list[Value]:
-        """With the oldest combined: a loop that never updates its weights is one step that never ends."""
+        """Merge the oldest parts: a loop that never updates its weights would grow the list without bound."""
         parts = self.parts
         if len(parts) % PARTS_AT_ONCE:
             return parts
-        # The latest are left alone: to look at some frameworks' arrays is to wait for them.
+        # Not the latest: in some frameworks, checking an array waits for it.
         arrived = list(itertools.takewhile(is_ready, parts[: -PARTS_AT_ONCE // 2]))
         if len(parts) - len(arrived) >= _MAX_PARTS:
             return [UNKNOWN]
@@ -80,7 +80,7 @@ UNKNOWN.ready = True
 
 
 def add(total: Value | None, part: Value | None) -> Value | None:
-    """The sum, where None is nothing to add and UNKNOWN spoils the whole."""
+    """The sum. None counts as 0, and UNKNOWN makes the result unknown."""
     if total is None:
         return part
     if part is None:

@@ -69,7 +69,7 @@ class PhaseTimes:
         return start
 
     def end_step(self, step: Step, accelerated: bool) -> None:
-        """Give a step its duration. Count its phases too, unless its device has yet to say how long it took."""
+        """Set a step's duration, and count its phases unless they are to come from device events."""
         previous_end = self._last_step_end
         if previous_end is None:
             accounted = self._take_pauses(step.start) + self._take_stalls(self.start, step.start)

@@ -76,7 +76,7 @@ class _Track:
 class Plans:
     def __init__(self) -> None:
         self._tracks: dict[LoopCounter, _Track] = {}
-        self._bars_repeat = False  # training has outlived a bar, so the next is no more the whole run
+        self._bars_repeat = False  # training went on after a bar ended, so later bars are not the whole run either
 
     def begin(self, progress: LoopCounter, position: float, step: int) -> None:
         earlier = self._tracks.pop(progress, None)
@@ -111,7 +111,7 @@ class Plans:
         return any(not each.is_bar and each.position > 0 and each.first is None for each in self._tracks.values())
 
     def steps_before(self, epoch: EpochSpan | None) -> int | None:
-        """Asked once the first step is over, by when a schedule that moves with each step has moved."""
+        """The steps before a resume. Call it after the first step, when a per-step schedule has moved once."""
         schedules = [track for track in self._tracks.values() if not track.is_bar]
         for track in schedules:
             if track.moves_in_first_step:
@@ -121,7 +121,7 @@ class Plans:
         return None
 
     def read(self, steps: int, epoch: EpochSpan | None, since: float) -> tuple[Plan | None, EpochSpan | None]:
-        """The plan and the epoch under way. A loop from before `since`, the optimizer's making, may span other runs."""
+        """The plan and the current epoch. Ignores loops older than the optimizer (`since`), as in a sweep."""
         self._drop_ended(steps)
         tracks = [each for each in self._tracks.values() if each.progress.began >= since or not each.progress.iterating]
         loops = [each for each in tracks if each.progress.iterating]
@@ -136,7 +136,7 @@ class Plans:
         if epoch is not None and not any(track.is_bar for track in ends):
             waiting = [*(each for each in tracks if not each.is_bar), *[t for t in loops if t.first is None][-1:]]
             ends.update({each: end for each in waiting if (end := _end_by_epochs(each, steps, epoch)) is not None})
-        # A bar is the loop itself, where a schedule may well end before it.
+        # A bar wins over a schedule, which may end before the loop does.
         best = max(ends, key=lambda track: (track.is_bar, ends[track]), default=None)
         plan = None if best is None else Plan(ends[best], best.progress.source)
         return plan, epoch if epoch is not None and epoch.last_step >= steps else None
@@ -157,7 +157,7 @@ class Plans:
 
 
 def _end_by_epochs(track: _Track, steps: int, epoch: EpochSpan) -> int | None:
-    """For a counter that has stood still since its first epoch began."""
+    """The last step, if the counter has not moved in its first epoch and so probably counts epochs."""
     total, origin = track.progress.total, track.origin
     still = track.first is None and steps - origin.step >= _STEPS_TO_STAND_STILL
     if not still or total is None or total > _MAX_EPOCHS or epoch.first_step != origin.step or steps > epoch.last_step:

@@ -1,10 +1,10 @@
-"""A ration for things that could otherwise flood."""
+"""A token bucket, for events, spans and record lines."""
 
 from __future__ import annotations
 
 
 class RateLimit:
-    """Lets a burst through, and then a steady trickle."""
+    """Allows `burst` at once, and then `per_second`."""
 
     def __init__(self, burst: int, per_second: float) -> None:
         self._burst, self._per_second = burst, per_second
@@ -23,5 +23,5 @@ class RateLimit:
         return self._left >= 1
 
     def spend(self, amount: float) -> None:
-        """More than is left makes a debt."""
+        """May go below zero, which delays what comes next."""
         self._left -= amount

@@ -14,7 +14,7 @@ _MARK_SECONDS = 1.0
 
 
 class Rates(NamedTuple):
-    """Each a second; None where unknown."""
+    """Per second; None where unknown."""
 
     steps: float | None = None
     samples: float | None = None
@@ -32,7 +32,7 @@ class _Mark(NamedTuple):
 
 
 class Totals:
-    """Running totals, with marks along the way to take differences from."""
+    """Running totals, with a snapshot every second for the moving window."""
 
     def __init__(self) -> None:
         self.steps = self.steps_with_flops = 0

@@ -1,4 +1,4 @@
-"""One run: takes facts in the order they happened, and hands each to the part that makes sense of it."""
+"""One run: takes the emitter's facts in order, and routes each to its handler."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class Run:
 
     def take(self, batch: Sequence[Fact]) -> None:
         handlers, pauses = self._handlers, self.pauses
-        smooth = self.watchdog.passed_smoothly(batch)
+        smooth = self.watchdog.note_progress(batch)
         for fact in batch:
             if not smooth:
                 self.watchdog.follow(fact, self.activity)
@@ -130,7 +130,7 @@ class Run:
         self.tally.advance()
 
     def tick(self, now: float) -> None:
-        """Time has passed, and every fact up to now has been taken."""
+        """Close what has timed out. Call it after every fact up to `now` has been taken."""
         self.steps.tick(now)
         self.pauses.release_staged(self.steps.number)
         self.tally.advance()
@@ -182,7 +182,7 @@ class Run:
         return self._loop.work if self.steps.open_marks else self.epochs.at(now) or self.steps.stage
 
     def _check_unclosed_work(self, now: float) -> None:
-        """A step may hang or be abandoned after its bad loss. Earlier steps go first."""
+        """A step may hang after its NaN loss, so open steps are checked too, once the finished ones have been."""
         if not self.tally.waiting:
             for work, number in self.steps.unclosed():
                 self.numerics.check(work, number, now)

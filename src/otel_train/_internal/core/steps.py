@@ -1,4 +1,4 @@
-"""Puts the loop's activity together into numbered steps, as updates or the script's own marks divide it."""
+"""Groups batches, model calls and updates into numbered steps. A step ends with an update, or where it is marked."""
 
 from __future__ import annotations
 
@@ -35,13 +35,8 @@ class Steps:
         self.latest_ends: deque[float] = deque(maxlen=_REMEMBERED_ENDS)
         self.loop = Loop(self)
         self.epochs = Epochs(self._epoch_finished, self.done)
-        self._phase_times, self._trained, self._plans, self._pauses, self._tally = (
-            phase_times,
-            trained,
-            plans,
-            pauses,
-            tally,
-        )
+        self._phase_times, self._trained, self._plans = phase_times, trained, plans
+        self._pauses, self._tally = pauses, tally
         self._groups = UpdateGroups(self._finished)
         self._explicit = False  # the API or a trainer marks the steps, so updates don't
         self._by_api = self._trainer_mark = False
@@ -52,7 +47,7 @@ class Steps:
 
     @property
     def number(self) -> int:
-        """Of the latest step that is closed."""
+        """The number of the latest closed step."""
         return (self.start_step or 0) + self.count
 
     @property
@@ -62,7 +57,7 @@ class Steps:
 
     @property
     def latest_number(self) -> int:
-        """Of the step under way, or else of the one just ended."""
+        """The number of the step under way, or else of the one just ended."""
         return self.number_under_way if self.under_way else (self.start_step or 0) + self.done()
 
     @property
@@ -99,7 +94,7 @@ class Steps:
             self._fail(work, now, error)
 
     def drop_nonfinite_work(self, now: float, error: str) -> None:
-        """An exception is leaving its backward pass. If the script goes on, the next step starts clean."""
+        """`NonFiniteError` is about to be raised. If the script catches it, the next step starts clean."""
         if self.loop.work.nonfinite and not self._explicit:
             self._groups.close_if_settled(float("inf"), self.loop.work.fetched)
             self._fail(self.loop.work, now, error)
@@ -161,7 +156,7 @@ class Steps:
             self.epochs.updated(work.parent, end)
 
     def _settle(self) -> None:
-        """A step ends with no backward pass that we saw."""
+        """For a step that ends with no backward pass that the hooks saw."""
         if self.loop.calls or self.loop.fetched:
             self.loop.micro_step()
         self._pauses.close_inferred()
@@ -196,7 +191,7 @@ class Steps:
         self._tally.waiting.append(step)
 
     def mark_begin(self, at: float, waited: float, samples: Value | None, tokens: Value | None) -> None:
-        if not self._by_api:  # it outranks a trainer, and takes over the step that one has begun
+        if not self._by_api:  # the API has priority over a trainer, and takes over its open step
             self._by_api, self._trainer_mark, self.open_marks = True, False, 0
         self._begin_mark(at, waited, samples, tokens)
 

@@ -35,7 +35,7 @@ class Watched(NamedTuple):
 
 
 class LateLoss(NamedTuple):
-    """Logged for a step that is sent already."""
+    """A loss that was logged after its step was closed."""
 
     value: Value
     step: Step
@@ -64,11 +64,11 @@ class Tally:
 
     @property
     def flops_disproved(self) -> bool:
-        """One odd step among good ones, with a stray call in it say, costs only its own figure."""
+        """Whether the autograd graph contradicts the FLOP count. A single mismatch loses only that step's FLOPs."""
         return (self._uncountable or self.mismatches > bool(self._matches)) and not self._by_trainer
 
     def advance(self, give_up: bool = False) -> None:
-        """Take in whatever is ready. With `give_up`, a number that has not arrived is unknown."""
+        """Process the waiting items whose values have arrived. With `give_up`, all: a missing value is unknown."""
         waiting = self.waiting
         while waiting:
             item = waiting[0]

@@ -65,18 +65,18 @@ class Watchdog:
         self.left_loop = False
         self.stall: Stall | None = None
         self._phase_times, self._tally, self._anomalies = phase_times, tally, anomalies
-        self._excused_until = phase_times.start  # last seen at something that may take longer than a step
+        self._exempt_until = phase_times.start  # the last time it was doing something that may take longer than a step
         self._looked_at: float | None = None
         self._longest_pause = {Evaluation.phase: 0.0, Checkpoint.phase: 0.0}
         self._longest_stalls = [0.0, 0.0]
         self._stalled_since = 0.0
 
-    def passed_smoothly(self, batch: Sequence[Fact]) -> bool:
-        """Note the batch's progress, unless it may hold the end of a stall: then each fact needs `follow`."""
+    def note_progress(self, batch: Sequence[Fact]) -> bool:
+        """The fast path. False if a stall may have ended in this batch, and each fact must go through `follow`."""
         latest = next(filter(None, map(_times, reversed(batch))), None)
         if latest is None:
             return True
-        if self.stall is not None or latest[1] - self.last_progress > self._step_allowance():
+        if self.stall is not None or latest[1] - self.last_progress > self._step_threshold():
             return False
         self._progressed(latest[1])
         return True
@@ -95,7 +95,7 @@ class Watchdog:
     def paused(self, pause: Pause) -> None:
         self._longest_pause[pause.phase] = max(self._longest_pause[pause.phase], pause.end - pause.start)
 
-    def excuse(self, now: float) -> None:
+    def restart_timer(self, now: float) -> None:
         if self.stall is None:
             self.last_progress = self._looked_at = now
 
@@ -104,19 +104,19 @@ class Watchdog:
         if self.stall is not None:
             self._phase_times.stall(self._stalled_since, now)
             return
-        long = self._long_allowance(activity)
-        idle, allowance = now - self.last_progress, self._step_allowance()
-        if (seen := sample() if idle > min(allowance, long or allowance) else None) is not None:
+        long = self._long_threshold(activity)
+        idle, limit = now - self.last_progress, self._step_threshold()
+        if (seen := sample() if idle > min(limit, long or limit) else None) is not None:
             self.left_loop = (seen.left_loop or activity.fit_is_over) and activity.between_steps
             if self.left_loop or seen.debugging:
-                self._excused_until, self.threshold = now, None
+                self._exempt_until, self.threshold = now, None
                 return
             if seen.compiling:
-                long = self._long_allowance(activity._replace(first_step=True))
+                long = self._long_threshold(activity._replace(first_step=True))
         if long is not None:
-            self._excused_until = now
-        since = self.last_progress if long is not None else max(self.last_progress, self._excused_until)
-        self.threshold = since - self.last_progress + (long or allowance)
+            self._exempt_until = now
+        since = self.last_progress if long is not None else max(self.last_progress, self._exempt_until)
+        self.threshold = since - self.last_progress + (long or limit)
         if seen is not None and idle > self.threshold:
             phase = (seen.phase if activity.phase == "other" else None) or activity.phase
             self._begin_stall(since, Stall(activity.step_number, now, phase, idle, self.threshold, seen.stack))
@@ -130,13 +130,11 @@ class Watchdog:
             self.last_progress, self.left_loop = moment, False
 
     def _find_unseen_stall(self, moment: float, activity: Activity) -> None:
-        """A suspended process, or a call that keeps the interpreter's lock, stops our thread as well."""
-        since, allowance = max(self.last_progress, self._excused_until), self._step_allowance()
-        unwatched = self._looked_at is not None and self._looked_at <= since + allowance < moment
-        if unwatched and self._long_allowance(activity) is None:
-            self._begin_stall(
-                since, Stall(activity.step_number, moment, activity.phase, moment - since, allowance, None)
-            )
+        """Detect a stall afterwards: a suspended process, or a call that holds the GIL, stops our thread too."""
+        since, limit = max(self.last_progress, self._exempt_until), self._step_threshold()
+        unwatched = self._looked_at is not None and self._looked_at <= since + limit < moment
+        if unwatched and self._long_threshold(activity) is None:
+            self._begin_stall(since, Stall(activity.step_number, moment, activity.phase, moment - since, limit, None))
 
     def _begin_stall(self, since: float, stall: Stall) -> None:
         self.stall, self._stalled_since = stall, since
@@ -148,15 +146,15 @@ class Watchdog:
         self._longest_stalls = sorted([*self._longest_stalls, moment - self._stalled_since])[1:]
         self.stall = None
 
-    def _step_allowance(self) -> float:
-        # A pause that has come twice is the script's habit: a slow start of each epoch, or a wait for rank 0.
+    def _step_threshold(self) -> float:
+        # A stall that has come twice is normal for this script: a slow start of each epoch, or a wait for rank 0.
         recurring = min(RECURRING_FACTOR * self._longest_stalls[0], LONG_SECONDS)
         learnt = max(FLOOR_SECONDS, STEP_FACTOR * self._tally.typical_duration, recurring)
         return self._tally.settings.stall_timeout or learnt
 
-    def _long_allowance(self, activity: Activity) -> float | None:
-        """None where the allowance is that of an ordinary step."""
-        settings, usual = self._tally.settings, max(LONG_SECONDS, self._step_allowance())
+    def _long_threshold(self, activity: Activity) -> float | None:
+        """None where the limit is that of an ordinary step."""
+        settings, usual = self._tally.settings, max(LONG_SECONDS, self._step_threshold())
         if activity.phase in self._longest_pause:
             given = settings.evaluation_timeout if activity.phase == Evaluation.phase else settings.checkpoint_timeout
             return given or max(usual, PAUSE_FACTOR * self._longest_pause[activity.phase])

@@ -28,7 +28,7 @@ class WatchedNames:
         return [self._patterns[at] for at in sorted(self._unmatched)]
 
     def _match(self, name: str) -> bool:
-        """A space parts two names in the setting, so `train loss` is also tried as one."""
+        """Spaces separate names in the setting, so adjacent words are also tried as one name, such as `train loss`."""
         found = False
         for start in range(len(self._patterns)):
             for end in range(start + 1, min(start + _MAX_WORDS, len(self._patterns)) + 1):

@@ -1,1 +1,1 @@
-"""What the process and its launcher know: rank, names, notebook cells."""
+"""What can be read from the process and its launcher: rank, job, stacks and how it exited."""

@@ -1,4 +1,4 @@
-"""How the process, or a block of it, ended."""
+"""How the process or a `with` block ended: completed, failed or interrupted."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def error_name(error: BaseException | None) -> str | None:
 
 
 class ProcessEnding:
-    """Finds out, at exit, what brought the process there."""
+    """Finds out at exit whether the script returned, raised or called `sys.exit`."""
 
     def __init__(self) -> None:
         self._earlier_error: BaseException | None = None

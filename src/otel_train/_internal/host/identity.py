@@ -1,4 +1,4 @@
-"""Who this run is: its id, name and rank."""
+"""A run's id, name and rank."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Identity:
 
 
 class Assignment(NamedTuple):
-    """What a driver has told its worker."""
+    """The identity that a driver, such as Ray Train's, gives its worker."""
 
     run_id: str
     name: str
@@ -54,7 +54,7 @@ def identify(
     assignment: Assignment | None,
     shared_ids: SharedIds,
 ) -> Identity:
-    """`ordinal` counts this process's runs from 1. A rank or world size given here outranks the launcher's."""
+    """`ordinal` counts this process's runs from 1. A rank or world size given here overrides the launcher's."""
     place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
     rank = place.rank if rank is None else rank
     world_size = max(world_size or place.world_size, rank + 1)

@@ -1,4 +1,4 @@
-"""What launchers and schedulers say of this process in its environment."""
+"""The variables that torchrun, Horovod, Open MPI and Slurm set."""
 
 from __future__ import annotations
 

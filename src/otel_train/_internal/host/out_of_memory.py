@@ -1,4 +1,4 @@
-"""Knows a failed allocation by its exception, in any framework."""
+"""Recognises an out-of-memory exception, in any framework."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ _START_TOLERANCE_SECONDS = 2.0
 
 
 def this_process() -> tuple[str, int, float] | None:
-    """Where its number means something, that number, and when it started: numbers are used again."""
+    """The machine, the pid and the start time. Pids are reused, so all three are needed."""
     try:
         return _machine(), os.getpid(), _started(psutil.Process())
     except (psutil.Error, OSError):
@@ -22,7 +22,7 @@ def this_process() -> tuple[str, int, float] | None:
 
 
 def is_alive(process: tuple[str, int, float] | None) -> bool | None:
-    """None where that can't be seen from here."""
+    """None if it ran on another machine, or is hidden from this user."""
     if process is None or process[0] != _machine():
         return None
     try:

@@ -60,7 +60,7 @@ def _agree(proposal: str, rank: int, size: int, answers: list[str]) -> None:
         stale = ""
         for _ in range(_MAX_TRIES):
             current = store.compare_set(f"otel_train/{size}/id", stale, proposal).decode()
-            # The store outlives an elastic restart. An id that this rank has had is an earlier attempt's.
+            # The store survives an elastic restart. An id that this rank has used is an earlier attempt's.
             if store.add(f"otel_train/{current}/{rank}", 1) == 1:
                 answers.append(current)
                 return

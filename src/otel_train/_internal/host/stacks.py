@@ -1,4 +1,4 @@
-"""What a thread's stack says of it."""
+"""Reads and formats another thread's stack."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def formatted(frames: list[FrameType]) -> str:
-    """With no source lines: they may hold secrets, and the file system may be what hangs."""
+    """A traceback with no source lines: they may hold secrets, and the file system may be what hangs."""
     lines = [
         f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
         for frame in frames

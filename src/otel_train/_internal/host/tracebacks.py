@@ -17,7 +17,7 @@ def remove_our_frames(error: BaseException) -> None:
 
 
 def _next_foreign(entry: TracebackType | None) -> TracebackType | None:
-    """PyTorch's frames for an operator that we pass on are ours too."""
+    """Skip our frames, and those that PyTorch adds when we redispatch an operator."""
     passed_on = False
     while entry is not None and (is_ours(entry.tb_frame) or (passed_on and is_in(entry.tb_frame, ("torch._ops",)))):
         entry, passed_on = entry.tb_next, True

@@ -33,10 +33,10 @@ class RunControl(Protocol):
     unseen_steps: str | None  # what to add to the script, said at exit if no run has begun
 
     def settings(self) -> Settings:
-        """As a run would have them that began now."""
+        """The settings that a run would get if it began now."""
 
     def check_in(self, thread: ThreadState, training: bool = False) -> None:
-        """For when `thread.must_check_in` is set. `training` says that a step is under way, which activates a run."""
+        """Call when `thread.must_check_in` is set. `training` says that a step is under way, which starts the run."""
 
     def expect_training(self) -> None:
         """The script has made an optimizer, so a first step may hang or run out of memory."""
@@ -57,10 +57,10 @@ class RunControl(Protocol):
     def begin(self, options: RunOptions) -> None: ...
 
     def finish(self, error: BaseException | None = None, wait: bool = True) -> None:
-        """`wait` is for the export."""
+        """End the run. With `wait`, also wait for its telemetry to be flushed."""
 
     def interrupt(self, cause: str) -> None:
-        """For any thread that knows the process is about to be killed."""
+        """End the run as interrupted and flush, from any thread. The process is about to be killed."""
 
     def launch_span(self, name: str) -> AbstractContextManager[dict[str, str]]:
         """For a driver that trains nothing itself. Gives the variables that make it the parent of a worker's run."""

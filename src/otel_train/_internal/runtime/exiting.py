@@ -1,4 +1,4 @@
-"""Has a run report its end, with the right state, however the process ends."""
+"""Ends the run with the right state and flushes it, however the process exits."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Exiting:
         self.signals.release()
 
     def report_end(self, job_has_returned: bool) -> None:
-        """A pool kills its idle workers, whose trainings were complete."""
+        """After a fatal signal. A pool kills its idle workers: if the job had returned, the run was complete."""
         ending = Ending() if job_has_returned else Ending("interrupted", self.fatal_signal)
         self._close(self._process.uncaught() or ending, True)
         self.signals.run_closed = True
@@ -57,8 +57,8 @@ class Exiting:
 
     def settle_state(self, run: Run, ending: Ending, now: float) -> None:
         """A run that stops because the script's own handler took a signal was interrupted, whatever the exit code."""
-        heard = self.signals.latest()
-        if heard is None or heard.at < run.start or run.state == "interrupted":
+        received = self.signals.latest()
+        if received is None or received.at < run.start or run.state == "interrupted":
             return
         from otel_train._internal.core.forecast import forecast
 
@@ -66,10 +66,10 @@ class Exiting:
         completed = run.state == "completed"
         if completed and plan is not None and plan.last_step <= run.steps.number:
             return
-        promptly = sum(end > heard.at for end in run.steps.latest_ends) <= _PROMPT_STEPS
+        promptly = sum(end > received.at for end in run.steps.latest_ends) <= _PROMPT_STEPS
         stopped_short = ending.error == "SystemExit" or (completed and plan is not None)
-        if promptly or (stopped_short and heard.name in ("SIGTERM", "SIGINT")):
-            run.state, run.error = "interrupted", heard.name
+        if promptly or (stopped_short and received.name in ("SIGTERM", "SIGINT")):
+            run.state, run.error = "interrupted", received.name
 
     def _wait_for_report(self, name: str) -> None:
         self.fatal_signal = name

@@ -70,7 +70,7 @@ class Intake:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[bool]:
-        """Holds the core. Gives False where it can't be used: we are off, or this call interrupted another."""
+        """Takes the core's lock. Yields False if telemetry is off, or if a signal handler has re-entered us."""
         with self._lock:
             if self._working or not self.enabled:
                 yield False
@@ -104,7 +104,7 @@ class Intake:
                 self._outbox.send()
 
     def _take_most_facts(self) -> None:
-        """With rests: a thread that keeps the interpreter busy delays a step by 5 ms or more."""
+        """With sleeps between batches: a thread that holds the GIL delays a step by 5 ms or more."""
         for _ in range(len(self._queue) // _FACTS_AT_ONCE):
             with self._guarded() as free:
                 if not free or len(self._queue) < _FACTS_AT_ONCE:
@@ -115,7 +115,7 @@ class Intake:
 
     @contextlib.contextmanager
     def caught_up(self, reporting: Reporting | None) -> Iterator[Run | None]:
-        """That run with every fact taken, for the training thread. None if it is over, or can't be had promptly."""
+        """Locks the run and takes every queued fact. Yields None if the run is over or the lock is busy."""
         # The caller may hold a lock, a log handler's say, that the background thread is waiting for.
         if not self._lock.acquire(timeout=_WAIT_SECONDS):
             yield None

@@ -217,7 +217,7 @@ class Runs(Intake):
 
     def deliver(self) -> None:
         if self._exports is not None and self._wait_left is not None:
-            # Exit can come by two ways at once, which share the one wait.
+            # `atexit` and a signal may both get here, and share one timeout.
             self._exit_deadline = self._exit_deadline or perf_counter() + self._wait_left
             self._exports.shut_down(self._exit_deadline - perf_counter())
 
@@ -271,7 +271,7 @@ class Runs(Intake):
         reporting.open_sinks(self._open_exports(), self._given_providers(), self._enclosing_span, now)
         self._wait_left = settings.exit_timeout * _EXPORT_SHARE
         self._listener.run_activated(run, reporting)
-        run.watchdog.excuse(perf_counter())
+        run.watchdog.restart_timer(perf_counter())
         self.reporting, self.active_run, self.rank = reporting, self.started, reporting.rank
 
     def _advance(self) -> bool:
@@ -290,12 +290,12 @@ class Runs(Intake):
         return False
 
     def _watch_first_step(self) -> None:
-        """Only a hang inside a hook shows that the script is training."""
+        """Before the first step, only a hang inside a hook is a stall: the script may not be training at all."""
         with self._guarded() as free:
             if not free or self.reporting is not None:
                 return
             if not self.training_thread.inside:
-                self._run.watchdog.excuse(perf_counter())
+                self._run.watchdog.restart_timer(perf_counter())
                 return
             self._take_facts()
             watching.watch(self._run, self.training_thread, perf_counter())
@@ -310,7 +310,7 @@ class Runs(Intake):
         return deadline is not None
 
     def _end_run(self, ending: Ending, device_wait: float | None, process_exits: bool) -> float | None:
-        """Gives the deadline of its export, or None with no active run. With no `device_wait`, no device is touched."""
+        """Returns the deadline for the flush, or None with no active run. No `device_wait`: no device is touched."""
         if self.profiling is not None:
             self.profiling.close()
         if ending.out_of_memory:

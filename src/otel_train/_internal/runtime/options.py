@@ -1,4 +1,4 @@
-"""What `init` says about the next run."""
+"""The arguments of `init`, for the next run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
 @dataclass(frozen=True)
 class RunOptions:
-    settings: dict[str, Any] = field(default_factory=dict)  # these outrank the environment's
+    settings: dict[str, Any] = field(default_factory=dict)  # these override the environment's
     start_step: int | None = None
     rank: int | None = None
     world_size: int | None = None
@@ -27,15 +27,15 @@ class RunOptions:
     providers: Providers = (None, None, None)
 
     def all_settings(self) -> tuple[Settings, list[str]]:
-        """With the warnings about the environment's."""
+        """The environment's settings with `init`'s on top, and warnings about bad variables."""
         found, warnings = from_environment(os.environ)
         return replace(found, **self.settings), warnings
 
     def apply_to(self, run: Run) -> None:
-        """They outrank what the hooks have found."""
+        """These override what the hooks have inferred."""
         if self.start_step is not None:
             run.steps.start_step, run.steps.start_source = self.start_step, None
         trained = run.trained
         trained.declared_parameters = self.parameters or trained.declared_parameters
-        # First, since only so many are sent.
+        # Ours go first, since only the first 100 are exported.
         trained.hyperparameters = self.hyperparameters | trained.hyperparameters | self.hyperparameters

@@ -23,7 +23,7 @@ class Outbox:
 
     @contextlib.contextmanager
     def held(self, seconds: float) -> Iterator[bool]:
-        """The sole use of the sinks. False if another thread has them for that long, or this call interrupted one."""
+        """Locks the sinks. Yields False after `seconds`, or if a signal handler has re-entered us."""
         if not self._lock.acquire(timeout=seconds):
             yield False
             return
@@ -42,7 +42,7 @@ class Outbox:
                 self.write(len(self.waiting))
 
     def write(self, count: int) -> None:
-        """The oldest updates. For inside `held`."""
+        """Give the oldest `count` updates to their sinks. Call it inside `held`."""
         for _ in range(count):
             sinks, update = self.waiting.popleft()
             for sink in tuple(sinks):

@@ -45,7 +45,7 @@ class _ProfiledRun:
         with self._intake.caught_up(self._reporting) as run:
             if run is not None:
                 run.steps.profile = _shown(path) if path else None
-                run.watchdog.excuse(perf_counter())  # starting and stopping can take seconds
+                run.watchdog.restart_timer(perf_counter())  # starting and stopping can take seconds
 
     def profiled(self, path: Path, window: Window) -> None:
         shown = _shown(path)

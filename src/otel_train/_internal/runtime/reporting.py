@@ -34,7 +34,7 @@ _FIGURES_SECONDS = 0.75  # so every other tick: on cold caches a reading costs a
 
 
 class Reporting:
-    """The `post` methods are for under the core's lock. They only fill the outbox."""
+    """The `post` methods run under the core's lock, so they only fill the outbox."""
 
     def __init__(self, run: Run, identity: Identity, outbox: Outbox, now: float) -> None:
         self._run, self._settings, self._outbox = run, run.tally.settings, outbox
@@ -101,7 +101,7 @@ class Reporting:
             self._moving_span.look_up = None
 
     def enclosing_span(self, interval: Interval | None) -> Span | None:
-        """For while the outbox is held."""
+        """Call it inside `Outbox.held`."""
         if self._otel is None or self._otel not in self._sinks:
             return None
         try:

@@ -1,4 +1,4 @@
-"""Looks at the training thread from outside, for the watchdog."""
+"""Samples the training thread's stack for the watchdog."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Sends a run's records and figures out."""
+"""Where a run's spans and figures go: OpenTelemetry, a Prometheus endpoint, the record and stderr."""

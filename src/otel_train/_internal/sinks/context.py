@@ -12,7 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 
 class MovingSpan(Span):
-    """Stands as the current span, and looks up the run's innermost one only when it is used.
+    """The current span during a run. It finds the innermost open step, epoch or run only when it is used.
 
     So no context is switched on any step, and a script with no spans of its own pays nothing.
     """
@@ -56,7 +56,7 @@ class MovingSpan(Span):
         """The run ends its own spans."""
 
     def make_current(self) -> bool:
-        """Whether it now is. A span of the script's own that is open inside the run stays current."""
+        """Returns whether it is now current. An open span of the script's own stays current instead."""
         current = trace.get_current_span()
         if current is not self and (_plain(current) is self.outer or _plain(current) is trace.INVALID_SPAN):
             context.attach(trace.set_span_in_context(self))

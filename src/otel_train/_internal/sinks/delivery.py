@@ -59,7 +59,7 @@ class _Flusher:
         self._wake.set()
 
     def leave(self) -> None:
-        """The thread ends, once it has done what it was asked."""
+        """End the thread after the flushes that were asked for."""
         self._leaving = True
         self._wake.set()
 
@@ -91,7 +91,7 @@ class Delivery:
         return [flusher for flusher in (*self._flushers.values(), *self._leaving) if flusher.busy]
 
     def adopt(self, providers: Iterable[Any]) -> None:
-        """Those of the next run. A sweep may give each run its own, so the threads of any others end."""
+        """Use these providers for the next run. A sweep may give each run its own, so the others' threads end."""
         wanted = {id(each): each for each in providers if hasattr(each, "force_flush")}
         if not wanted:
             return
@@ -125,7 +125,7 @@ class Delivery:
         """Whether every flush ended in time."""
         deadline = time.monotonic() + seconds
         while busy := self.busy:
-            # What has not reached its exporter yet may be for the console, whatever the collector does.
+            # Spans that we still hold may be for another exporter, so a failing collector is no reason to drop them.
             if time.monotonic() >= deadline or (give_up() and not any(flusher.unsent for flusher in busy)):
                 return False
             background.sleep(_POLL_SECONDS)

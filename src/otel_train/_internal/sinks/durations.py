@@ -1,4 +1,4 @@
-"""How durations are spread."""
+"""Histograms and percentiles of durations."""
 
 from __future__ import annotations
 

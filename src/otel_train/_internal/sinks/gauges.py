@@ -1,4 +1,4 @@
-"""A run's latest figures and its hardware's, for whichever sink asks, on whichever thread."""
+"""The latest figures of a run and its hardware, which other sinks and the SDK's threads read."""
 
 from __future__ import annotations
 

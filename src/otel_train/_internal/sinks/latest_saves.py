@@ -1,4 +1,4 @@
-"""The saves that a run may be resumed from, which its record keeps whatever its budget says."""
+"""The latest checkpoints, which go into the record even when it is over its size budget."""
 
 from __future__ import annotations
 

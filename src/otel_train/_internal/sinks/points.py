@@ -1,4 +1,4 @@
-"""A run's figures under their public names."""
+"""Maps a run's figures to metrics and attributes."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
 
 
 def points(identity: Identity, figures: Figures) -> Iterator[Point]:
-    """Each with only its own attributes. A value of None is not to be exported."""
+    """Without the attributes that all metrics share. A value of None is not exported."""
     recent, health, running = figures.recent, figures.health, figures.state == "running"
     for metric, value in (
         (catalog.STEPS, figures.steps),

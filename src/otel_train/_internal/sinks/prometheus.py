@@ -27,7 +27,7 @@ _ANSWER_SECONDS = 0.05  # to write what has been collected
 
 
 def name_of(metric: Metric) -> str:
-    """Without a counter's `_total`."""
+    """The Prometheus name, without a counter's `_total`."""
     unit = "per_second" if metric.unit.endswith("/s") else _UNITS.get(metric.unit)
     if metric.unit == "1" and metric.kind == "gauge":
         unit = "ratio"
@@ -35,7 +35,7 @@ def name_of(metric: Metric) -> str:
 
 
 class Endpoint(Sources):
-    """It has the methods of the OpenTelemetry instruments."""
+    """Has the same methods as `Instruments`."""
 
     def __init__(self, host: str, port: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Endpoint(Sources):
         self.scraped_at = began
 
     def wait_for_last_scrape(self, since: float, deadline: float) -> None:
-        """Only if Prometheus has been scraping."""
+        """Wait for one more scrape at exit, if Prometheus has been scraping."""
         if since - self.scraped_at < _SCRAPED_WITHIN_SECONDS:
             while self.scraped_at < since and time.monotonic() < deadline:
                 time.sleep(0.01)

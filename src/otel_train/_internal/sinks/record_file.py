@@ -20,14 +20,14 @@ _MAX_UNWRITTEN_BYTES = 8 * 2**20
 
 
 def folder_name(run_id: str) -> str:
-    """An id is the user's text, and must not steer the path."""
+    """A safe folder name: the run id may be the user's text, with slashes or dots."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", run_id)[:64].lstrip("-")
     return plain if plain == run_id else f"{plain}-{hashlib.sha256(ascii(run_id).encode()).hexdigest()[:8]}"
 
 
 def make_folder(of_run: Path) -> None:
     for folder in of_run.parent, of_run:
-        with contextlib.suppress(FileExistsError):  # a folder that was there is the user's to ignore
+        with contextlib.suppress(FileExistsError):  # an existing folder is the user's, and gets no .gitignore
             folder.mkdir(parents=True)
             with contextlib.suppress(OSError):
                 (folder / ".gitignore").write_text("*\n")
@@ -62,7 +62,7 @@ class RecordFile:
         self._wake.set()
 
     def has_failed(self, seconds: float) -> bool:
-        """For after `close`. In a very short run the first write is still to come, and gets that long."""
+        """Call it after `close`. Waits up to `seconds` for the first write of a very short run."""
         if not self._written:
             self.ended.wait(seconds)
         return self._failed
@@ -109,7 +109,7 @@ class RecordFile:
         self._saves_written = saves
 
     def _was_deleted(self, path: Path) -> bool:
-        """One that has only been moved is still written to."""
+        """A file that was only moved is still written to."""
         if self._descriptor is not None and self._is_still_ours(self._descriptor):
             return not os.fstat(self._descriptor).st_nlink
         return not path.exists()
@@ -124,7 +124,7 @@ class RecordFile:
         self._written -= len(lines)
 
     def _is_still_ours(self, descriptor: int) -> bool:
-        """A script that closes every descriptor gives the number to a file of its own."""
+        """If the script closes every descriptor, the number may now belong to one of its own files."""
         try:
             return self._opened is not None and os.path.samestat(os.fstat(descriptor), self._opened)
         except OSError:

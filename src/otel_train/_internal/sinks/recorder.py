@@ -78,7 +78,7 @@ class Recorder:
         return [_encoded(line) for line in (header, *self._essentials.copy().values(), *saves)]
 
     def unwritten_saves(self) -> bytes:
-        """As a little record of their own, since a run that is killed never gets to write them. Empty with none."""
+        """Checkpoints that were over the budget, as a side file that survives a kill. Empty with none."""
         saves = [record_lines.span(each, self._run_start) for each in self._saves.unwritten()]
         return b"".join(map(_encoded, [self._header, *saves])) if saves else b""
 
@@ -119,7 +119,7 @@ class Recorder:
     def _show(self, now: float) -> None:
         figures = self._gauges.figures
         elapsed, health = figures.elapsed, figures.health
-        # What a reader must not learn minutes late.
+        # A change in any of these is written at once.
         known = figures.planned_steps, figures.sources, figures.peak, figures.overall.steps is None
         outline = *known, len(health.first_anomalies), health.stalled, self._started()
         reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
@@ -207,11 +207,11 @@ class Recorder:
 
 
 def _encoded(line: lines.Header | lines.Line) -> bytes:
-    """Empty for one that no reader would take."""
+    """Empty for a line that is longer than readers accept."""
     encoded = msgspec.json.encode(line, enc_hook=_plain) + b"\n"
     return encoded if len(encoded) <= lines.MAX_LINE_BYTES else b""
 
 
 def _plain(value: object) -> object:
-    """A script's number or text may be of a class of its own."""
+    """The script's values may be subclasses, such as NumPy's, which msgspec does not encode."""
     return float(value) if isinstance(value, float) else int(value) if isinstance(value, int) else str(value)

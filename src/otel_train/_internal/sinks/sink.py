@@ -39,7 +39,7 @@ class Update(NamedTuple):
     figures: Figures | None = None
     anomalies: Sequence[Anomaly] = ()
     announced: Sequence[Anomaly] = ()  # those of the anomalies that are within the rate limit
-    urgent: bool = False  # an alert may hang on it, so it should not wait for the next periodic export
+    urgent: bool = False  # an alert may depend on it, so flush now instead of at the next periodic export
     end: RunEnd | None = None  # in the last update, which has figures
 
 

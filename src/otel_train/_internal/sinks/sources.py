@@ -1,4 +1,4 @@
-"""The runs whose figures are on show. One that has ended stays for a while, so that its last values are still read."""
+"""The runs whose metrics are exported. A finished run stays for a while, so that its last values are read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which intervals get a span. Counters count everything; spans cost too much to."""
+"""Which intervals get a span. Counters count every step, but a span for each would cost too much."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ FIRST_STEPS = 100
 STEP_SPACING_SECONDS = 10.0
 BURST = 500
 PER_SECOND = 5.0
-# A big job's ranks do the same, and go wrong together, so all but a few are quiet.
+# A big job's ranks send nearly the same spans, so all but a few send far fewer.
 TALKING_RANKS = 8
 QUIET_BURST = 10
 QUIET_PER_SECOND = 1 / 60
 
 
 def is_quiet(rank: int, world_size: int) -> bool:
-    """The others are spread evenly, so that they lie on different machines and stages of a pipeline."""
+    """The ranks that are not quiet are spread evenly, over machines and pipeline stages."""
     return rank % math.ceil(world_size / TALKING_RANKS) != 0
 
 

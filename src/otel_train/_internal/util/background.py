@@ -1,4 +1,4 @@
-"""Threads of ours, which the script must not notice."""
+"""Threads, locks and events that take no signals from the script, and work under gevent."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ class Event:
 
 
 def lock() -> _thread.RLock:
-    """One that holds between real threads, under gevent too."""
+    """A lock between real threads, even under gevent."""
     return _thread.RLock()
 
 
 def sleep(seconds: float) -> None:
-    """gevent's would let the script's other greenlets run."""
+    """The real `time.sleep`: gevent's would let the script's other greenlets run."""
     unpatched("time", "sleep")(seconds)
 
 
@@ -74,7 +74,7 @@ def start(work: Callable[[], None], name: str) -> Event:
 
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Threads that start inside keep them blocked. Any other thread would take a signal that the script has blocked."""
+    """Threads that start inside inherit the mask, so they never take a signal that the script has blocked."""
     if not hasattr(_signals, "pthread_sigmask"):
         yield
         return
@@ -90,7 +90,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 def thread_id() -> int:
-    """As `sys._current_frames` has it."""
+    """The real thread's id, as `sys._current_frames` has it."""
     return int(unpatched("_thread", "get_ident")())
 
 

@@ -1,4 +1,4 @@
-"""What this package has itself cost the process, as far as that is measured."""
+"""The CPU time that this package has used, for `training.telemetry.time`."""
 
 from __future__ import annotations
 
