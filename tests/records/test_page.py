@@ -42,7 +42,7 @@ def test_the_page_has_every_plot_with_anomalies_and_checkpoints_marked(opened):
     assert find(".finding h2")[0].text == "Diverged at step 33"
     titles = [each.get_attribute("aria-label") for each in find("svg")]
     assert titles == ["Loss", "Throughput", "MFU", "GPU utilisation", "GPU memory", "GPU power", "Ranks"]
-    assert all(each.size["width"] > 300 for each in find("svg") + find("#ledger .bar"))
+    assert all(each.size["width"] > 300 for each in find("svg") + find("#phases .bar"))
     assert len(find("[aria-label=Ranks] image")) == 2  # the map and its scale
     assert [len(find(f"[aria-label=Loss] {mark}")) for mark in (".anomaly", ".checkpoint use")] == [2, 4]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from otel_train._internal.diagnosis import verdict
+from otel_train._internal.diagnosis import verdicts
 from otel_train._internal.records import goodput, restarts
 from otel_train._internal.records.folders import Shelf
 from otel_train._internal.records.launches import Launch
@@ -37,7 +37,7 @@ class Report:
 
     def _judge(self) -> None:
         self.figures = overview(self.run)
-        self.verdict, *self.findings = verdict.findings(self.run)
+        self.verdict, *self.findings = verdicts.findings(self.run)
         self.missing = self.run.missing()
         self.job = goodput.job(self.job_runs, self._resumed_at) if self._resumed_at else None
         for other in (run for run in self.job_runs if run is not self.run):
@@ -83,7 +83,7 @@ class Report:
             "findings": [dataclasses.asdict(each) for each in self.findings],
             "missing": self.missing,
             **dataclasses.asdict(self.figures),
-            "anomaly_counts": verdict.anomaly_counts(self.run),
+            "anomaly_counts": self.run.anomaly_counts(),
             "anomalies": self.anomalies(),
             "profiles": self.profiles(),
             "hyperparameters": self.run.lead.hyperparameters,

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from otel_train._internal.cli import contents
 from otel_train._internal.cli.contents import Report
 from otel_train._internal.cli.plots import plots
-from otel_train._internal.diagnosis.findings import tone
+from otel_train._internal.diagnosis.verdicts import tone
 from otel_train._internal.util import wording
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.version import __version__

@@ -110,7 +110,7 @@ class _Painter:
         yield Plot(title, note, _svg(axes, title), wide)
 
     def _heat_map(self) -> Iterator[Plot]:
-        values, edges = np.maximum(self._series.own_time(), 0) * 1000, self._series.edges
+        values, edges = np.maximum(self._series.outside_backward(), 0) * 1000, self._series.edges
         if not np.isfinite(values).any():
             return
         numbers = [rank.number for rank in self._report.run.ranks]

@@ -28,7 +28,9 @@ from otel_train._internal.sinks.spans import RunTrace, WallClock
 Request: TypeAlias = tuple[str, bytes, int]  # its signal, its body, and how many things it holds
 
 _BATCH = 500
-_RECORDS = {line: record for record, line in SPAN_LINES.items()}
+_INTERVALS = {line: interval for interval, line in SPAN_LINES.items()}
+# Outermost first. A parent must come before its child here, so that a damaged record can't make a cycle.
+_NESTING = intervals.Stage, intervals.Epoch, intervals.Evaluation, intervals.Checkpoint, intervals.Step
 
 
 class _SeededIds(IdGenerator):
@@ -97,13 +99,14 @@ class RankRequests:
 
     def _build_spans(self, spans: list[lines.Span], ending: dict[str, Any]) -> None:
         rank = self._rank
-        intervals = [_interval(span) for span in spans]
-        # The outermost of those that begin together comes last, and so is kept.
-        around = {each.start: each for each in intervals if not isinstance(each, intervals.Step)}
-        for span, interval in zip(spans, intervals, strict=True):
-            parent = None if span.parent is None else around.get(span.parent)
-            interval.parent = parent if parent is not None and _depth(parent) < _depth(interval) else None
-        for interval in intervals:
+        rebuilt = [_interval(span) for span in spans]
+        # A line names its parent by its start. Of those that start together, the outermost is written last and wins.
+        by_start = {each.start: each for each in rebuilt if not isinstance(each, intervals.Step)}
+        for span, interval in zip(spans, rebuilt, strict=True):
+            parent = None if span.parent is None else by_start.get(span.parent)
+            can_hold = parent is not None and _NESTING.index(type(parent)) < _NESTING.index(type(interval))
+            interval.parent = parent if can_hold else None
+        for interval in rebuilt:
             self._trace.add(interval)
         latest = rank.latest
         attributes = {
@@ -113,7 +116,7 @@ class RankRequests:
             catalog.SAMPLES.name: latest.samples,
             catalog.TOKENS.name: latest.tokens,
             catalog.FLOPS.name: latest.flops,
-            **{metric.name: rank.figure(metric) for metric in (catalog.COST, catalog.NONFINITE_STEPS)},
+            **{metric.name: rank.value(metric) for metric in (catalog.COST, catalog.NONFINITE_STEPS)},
             catalog.STEP_NUMBER: latest.step,
             **ending,
         }
@@ -145,11 +148,4 @@ def _interval(span: lines.Span) -> intervals.AnyInterval:
     if isinstance(span, lines.Epoch):  # a value that was not finite is null, and is left out
         fields["losses"] = 0 if span.loss_sum is None else span.losses
         fields["scalars"] = known(span.scalars)
-    return _RECORDS[type(span)](**fields)
-
-
-def _depth(interval: intervals.AnyInterval) -> int:
-    """Of its kind, so that a damaged record can make no cycle."""
-    return (intervals.Stage, intervals.Epoch, intervals.Evaluation, intervals.Checkpoint, intervals.Step).index(
-        type(interval)
-    )
+    return _INTERVALS[type(span)](**fields)

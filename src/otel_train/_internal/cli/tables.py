@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from otel_train._internal.cli.contents import money, rates_of
-from otel_train._internal.records.overview import Overview, ratio
+from otel_train._internal.records.arithmetic import ratio
+from otel_train._internal.records.overview import Overview
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.wording import duration, number, short_duration
 

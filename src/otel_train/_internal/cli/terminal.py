@@ -14,12 +14,13 @@ from rich.text import Text
 
 from otel_train._internal.cli import contents
 from otel_train._internal.cli.contents import Report
-from otel_train._internal.diagnosis.findings import Finding, tone
+from otel_train._internal.diagnosis.findings import Finding
+from otel_train._internal.diagnosis.verdicts import tone
 from otel_train._internal.records.goodput import Job
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.wording import duration, share
 
-_COLOURS = {"good": "green", "slow": "yellow", "bad": "red"}
+_COLOURS = {"good": "green", "warning": "yellow", "bad": "red"}
 _SHOWN = 5  # of anomalies, and of what is missing
 _BAR_WIDTH = 30
 _PIPED_WIDTH = 10_000  # for grep, no line is folded

@@ -1,1 +1,1 @@
-"""Turns the records of a run's ranks into findings."""
+"""Works out from a run's records what went wrong. Start at `verdicts.py`, which lists every check."""

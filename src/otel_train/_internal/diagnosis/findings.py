@@ -1,17 +1,18 @@
-"""What the report says of a run."""
+"""What a check returns when it finds something."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from otel_train._internal.records.ranks import Rank
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The fields are keys of `--json`, and so are public."""
+    """The fields are keys of `--json`, so they can't be renamed."""
 
-    kind: str
+    kind: str = field(default="", kw_only=True)  # filled in from the check's row in `VERDICTS`
     headline: str
     evidence: list[str]
     advice: str | None = None
@@ -24,11 +25,10 @@ class Finding:
     checkpoint_step: int | None = None
 
 
-def tone(finding: Finding) -> str:
-    if finding.kind == "healthy":
-        return "good"
-    return "bad" if finding.kind in ("out_of_memory", "diverged", "stalled", "failed", "killed") else "slow"
+def blame(rank: Rank, headline: str, evidence: list[str], advice: str | None, **details: Any) -> Finding:
+    """A finding that names one rank, and its host, as the cause."""
+    return Finding(headline, evidence, advice, rank=rank.number, host=rank.header.host, **details)
 
 
-def place_of(rank: Rank) -> str:
+def rank_and_host(rank: Rank) -> str:
     return f"rank {rank.number} ({rank.header.host})"

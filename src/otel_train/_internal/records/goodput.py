@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from otel_train._internal.records.overview import Overview, overview, ratio, total
-from otel_train._internal.records.ranks import Rank
+from otel_train._internal.records.arithmetic import ratio, total
+from otel_train._internal.records.overview import Overview, overview
+from otel_train._internal.records.ranks import PAUSES, Rank
 from otel_train._internal.records.runs import RecordedRun
 
+_PHASE_WORDS = {"startup": "start-up", "checkpoint": "checkpoints", "evaluation": "evaluation", "stalled": "stalls"}
+_OUTSIDE_STEPS = {phase: _PHASE_WORDS.get(phase, phase) for phase in (*_PHASE_WORDS, *PAUSES)}
 USES = {
     "kept": "steps that were kept",
     "repeated": "steps that were repeated",
     "unsaved": "steps since the last checkpoint",
     "downtime": "downtime",
-    "startup": "start-up",
-    "checkpoint": "checkpoints",
-    "evaluation": "evaluation",
-    "stalled": "stalls",
+    **_OUTSIDE_STEPS,
     "other": "other",
 }
 
@@ -108,12 +108,12 @@ def _kept_by_last(run: RecordedRun) -> int:
     saves_are_seen = any(rank.checkpoints for rank in run.ranks)
     if run.state in ("running", "completed") or not saves_are_seen:
         return lead.latest.step
-    return max(lead.start_step, *(rank.latest.saved_step or 0 for rank in run.ranks))
+    return max(lead.start_step, run.saved_step)
 
 
 def _uses(rank: Rank, kept_until: int, rest: str) -> dict[str, float]:
     latest = rank.latest
-    uses = {use: getattr(latest, use) for use in ("startup", "checkpoint", "evaluation", "stalled")}
+    uses = {use: getattr(latest, use) for use in _OUTSIDE_STEPS}
     stepping = min(latest.step_seconds, max(0.0, rank.elapsed - sum(uses.values())))
     steps, spent = [rank.start_step, *rank.column("step")], [0.0, *rank.column("step_seconds")]
     kept = stepping if kept_until >= latest.step else min(stepping, float(np.interp(kept_until, steps, spent)))

@@ -1,14 +1,16 @@
-"""A run's figures over all its ranks. The fields are the keys of `--json`, and so are public."""
+"""A run's figures over all its ranks. The fields are the keys of `--json`, so they can't be renamed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 
+from otel_train._internal.core.mfu import mfu
+from otel_train._internal.records.arithmetic import across_ranks, total
 from otel_train._internal.records.ranks import Rank, value_in
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, phases
@@ -57,17 +59,19 @@ def overview(run: RecordedRun) -> Overview:
     lead, ranks = run.lead, run.ranks
     latest = [rank.latest for rank in ranks]
     rates = [rank.reading.throughput if rank.reading else Rates() for rank in ranks]
-    whole = all(each.steps for each in rates)  # or the sums would be short of a rank
-    prices = [_price(rank) for rank in ranks] if len({rank.info(catalog.CURRENCY) for rank in ranks}) == 1 else [None]
-    price = total(prices)
-    cost = total(
-        None if each is None else each * rank.elapsed / 3600 for each, rank in zip(prices, ranks, strict=False)
-    )
-    planned, remaining = lead.figure(catalog.PLANNED_STEPS), _remaining(run)
-    losses = [each.loss for each in latest if each.loss is not None]
-    losing = any(rank.latest.loss is None and rank.figure(catalog.NONFINITE_STEPS) for rank in ranks)
+    all_have_rates = all(each.steps for each in rates)  # or a sum would be short of a rank
+    sample_rate = across_ranks(catalog.SAMPLE_THROUGHPUT, (each.samples for each in rates))
+    token_rate = across_ranks(catalog.TOKEN_THROUGHPUT, (each.tokens for each in rates))
+    one_currency = len({rank.info(catalog.CURRENCY) for rank in ranks}) == 1
+    price = total(_cost(rank, 3600) for rank in ranks) if one_currency else None
+    cost = None if price is None else across_ranks(catalog.COST, (_cost(rank, rank.elapsed) for rank in ranks))
+    planned = across_ranks(catalog.PLANNED_STEPS, (rank.value(catalog.PLANNED_STEPS) for rank in ranks))
+    remaining = across_ranks(catalog.REMAINING_TIME, (each.remaining for each in latest))
+    if run.state != "running" and (planned == run.step or (lead.end and lead.end.stop_reason)):
+        remaining = 0.0
+    nonfinite = any(rank.latest.loss is None and rank.value(catalog.NONFINITE_STEPS) for rank in ranks)
     percentiles = lead.reading.step_time if lead.reading else None
-    by_phase = {phase: mean([getattr(each, phase) for each in latest]) for phase in phases.NAMES}
+    by_phase = {name: across_ranks(catalog.PHASE_TIME, map(attrgetter(name), latest)) for name in phases.NAMES}
     return Overview(
         id=lead.header.run_id,
         name=lead.header.name,
@@ -82,21 +86,21 @@ def overview(run: RecordedRun) -> Overview:
         world_size=run.world_size,
         parameters=_of_type(int, lead.info(catalog.PARAMETERS)),
         step=run.step,
-        steps=max(each.steps for each in latest),
+        steps=across_ranks(catalog.STEPS, (each.steps for each in latest)),
         planned_steps=int(planned) if planned else None,
-        samples=_sum_of_known(each.samples for each in latest),
-        tokens=_sum_of_known(each.tokens for each in latest),
-        flops=total(each.flops for each in latest),
-        loss=None if losing else mean(losses),
+        samples=across_ranks(catalog.SAMPLES, (each.samples for each in latest)),
+        tokens=across_ranks(catalog.TOKENS, (each.tokens for each in latest)),
+        flops=across_ranks(catalog.FLOPS, (each.flops for each in latest), need_all=True),
+        loss=None if nonfinite else across_ranks(catalog.LOSS, (each.loss for each in latest)),
         step_seconds=msgspec.structs.asdict(percentiles) if percentiles else None,
         phase_seconds={phase: seconds for phase, seconds in by_phase.items() if seconds},
-        steps_per_second=mean([each.steps for each in rates if each.steps]),
-        samples_per_second=_sum_of_known(each.samples for each in rates) if whole else None,
-        tokens_per_second=_sum_of_known(each.tokens for each in rates) if whole else None,
-        flops_per_second=total(each.flops for each in rates),
-        mfu=ratio(total(_mfu(rank) for rank in ranks), len(ranks)),
+        steps_per_second=across_ranks(catalog.STEP_THROUGHPUT, (each.steps or None for each in rates)),
+        samples_per_second=sample_rate if all_have_rates else None,
+        tokens_per_second=token_rate if all_have_rates else None,
+        flops_per_second=across_ranks(catalog.FLOP_THROUGHPUT, (each.flops for each in rates), need_all=True),
+        mfu=across_ranks(catalog.MFU, map(_mfu, ranks), need_all=True),
         energy_joules=_energy(ranks),
-        device_seconds=sum(rank.devices * rank.elapsed for rank in ranks),
+        device_seconds=across_ranks(catalog.DEVICE_TIME, (rank.devices * rank.elapsed for rank in ranks)),
         currency=None if price is None else str(lead.info(catalog.CURRENCY) or ""),
         price_per_hour=price,
         cost=cost,
@@ -106,46 +110,17 @@ def overview(run: RecordedRun) -> Overview:
     )
 
 
-def ratio(amount: float | None, whole: float | None) -> float | None:
-    return None if amount is None or whole is None or whole < 1e-9 else amount / whole
-
-
-def total(values: Iterable[float | None]) -> float | None:
-    """Unknown if any part is."""
-    every = list(values)
-    known = [value for value in every if value is not None]
-    return sum(known) if known and len(known) == len(every) else None
-
-
-def mean(values: list[float]) -> float | None:
-    return sum(value / len(values) for value in values) if values else None
-
-
-def _sum_of_known(values: Iterable[Any]) -> Any:
-    """In a pipeline, only some ranks see the batch."""
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def _remaining(run: RecordedRun) -> float | None:
-    lead = run.lead
-    finished = lead.figure(catalog.PLANNED_STEPS) == run.step or (lead.end and lead.end.stop_reason)
-    if run.state != "running" and finished:
-        return 0.0
-    return max((rank.latest.remaining for rank in run.ranks if rank.latest.remaining is not None), default=None)
-
-
-def _price(rank: Rank) -> float | None:
+def _cost(rank: Rank, seconds: float) -> float | None:
     price = rank.reading.price_per_hour if rank.reading else None
-    return None if price is None else price * rank.devices
+    return None if price is None else price * rank.devices * (seconds / 3600)
 
 
 def _mfu(rank: Rank) -> float | None:
-    return ratio(rank.reading.throughput.flops, rank.reading.peak_flops) if rank.reading else None
+    return mfu(rank.reading.throughput.flops, rank.reading.peak_flops) if rank.reading else None
 
 
 def _energy(ranks: list[Rank]) -> float | None:
-    """Each GPU once, since several ranks may report it."""
+    """Counts each GPU once, since several ranks may report it."""
     by_gpu: dict[str, list[float]] = {}
     for gpu in (gpu for rank in ranks if rank.reading for gpu in rank.reading.gpus):
         joules = value_in(gpu.points, catalog.ENERGY)

@@ -13,20 +13,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_train._internal.core.rates import WARM_UP_STEPS
 from otel_train._internal.host.presence import is_alive
+from otel_train._internal.records.arithmetic import mean
 from otel_train._internal.records.lines import Lines, RecordError, origin
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.record_format import Progress
+from otel_train._internal.schema.thresholds import SILENT_SECONDS, WARM_UP_STEPS
 from otel_train._internal.sinks.thinning import FIRST_STEPS
 from otel_train._internal.util.wording import duration
 
 Array = NDArray[np.float64]
 
-SILENT_SECONDS = 120.0  # a network file system may show a write a minute late
 CLOCK_SKEW_SECONDS = 2.0
-NOTHING_YET = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(phases.NAMES))
+NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(lines.PHASE_COLUMNS))
+PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
 _MAX_ROWS = 512
 _IN_BULK_OR_UNUSED = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation}
@@ -61,8 +62,8 @@ class Rank:
         self.path, self._lines = path, Lines(path)
         self.header = self._lines.header
         self.number = self.header.rank
-        self.latest = NOTHING_YET
-        self.warm: Progress | None = None  # the first after warm-up
+        self.latest = NO_PROGRESS
+        self.after_warm_up: Progress | None = None
         self.reading: lines.Reading | None = None
         self.end: lines.End | None = None
         self.hyperparameters: lines.Attributes = {}
@@ -84,7 +85,7 @@ class Rank:
             for line in [line for line in batch if type(line) not in _IN_BULK_OR_UNUSED]:
                 self._take(line)
         self.checkpoints = sorted(self._checkpoints + self._saves_beside(), key=attrgetter("start"))
-        self.silence = now - self.started - self.elapsed
+        self.silence = now - self.ended
         running = self.silence < SILENT_SECONDS if alive is None else alive
         self.state = self.end.state if self.end else "running" if running else "killed"
 
@@ -95,6 +96,11 @@ class Rank:
     @property
     def elapsed(self) -> float:
         return max(self.latest.time, self.end.time if self.end else 0.0)
+
+    @property
+    def ended(self) -> float:
+        """When it ended or last wrote, in seconds since 1970."""
+        return self.started + self.elapsed
 
     @property
     def start_step(self) -> int:
@@ -108,7 +114,7 @@ class Rank:
         found: Array = self._history.columns()[Progress._fields.index(field)]
         return found
 
-    def figure(self, metric: catalog.Metric) -> float | None:
+    def value(self, metric: catalog.Metric) -> float | None:
         return value_in(self.reading.points, metric) if self.reading else None
 
     def info(self, attribute: str) -> Any:
@@ -127,7 +133,7 @@ class Rank:
             found.append(
                 f"it was deleted during the run, and has no history before {duration(self.header.begun_again)}"
             )
-        if self.latest is NOTHING_YET and self.state != "running":
+        if self.latest is NO_PROGRESS and self.state != "running":
             found.append("it has no figures")
         return [f"{self.path.name}: {each}" for each in found if each]
 
@@ -143,7 +149,7 @@ class Rank:
     def _progress(self, rows: list[Progress]) -> None:
         if rows:
             self.latest = rows[-1]
-            self.warm = self.warm or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
+            self.after_warm_up = self.after_warm_up or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
             self._history.extend(rows)
 
     def _take(self, line: lines.Line) -> None:
@@ -171,5 +177,4 @@ def value_in(points: list[lines.Point], metric: catalog.Metric) -> float | None:
 
 
 def _mean_of(gpus: list[lines.Gpu], metric: catalog.Metric) -> float | None:
-    values = [value for gpu in gpus if (value := value_in(gpu.points, metric)) is not None]
-    return sum(values) / len(values) if values else None
+    return mean([value for gpu in gpus if (value := value_in(gpu.points, metric)) is not None])

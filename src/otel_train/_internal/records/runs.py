@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 
+from otel_train._internal.records.arithmetic import across_ranks
 from otel_train._internal.records.folders import launch_with
 from otel_train._internal.records.launches import Launch
 from otel_train._internal.records.lines import RecordError, Unreadable
 from otel_train._internal.records.ranks import Rank
+from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import Checkpoint, Event
 
 _STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
@@ -71,11 +74,16 @@ class RecordedRun:
     @property
     def elapsed(self) -> float:
         """By each rank's own clock, since those of two machines may differ."""
-        return max(rank.elapsed for rank in self.ranks)
+        return float(across_ranks(catalog.ELAPSED_TIME, (rank.elapsed for rank in self.ranks)))
 
     @property
     def step(self) -> int:
-        return max(rank.latest.step for rank in self.ranks)
+        return int(across_ranks(catalog.RUN_STEP, (rank.latest.step for rank in self.ranks)))
+
+    @property
+    def saved_step(self) -> int:
+        """The step of the latest save on any rank, or 0."""
+        return max(rank.latest.saved_step or 0 for rank in self.ranks)
 
     @property
     def world_size(self) -> int:
@@ -85,6 +93,14 @@ class RecordedRun:
         """The earliest step first."""
         found = [(rank, event) for rank in self.ranks for event in rank.events(name)]
         return sorted(found, key=lambda pair: (pair[1].step, pair[0].started + pair[1].time))
+
+    def anomaly_counts(self) -> Counter[str]:
+        """By event name, over all ranks."""
+        counts: Counter[str] = Counter()
+        for rank in self.ranks:
+            counts.update(event.name for event in rank.anomalies)
+            counts.update(rank.repeats)
+        return counts
 
     def checkpoints(self) -> list[Checkpoint]:
         """In order of step, and once where several ranks took part."""

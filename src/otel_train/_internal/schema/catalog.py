@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 Kind = Literal["counter", "updowncounter", "gauge", "histogram"]
+# How the ranks' values make the job's figure. The report and the Prometheus rules both follow this column.
+AcrossRanks = Literal[
+    "sum", "mean", "maximum", "minimum",
+    "one for each rank", "once for each `hw.id`", "the same for the ranks of one machine",
+]  # fmt: skip
 
 
 class Metric(NamedTuple):
     name: str
     kind: Kind
     unit: str
-    across_ranks: str
+    across_ranks: AcrossRanks
     description: str
 
 
@@ -21,7 +26,7 @@ EVENTS: dict[str, str] = {}
 ATTRIBUTES: dict[str, str] = {}
 
 
-def _metric(name: str, kind: Kind, unit: str, across_ranks: str, description: str) -> Metric:
+def _metric(name: str, kind: Kind, unit: str, across_ranks: AcrossRanks, description: str) -> Metric:
     METRICS.append(Metric(name, kind, unit, across_ranks, description))
     return METRICS[-1]
 
@@ -40,8 +45,8 @@ STATES = ("running", "completed", "failed", "interrupted")
 STEP_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3600)
 RARE_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)  # each is a series for every rank
 HW_STATES = ("ok", "degraded", "failed")
-_PER_GPU = "once for each `hw.id`"
-_PER_HOST = "the same for the ranks of one machine"
+_PER_GPU: AcrossRanks = "once for each `hw.id`"
+_PER_HOST: AcrossRanks = "the same for the ranks of one machine"
 
 # fmt: off
 STEPS = _metric("training.steps", "counter", "{step}", "maximum", "Steps finished in this run.")

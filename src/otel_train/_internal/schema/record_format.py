@@ -1,26 +1,29 @@
 """The lines of a run record, as docs/record.md describes them. Times are seconds since the run began.
 
-Records outlive releases: a field may be added with a default, and any other change needs a new version.
+Later releases must read old records: a field may be added with a default, and any other change needs a new version.
 """
 
 from __future__ import annotations
 
-from typing import Annotated, NamedTuple, TypeAlias
+from collections import namedtuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, defstruct
+
+from otel_train._internal.schema import phases
 
 FORMAT = "otel-train record"
 VERSION = 1
 MAX_LINE_BYTES = 2**20
 FILES = "rank-*.jsonl"
-SAVES_SUFFIX = ".saves"  # of the file beside a record that has its latest saves, while they are past their budget
+SAVES_SUFFIX = ".saves"  # a file beside the record, with the latest saves that the record had no room for
 
 # The bounds keep a damaged number out of the arithmetic.
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=1e9)]
 Moment: TypeAlias = Annotated[float, Meta(ge=0, le=8e9)]  # seconds since 1970
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
 Amount: TypeAlias = Annotated[float, Meta(ge=0, le=1e40)]
-Share: TypeAlias = Annotated[float, Meta(ge=0, le=2**53)]  # a count, which ranks that share a batch divide
+Share: TypeAlias = Annotated[float, Meta(ge=0, le=2**53)]  # a count that may be fractional, where ranks share a batch
 Whole: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Attributes: TypeAlias = dict[str, str | bool | Whole | float | None]  # JSON has no NaN, so that is null
 Point: TypeAlias = tuple[str, Whole | float | None, Attributes]  # a metric's name, its value, its own attributes
@@ -41,16 +44,16 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     restarts: Count | None = None
     launch: str | None = None
     group: str | None = None  # tells apart jobs that were given one id
-    begun_again: Seconds | None = None  # when, after the file had been deleted
+    begun_again: Seconds | None = None  # when the file was started again, after someone deleted it
 
 
-class Progress(NamedTuple):
-    """An array, since a week has 150,000 of them. Each has the totals so far, so a lost one loses nothing."""
+class _FixedColumns(NamedTuple):
+    """The columns that every version 1 progress line has. Their order can't change."""
 
     time: Seconds
     step: Count
     steps: Count
-    step_seconds: Seconds  # less stalls
+    step_seconds: Seconds  # without stalls
     samples: Count | None
     tokens: Count | None
     flops: Amount | None
@@ -67,6 +70,20 @@ class Progress(NamedTuple):
     checkpoint: Seconds
     stalled: Seconds
     other: Seconds
+
+
+# Phases that are newer than the format follow the fixed columns, in the order of their table, and are 0 in an older
+# record. So in that table, a new phase must come after any other such phase that has been released.
+_ADDED_PHASES = [phase for phase in phases.NAMES if phase not in _FixedColumns._fields]
+
+# A progress line: the run's totals so far, so that losing a line loses no total. It is a JSON array, to save space.
+if TYPE_CHECKING:
+    Progress: TypeAlias = _FixedColumns
+else:
+    Progress = namedtuple("Progress", [*_FixedColumns._fields, *_ADDED_PHASES], defaults=[0] * len(_ADDED_PHASES))
+    Progress.__annotations__ = _FixedColumns.__annotations__ | dict.fromkeys(_ADDED_PHASES, Seconds)
+
+PHASE_COLUMNS = tuple(column for column in Progress._fields if column in phases.NAMES)  # the end of a progress line
 
 
 class _Line(Struct, tag=str.lower, omit_defaults=True, gc=False):
@@ -102,6 +119,8 @@ class Histogram(Struct):
 
 
 class Reading(_Line):
+    """The run's metrics at one moment, other than those in a progress line."""
+
     time: Seconds
     started: Moment  # by the wall clock now, which may have jumped since the header's
     info: Attributes
@@ -122,7 +141,14 @@ class Interval(_Line):
     error: str | None = None
 
 
-class Step(Interval):
+# Gives a step one field of seconds for each phase inside it, such as `forward`.
+if TYPE_CHECKING:
+    _WithPhases = Interval
+else:
+    _WithPhases = defstruct("_WithPhases", [(phase, Seconds, 0.0) for phase in phases.IN_STEP], bases=(Interval,))
+
+
+class Step(_WithPhases):
     number: Count = 0
     count: Annotated[int, Meta(ge=1, le=2**62)] = 1
     duration: Seconds = 0.0
@@ -131,10 +157,6 @@ class Step(Interval):
     samples: Share | None = None
     tokens: Share | None = None
     micro_steps: Count = 0
-    data: Seconds = 0.0
-    forward: Seconds = 0.0
-    backward: Seconds = 0.0
-    optimizer: Seconds = 0.0
     stalled: Seconds = 0.0
     profile: str | None = None
 
@@ -172,7 +194,7 @@ class Event(_Line):
 
 
 class Repeats(_Line):
-    """Anomalies of one kind that came too thick for an event each."""
+    """The steps of anomalies of one kind that came too often for an event each."""
 
     time: Seconds
     name: str

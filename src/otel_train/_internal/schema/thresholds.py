@@ -1,0 +1,44 @@
+"""The numbers that decide when something is wrong with a run, each with its reason.
+
+The live detectors, the report and the Prometheus rules all read them here. After a change, run `make rules` and
+`make dashboards`, and update the numbers that docs/alerts.md, docs/command.md and docs/trouble.md quote.
+"""
+
+# While the run trains.
+WARM_UP_STEPS = 5  # the first steps compile and fill caches, so speeds leave them out
+STALL_MIN_SECONDS = 8.0  # a shorter gap may be a garbage collection or a loader starting its workers
+STALL_STEP_FACTOR = 10.0  # times the typical step: far outside the noise of step times
+STALL_LONG_SECONDS = 300.0  # a first step, an evaluation or a checkpoint may well take minutes
+STALL_PAUSE_FACTOR = 3.0  # times the longest evaluation or checkpoint so far, since these vary
+STALL_RECURRING_FACTOR = 2.0  # times a gap that has come twice, which is probably how the script works
+SPIKE_MIN_RISE = 0.2  # of the usual loss, so that a very smooth curve's small bumps are not spikes
+SLOW_STEP_FACTOR = 3.0  # times the typical step: slow enough to deserve a span of its own
+SLOW_STEP_MIN_SECONDS = 0.05  # the operating system alone can delay a step by less
+
+# In the report and in the alerts.
+STRAGGLER_PHASES = ("data", "forward", "other")  # a rank's own work, tried in this order; in `backward` it waits
+STRAGGLER_BASELINE = 0.25  # ranks are compared with this quantile, which is still healthy when many are slow
+STRAGGLER_SHARE = 0.15  # of a step, above the baseline: healthy ranks differ by less
+STRAGGLER_MIN_SECONDS = 0.001  # a step, above the baseline: in very short steps less is noise
+STRAGGLER_MAX_RANKS = 0.5  # if more of the ranks are slow outside `data`, they are waiting for the rest
+STRAGGLER_PEER_WAIT = 0.5  # of an excess in `other` must show as the peers' longer `backward`, or it may be a barrier
+INPUT_BOUND_SHARE = 0.3  # spent waiting for data on every rank: a faster loader would clearly pay
+
+# In the report only.
+CHECKPOINT_BOUND_SHARE = 0.15  # of the training's time: saving less often would clearly pay
+STALLED_SHARE = 0.05  # of the run: stalls that ended and cost less are only listed
+DIVERGED_SPIKE_FACTOR = 2.0  # times the usual loss: one that stays above this after a spike has not recovered
+DIVERGED_GROWTH_FACTOR = 100.0  # times the first losses: catches a rise too gradual to be a spike
+DIVERGED_MIN_LOSSES = 3  # fewer high losses may be a few bad batches
+SILENT_SECONDS = 120.0  # with no write, a rank counts as gone; a network file system may show a write a minute late
+
+# In the alerts only.
+LOST_MINUTES = 3  # with no export: ranks export once a minute, and one or two exports may be late
+RECENT_MINUTES = 10  # an alert for a one-off event stays up long enough to be seen
+STRAGGLER_MIN_STEPPING = 0.25  # of the rules' window must be spent in steps, or there are too few to compare
+THROUGHPUT_DROP_RATIO = 0.7  # of the median speed: ordinary variation stays above this
+THROUGHPUT_BASELINE_MINUTES = 60  # long enough that a slowdown does not become the median before it is reported
+CHECKPOINT_OVERDUE_MINUTES = 60  # losing less work than this is not worth an alert
+CHECKPOINT_OVERDUE_FACTOR = 3  # times the run's usual interval, so that a run that saves rarely is left alone
+FIRST_CHECKPOINT_MINUTES = 360  # a shorter run may have no need to save
+GPU_HOT_CELSIUS = 85  # close to where data-centre GPUs lower their clocks
