@@ -12,7 +12,7 @@ ALONE := tests/stack/test_whole_path.py
 
 BENCHMARKS ?= overhead breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults report scale
 
-.PHONY: demo check test test-install lint benchmark keep-release reference stack dashboards
+.PHONY: demo check test test-install lint benchmark keep-release reference stack dashboards rules
 
 demo: $(DEMO_READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
@@ -46,6 +46,9 @@ reference: $(READY)
 
 dashboards: $(READY)
 	$(BIN)/python deploy/grafana/generate.py
+
+rules: $(READY)
+	$(BIN)/python deploy/prometheus/generate.py
 
 stack:
 	$(PYTHON) deploy/local/stack.py

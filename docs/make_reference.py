@@ -6,7 +6,7 @@ from otel_train._internal.schema import catalog, settings
 
 INTRODUCTION = """# Reference
 
-<!-- Written by `make reference`. Change src/otel_train/catalog.py or settings.py instead. -->
+<!-- Written by `make reference`. Change catalog.py or settings.py in src/otel_train/_internal/schema instead. -->
 
 A figure whose inputs are unknown is absent: never zero, and never a guess.
 [What is measured](measuring.md) defines the words used here."""

@@ -8,6 +8,8 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as models
 from panels import STATES, Column, choice, graph, latest, listing, number, page, stacked, state
 
+from otel_train._internal.schema import phases, thresholds
+
 RUN = '{training_run_id="$run"}'
 NAMED = '{training_run_name=~"$name"}'
 PHASE, RANK, GPU = "{{training_phase_name}}", "rank {{training_rank}}", "{{hw_id}}"
@@ -187,7 +189,8 @@ def ranks() -> dashboard.Dashboard:
     hosts = f"* on (training_rank) group_left (host_name) max by (training_rank, host_name) ({info})"
     slowest = listing(
         "Who is slow, and in what",
-        "Share of its time that a rank spends in a phase, above what the quicker ranks do. From 15% it is a straggler.",
+        "Share of a step that a rank spends in a phase, above what the quicker ranks do. "
+        f"A straggler has over {thresholds.STRAGGLER_SHARE:.0%}.",
         {"training_rank": "Rank", "host_name": "Host", "training_phase_name": "Phase"},
         [Column("Excess", f"topk(10, {latest(excess)}) {hosts}", "percentunit")],
         height=7,
@@ -231,7 +234,7 @@ def ranks() -> dashboard.Dashboard:
             "All ranks",
             "Share of each rank's whole run.",
             {"training_rank": "Rank"},
-            [whole_run(phase) for phase in ("data", "forward", "backward", "optimizer", "other")],
+            [whole_run(phase) for phase in (*phases.IN_STEP, "other")],
             height=10,
         ),
     )

@@ -1,3 +1,4 @@
+# Written by `make rules`. Change templates/alerts.yml.j2, or the package's schema/thresholds.py, instead.
 groups:
   - name: training-alerts
     rules:
@@ -50,20 +51,21 @@ groups:
         annotations:
           summary: >-
             Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            silent for {{ $value | humanizeDuration }}, with no last word
+            silent for {{ $value | humanizeDuration }}, without having reported an end
           runbook: docs/alerts.md#traininglost
 
       - alert: TrainingStraggler
+        # Only the first of these phases that has a slow rank: slowness in a later one may be a wait for that rank.
         expr: |
-          rank:training_phase_excess:rate5m{training_phase_name="data"} > 0.15
-            or (rank:training_phase_excess:rate5m > 0.15
-              unless on (training_run_id) rank:training_phase_excess:rate5m{training_phase_name="data"} > 0.15)
+          rank:training_straggler:rate5m{training_phase_name="data"}
+            or on (training_run_id) rank:training_straggler:rate5m{training_phase_name="forward"}
+            or on (training_run_id) rank:training_straggler:rate5m{training_phase_name="other"}
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: >-
             Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            {{ $value | humanizePercentage }} more of its time in {{ $labels.training_phase_name }} than the others
+            {{ $value | humanizePercentage }} more of a step in {{ $labels.training_phase_name }} than the others
           runbook: docs/alerts.md#trainingstraggler
 
       - alert: TrainingLossSpike

@@ -1,3 +1,4 @@
+# Written by `make rules`. Change templates/recording_rules.yml.j2, or the package's schema/thresholds.py, instead.
 # `rank:` figures have a run's id and name and the rank; `run:` figures are the whole job's.
 groups:
   - name: training
@@ -102,12 +103,63 @@ groups:
             and on (training_run_id, training_rank) rank:training_live:bool
       - record: run:training_phase:rate5m
         expr: avg by (training_run_id, training_run_name, training_phase_name) (rank:training_phase:rate5m)
-      # Ranks wait for each other in the backward pass, so a slow one shows in its own data and forward time.
+
+      # The straggler rule, as `otel-train report` has it. Ranks wait for each other in the backward pass, so a slow
+      # one shows in a phase of its own work. First, the shares of time in steps and in the pauses between them.
+      - record: rank:training_stepping:rate5m
+        expr: |
+          sum without (training_phase_name) (rank:training_phase:rate5m{training_phase_name!~"startup|evaluation|checkpoint|stalled"}) > 0
+      - record: rank:training_paused:rate5m
+        expr: |
+          sum without (training_phase_name) (rank:training_phase:rate5m{training_phase_name=~"evaluation|checkpoint"})
+            or 0 * rank:training_stepping:rate5m
+      # The phases that are compared. A rank exports no series for a phase that it has spent no time in.
+      - record: rank:training_compared_phase:rate5m
+        expr: |
+          rank:training_phase:rate5m{training_phase_name=~"data|forward|other"}
+            or label_replace(0 * rank:training_stepping:rate5m, "training_phase_name", "data", "", "")
+            or label_replace(0 * rank:training_stepping:rate5m, "training_phase_name", "forward", "", "")
+            or label_replace(0 * rank:training_stepping:rate5m, "training_phase_name", "other", "", "")
+      # `quantile` interpolates, so take the nearest rank's own value: with two ranks, the baseline is the quicker one.
+      - record: run:training_phase_baseline:rate5m
+        expr: |
+          max without (training_rank) (rank:training_compared_phase:rate5m <= ignoring (training_rank) group_left ()
+            1e-9 + quantile without (training_rank) (0.25, rank:training_compared_phase:rate5m))
+      - record: run:training_median_backward:rate5m
+        expr: |
+          min by (training_run_id, training_run_name) (rank:training_phase:rate5m{training_phase_name="backward"}
+            >= ignoring (training_rank) group_left ()
+            quantile without (training_rank) (0.5, rank:training_phase:rate5m{training_phase_name="backward"}) - 1e-9)
+      # The share of a step above the baseline. Outside `data`, a wait for another rank's pause is taken off.
       - record: rank:training_phase_excess:rate5m
         expr: |
-          rank:training_phase:rate5m{training_phase_name=~"data|forward"}
-            - on (training_run_id, training_phase_name) group_left ()
-          quantile by (training_run_id, training_phase_name) (0.25, rank:training_phase:rate5m)
+          (
+            (
+              rank:training_compared_phase:rate5m{training_phase_name="data"}
+              or rank:training_compared_phase:rate5m - ignoring (training_phase_name) group_left ()
+                (max without (training_rank) (rank:training_paused:rate5m)
+                  - ignoring (training_rank) group_right () rank:training_paused:rate5m)
+            ) - ignoring (training_rank) group_left () run:training_phase_baseline:rate5m
+          ) / ignoring (training_phase_name) group_left () rank:training_stepping:rate5m
+      # Not where there are too few steps to judge, or the excess is too short to be more than noise. Time in `other`
+      # may be a barrier's, so it counts only if the peers wait for this rank in their backward pass.
+      - record: rank:training_slow_phase:rate5m
+        expr: |
+          rank:training_phase_excess:rate5m > 0.15
+            and ignoring (training_phase_name) rank:training_stepping:rate5m > 0.25
+            unless rank:training_phase_excess:rate5m
+              <= on (training_run_id) group_left () 0.001 * run:training_steps_per_second:mean
+            unless (rank:training_phase_excess:rate5m{training_phase_name="other"}
+              unless 0.5 * rank:training_phase_excess:rate5m < ignoring (training_phase_name) group_left ()
+                (run:training_median_backward:rate5m - on (training_run_id, training_run_name) group_right ()
+                  sum without (training_phase_name) (rank:training_phase:rate5m{training_phase_name="backward"}))
+                / rank:training_stepping:rate5m)
+      # If most ranks are slow in a phase other than `data`, they are waiting for the rest.
+      - record: rank:training_straggler:rate5m
+        expr: |
+          rank:training_slow_phase:rate5m unless ignoring (training_rank)
+            count without (training_rank) (rank:training_slow_phase:rate5m{training_phase_name!="data"})
+              > ignoring (training_phase_name) group_left () 0.5 * count without (training_rank) (rank:training_stepping:rate5m)
 
       - record: rank:training_stalled:seconds
         expr: rank:training_idle_seconds:max > rank:training_stall_threshold_seconds:max and rank:training_live:bool

@@ -2,10 +2,16 @@
 
 import json
 import subprocess
+import sys
 
+import numpy as np
 import pytest
 import yaml
 from stack import DEPLOY
+from support.fake_record import FakeRank, report_of
+
+from otel_train._internal.records.ranks import Rank
+from otel_train._internal.schema.phases import NAMES as PHASES
 
 RULES = DEPLOY / "prometheus"
 MINUTES = 500
@@ -136,6 +142,81 @@ def test_it_fires_alone_and_on_time(promtool, alert):
     firing = 'count by (alertname, training_rank) (ALERTS{alertstate="firing"})'
     labels = f'{{alertname="Training{alert}"' + (f', training_rank="{number}"}}' if number else "}")
     promtool(series, (firing, early, []), (firing, due, [{"labels": labels, "value": 1}]))
+
+
+def four(usual, **different):
+    """What each of four ranks does in a step: `usual`, unless it is named, as in `rank2={...}`."""
+    return [different.get(f"rank{number}", usual) for number in range(4)]
+
+
+# A step's work is 2 s unless `seconds` says otherwise: a quarter forward, a half backward and a quarter optimizer.
+# `waiting` is a wait for peers in the backward pass, and `blocked` one in the forward pass.
+INCIDENTS = {  # each rank's step; the phase and the ranks that are to blame
+    "slow loader": (four({"waiting": 1}, rank2={"data": 1}), "data", [2]),
+    "slow GPU": (four({"waiting": 4}, rank1={"seconds": 6}), "forward", [1]),
+    "logging on one rank": (four({"waiting": 1}, rank0={"other": 1}), "other", [0]),
+    "two ranks, 17% of a step": ([{"waiting": 0.4}, {"data": 0.4}], "data", [1]),
+    "two ranks, 13% of a step": ([{"waiting": 0.3}, {"data": 0.3}], None, []),
+    "three slow loaders of four": (four({"data": 1}, rank0={"waiting": 1}), "data", [1, 2, 3]),
+    "a slow loader is waited for in forward": ([{"blocked": 1}, {"data": 1}], "data", [1]),
+    "most ranks wait in forward": (four({"blocked": 1}, rank3={"waiting": 1}), None, []),
+    "a barrier after each step": ([{"other": 1}, {"updating": 1}], None, []),
+    "a wait for another rank's checkpoints": ([{"saving": 1}, {"blocked": 1}], None, []),
+    "a slow loader and long saves": ([{"waiting": 0.5, "saving": 3}, {"data": 0.5, "saving": 3}], "data", [1]),
+    "healthy": (four({"data": 0.1}), None, []),
+}
+
+
+def recorded(records, number, ranks, seconds=2, data=0, other=0, blocked=0, waiting=0, updating=0, saving=0):
+    """A rank's record of a quarter of an hour of such steps."""
+    fake = FakeRank(records, rank=number, ranks=ranks)
+    while fake.now < fake.run.start + 15 * 60:
+        fake.spend(other), fake.fetch(fake.data, data), fake.forward(seconds / 4 + blocked)
+        fake.backward(seconds / 2 + waiting), fake.update(seconds / 4 + updating)
+        if saving:
+            fake.checkpoint(seconds=saving)
+        fake.tick()
+    return Rank(fake.end().path)
+
+
+def exported(record):
+    """The series that the rank with this record would have sent."""
+
+    def total(phase):
+        return lambda at: float(np.interp(60 * at, record.column("time"), record.column(phase))) or None
+
+    series = {f'training_phase_time_seconds_total,training_phase_name="{phase}"': total(phase) for phase in PHASES}
+    speed = record.reading.throughput.steps
+    return rank(record.number, until=14, training_step_throughput_per_second=lambda at: speed, **series)
+
+
+@pytest.mark.parametrize("incident", INCIDENTS)
+def test_the_report_and_the_alert_blame_the_same_straggler(promtool, tmp_path, incident):
+    steps, phase, culprits = INCIDENTS[incident]
+    records = [recorded(tmp_path / "records", number, len(steps), **step) for number, step in enumerate(steps)]
+    report = report_of(tmp_path / "records")
+    found = [each for each in (report["verdict"], *report["findings"]) if each["kind"] == "straggler"]
+    assert [(each["phase"], each["rank"] in culprits) for each in found] == [(phase, True)] * bool(culprits)
+    alerts = 'ALERTS{alertname="TrainingStraggler", alertstate="firing"}'
+    firing = f"count by (training_rank, training_phase_name) ({alerts})"
+    blamed = [{"labels": f'{{training_rank="{n}", training_phase_name="{phase}"}}', "value": 1} for n in culprits]
+    promtool([series for record in records for series in exported(record)], (firing, 13, blamed))
+
+
+def test_neither_blames_a_rank_for_less_than_a_millisecond_a_step(promtool, tmp_path):
+    for number, step in enumerate([{"waiting": 0.0008}, {"data": 0.0008}]):
+        FakeRank(tmp_path / "records", rank=number, ranks=2).train(50, seconds=0.0012, **step).end()
+    assert report_of(tmp_path / "records")["verdict"]["kind"] == "healthy"
+    fast = {"training_step_throughput_per_second": after(0, 500)}
+    series = rank(0, **fast, **phases(data=0, forward=9, backward=51))
+    series += rank(1, **fast, **phases(data=24, forward=9, backward=27))
+    promtool(series, ("ALERTS", 13, []))
+
+
+def test_the_rule_files_are_current(tmp_path):
+    subprocess.run([sys.executable, RULES / "generate.py", tmp_path], check=True)
+    for name in "recording_rules.yml", "alerts.yml":
+        assert (RULES / name).read_bytes() == (tmp_path / name).read_bytes(), "run `make rules`"
 
 
 def test_a_failure_is_seen_though_a_rank_that_is_scraped_directly_is_gone_at_once(promtool):

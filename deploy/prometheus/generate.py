@@ -1,0 +1,57 @@
+"""Writes the Prometheus rule files into the folder given, by default this one.
+
+It fills in templates/ from the package's tables of thresholds, metrics and phases. The templates use `<< value >>` and
+`<% statement %>`, since Prometheus has its own use for double braces.
+"""
+
+import sys
+from pathlib import Path
+
+import jinja2
+
+from otel_train._internal.schema import catalog, phases, thresholds
+from otel_train._internal.sinks.prometheus import name_of
+
+HERE = Path(__file__).parent
+FILES = "recording_rules.yml", "alerts.yml"
+HEADER = "# Written by `make rules`. Change templates/{}.j2, or the package's schema/thresholds.py, instead.\n"
+# For each way of combining ranks: the PromQL operator, and how the rule's name ends.
+COMBINE = {"sum": ("sum", "sum"), "mean": ("avg", "mean"), "maximum": ("max", "max"), "minimum": ("min", "min")}
+
+
+def series(metric: catalog.Metric) -> str:
+    return name_of(metric) + "_total" * (metric.kind == "counter")
+
+
+def rendered(file: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE / "templates"),
+        block_start_string="<%",
+        block_end_string="%>",
+        variable_start_string="<<",
+        variable_end_string=">>",
+        comment_start_string="<#",
+        comment_end_string="#>",
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    text = environment.get_template(f"{file}.j2").render(
+        thresholds=thresholds,
+        catalog=catalog,
+        series=series,
+        operator=lambda metric: COMBINE[metric.across_ranks][0],
+        suffix=lambda metric: COMBINE[metric.across_ranks][1],
+        RUN="training_run_id, training_run_name",
+        RANK="training_run_id, training_run_name, training_rank",
+        PAUSES="|".join(phase.name for phase in phases.PHASES if phase.kind == "pause"),
+        OUTSIDE_STEPS="|".join(name for name in phases.NAMES if name not in (*phases.IN_STEP, "other")),
+    )
+    return HEADER.format(file) + text
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else HERE
+    for file in FILES:
+        (folder / file).write_text(rendered(file), encoding="utf-8")
