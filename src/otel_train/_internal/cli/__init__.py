@@ -1,1 +1,1 @@
-"""The `otel-train` command."""
+"""The `otel-train` command: `report`, `list`, `compare`, `replay` and `doctor`. Start at `main.py`."""

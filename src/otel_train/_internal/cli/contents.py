@@ -12,9 +12,9 @@ from typing import Any
 
 from otel_train._internal.diagnosis import verdicts
 from otel_train._internal.records import goodput, restarts
-from otel_train._internal.records.folders import Shelf
-from otel_train._internal.records.launches import Launch
+from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.overview import Overview, overview
+from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import variable
@@ -23,19 +23,19 @@ from otel_train._internal.util.wording import counted, duration, number
 
 
 class Report:
-    def __init__(self, launch: Launch) -> None:
-        self.run = RecordedRun(launch)
-        shelf = Shelf(Path(os.path.abspath(self.run.folder)).parent)
-        links = restarts.job_of(launch, shelf.launches)
-        self.job_runs = [self.run if link.launch.header == launch.header else _skimmed(link.launch) for link in links]
+    def __init__(self, files: RunFiles) -> None:
+        self.run = RecordedRun(files)
+        index = RunIndex(Path(os.path.abspath(self.run.folder)).parent)
+        links = restarts.job_of(files, index.runs)
+        self.job_runs = [self.run if link.files.header == files.header else _skimmed(link.files) for link in links]
         self._resumed_at = [link.resumed_at for link in links[1:]]
-        self._judge()
+        self._analyse()
 
     def catch_up(self) -> None:
         self.run.catch_up()
-        self._judge()
+        self._analyse()
 
-    def _judge(self) -> None:
+    def _analyse(self) -> None:
         self.figures = overview(self.run)
         self.verdict, *self.findings = verdicts.findings(self.run)
         self.missing = self.run.missing()
@@ -52,7 +52,7 @@ class Report:
         return sorted(found, key=lambda each: (each["step"], each["rank"]))
 
     def anomalies_by_step(self) -> list[tuple[float, str]]:
-        """When, and what: one that many ranks had together is told once."""
+        """Each anomaly's time and text. One that several ranks had at the same step is listed once."""
         together: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
         for each in self.anomalies():
             together[each["name"], each["step"]].append(each)
@@ -62,19 +62,14 @@ class Report:
         ]
 
     def profiles(self) -> list[dict[str, Any]]:
-        """Each is looked for beside the record, which may have been copied from another machine."""
+        """Looks for each trace beside the record, since its recorded path may be on another machine."""
         found = []
         for rank, event in [(each, event) for each in self.run.ranks for event in each.profiles]:
             name = re.search(r"profile-rank\d+-step[\d.]+\.json$", str(event.attributes.get(catalog.PROFILE_PATH)))
             path = self.run.folder / name[0] if name else None
-            described = {
-                "step": event.step,
-                "rank": rank.number,
-                "trigger": event.attributes.get(catalog.PROFILE_TRIGGER),
-            }
-            found.append(
-                {**described, "text": event.text, "path": str(path) if path and os.path.isfile(path) else None}
-            )
+            step, trigger = event.step, event.attributes.get(catalog.PROFILE_TRIGGER)
+            here = str(path) if path and os.path.isfile(path) else None
+            found.append({"step": step, "rank": rank.number, "trigger": trigger, "text": event.text, "path": here})
         return found
 
     def as_json(self) -> dict[str, Any]:
@@ -91,17 +86,16 @@ class Report:
         }
 
 
-def _skimmed(launch: Launch) -> RecordedRun:
-    """Only its first rank's history is needed."""
-    return RecordedRun(launch, skim=launch.files[1:])
+def _skimmed(files: RunFiles) -> RecordedRun:
+    """Another run of the same job. Only its first rank's history is needed."""
+    return RecordedRun(files, skim=files.paths[1:])
 
 
 def subtitle(figures: Overview) -> str:
     parts = [f"{figures.state} after {duration(figures.elapsed_seconds)}".replace("running after", "running for")]
     parts += [counted(figures.world_size, "rank")] * (figures.world_size > 1)
-    parts += (
-        [f"{figures.devices:,} x {figures.device}" if figures.devices > 1 else figures.device] if figures.device else []
-    )
+    if figures.device:
+        parts.append(f"{figures.devices:,} x {figures.device}" if figures.devices > 1 else figures.device)
     return ", ".join([*parts, f"started {figures.started[:16].replace('T', ' ')} UTC"])
 
 
@@ -110,11 +104,8 @@ def rows(figures: Overview) -> Iterator[tuple[str, str, str]]:
     of = "" if figures.planned_steps is None else f" of {figures.planned_steps:,}"
     amounts = (figures.samples, "samples"), (figures.tokens, "tokens")
     more = [f"{figures.steps:,} in this run"] * (figures.steps != figures.step)
-    yield (
-        "step",
-        f"{figures.step:,}{of}",
-        ", ".join(more + [f"{amount:,} {unit}" for amount, unit in amounts if amount]),
-    )
+    more += [f"{amount:,} {unit}" for amount, unit in amounts if amount]
+    yield "step", f"{figures.step:,}{of}", ", ".join(more)
     if figures.loss is not None:
         yield "loss", f"{figures.loss:.4g}", "at the latest step"
     if times := figures.step_seconds:
@@ -130,11 +121,8 @@ def rows(figures: Overview) -> Iterator[tuple[str, str, str]]:
             yield "MFU", f"{number(figures.mfu * 100)}%", rate
     if figures.energy_joules:
         watt_hours = figures.energy_joules / 3600
-        yield (
-            "energy",
-            f"{number(watt_hours)} Wh" if watt_hours < 1000 else f"{number(watt_hours / 1000)} kWh",
-            "GPUs only",
-        )
+        energy = f"{number(watt_hours)} Wh" if watt_hours < 1000 else f"{number(watt_hours / 1000)} kWh"
+        yield "energy", energy, "GPUs only"
     hours = f"{number(figures.device_seconds / 3600)} device-hours"
     if figures.cost is None:
         yield "cost", hours, f"for money, set {variable('price_per_hour')}"
@@ -142,15 +130,12 @@ def rows(figures: Overview) -> Iterator[tuple[str, str, str]]:
         yield "cost", money(figures.cost, figures.currency), hours
     if figures.remaining_seconds and figures.projected_seconds is not None:
         cost = "" if figures.projected_cost is None else f"{money(figures.projected_cost, figures.currency)} "
-        yield (
-            "projected",
-            duration(figures.projected_seconds),
-            f"{cost}in all; {duration(figures.remaining_seconds)} to go",
-        )
+        to_go = duration(figures.remaining_seconds)
+        yield "projected", duration(figures.projected_seconds), f"{cost}in all; {to_go} to go"
 
 
 def rates_of(figures: Overview) -> dict[str, float | None]:
-    """The most telling first."""
+    """Throughput by unit, the best measure of work first."""
     return {
         "tokens": figures.tokens_per_second,
         "samples": figures.samples_per_second,
@@ -168,7 +153,7 @@ def phase_times(figures: Overview) -> list[tuple[str, float, float]]:
     return sorted(((name, each, each / whole) for name, each in figures.phase_seconds.items()), key=lambda row: -row[1])
 
 
-def job_rows(job: goodput.Job) -> list[tuple[str, str, float, str, str]]:
+def job_rows(job: goodput.RestartedJob) -> list[tuple[str, str, float, str, str]]:
     """Each use of the wall time: its key, words, share, time and cost."""
     return [
         (key, goodput.USES[key], use.seconds / job.wall_seconds, _hours(use.seconds), money(use.cost, job.currency))
@@ -177,20 +162,13 @@ def job_rows(job: goodput.Job) -> list[tuple[str, str, float, str, str]]:
     ]
 
 
-def attempt_rows(job: goodput.Job) -> list[list[str]]:
-    return [
-        [
-            each.id,
-            each.state,
-            f"{each.first_step:,} to {each.last_step:,}",
-            f"{each.repeated_steps:,}",
-            duration(each.elapsed_seconds),
-        ]
-        for each in job.runs
-    ]
+def attempt_rows(job: goodput.RestartedJob) -> Iterator[list[str]]:
+    for run in job.runs:
+        steps = f"{run.first_step:,} to {run.last_step:,}"
+        yield [run.id, run.state, steps, f"{run.repeated_steps:,}", duration(run.elapsed_seconds)]
 
 
-def job_line(job: goodput.Job) -> str:
+def job_line(job: goodput.RestartedJob) -> str:
     text = f"{counted(len(job.runs), 'run')} over {duration(job.wall_seconds)}"
     text += "" if job.cost is None else f", which cost {money(job.cost, job.currency)} while they ran"
     if job.projected_seconds is not None and job.projected_seconds > job.wall_seconds:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from otel_train._internal.cli.text import tell
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.schema import parsing, settings
-from otel_train._internal.util import diagnostics
 from otel_train._internal.version import __version__
 
 _RUN = "a run's id or name, or the path of its file or folder"
@@ -31,13 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         finally:
             print(end="", flush=True)
     except RecordError as error:
-        diagnostics.say(diagnostics.printable(str(error), 2000))
+        tell(error)
         return _REFUSED
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except OSError as error:  # a record's own are RecordErrors
-        if not isinstance(error, BrokenPipeError):  # as under `head`
-            diagnostics.say(f"the output can't be written: {error.strerror}")
+    except OSError as error:  # from writing the output: errors in reading a record are RecordErrors
+        if not isinstance(error, BrokenPipeError):  # a closed pipe, as under `head`, needs no message
+            tell(f"the output can't be written: {error.strerror}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the interpreter would try again at exit
         return _REFUSED
 
@@ -56,21 +56,19 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument("--dir", type=_path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
         return added
 
-    report = command("report", "reading:report", "Say how a run went, and what to try next.")
+    report = command("report", "commands:report", "Say how a run went, and what to try next.")
     report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write it as one page, with plots")
     manner = report.add_mutually_exclusive_group()
     manner.add_argument("--json", action="store_true", help="print JSON")
     manner.add_argument("--watch", action="store_true", help="follow the run until it ends")
 
-    listing = command("list", "reading:list_runs", "List the runs, oldest first.")
+    listing = command("list", "commands:list_runs", "List the runs, oldest first.")
     listing.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default all")
-    compare = command("compare", "reading:compare", "Set runs side by side, against the first.")
+    compare = command("compare", "commands:compare", "Set runs side by side, against the first.")
     compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; the latest make up two")
-    percent, count = (
-        _typed(parsing.percentage, "a percentage, such as 5%"),
-        _typed(parsing.count, settings.COUNT.accepted),
-    )
+    percent = _typed(parsing.percentage, "a percentage, such as 5%")
+    count = _typed(parsing.count, settings.COUNT.accepted)
     compare.add_argument(
         "--max-slowdown", type=percent, metavar="PERCENT", help="exit with 1 if a run is slower by more"
     )

@@ -1,4 +1,4 @@
-"""A rank's recorded figures as OTLP metrics."""
+"""Turns a rank's recorded figures into OTLP metric requests, for `replay`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FIELDS = {bool: "bool_value", int: "int_value", float: "double_value"}
 
 
 class MetricRequests:
-    """In order of time, since a backend may refuse a point that is older than one it has."""
+    """Points go out in order of time, since a backend may refuse one that is older than one it has."""
 
     def __init__(self, rank: Rank, common: Attributes, clock: WallClock, resource: Resource) -> None:
         self._rank, self._common, self._clock, self._resource = rank, common, clock, resource
@@ -33,7 +33,7 @@ class MetricRequests:
         self._begin()
 
     def add(self, line: lines.Progress | lines.Reading) -> bool:
-        """Whether there is now enough for a request. What is from the last moment waits for `close`."""
+        """Returns whether there is now enough for a request. The run's final values are left to `close`."""
         if line.time < self._rank.latest.time:
             if isinstance(line, lines.Reading):
                 self._reading(line)
@@ -115,7 +115,7 @@ def _progress_points(line: lines.Progress, state: str) -> Iterator[lines.Point]:
 
 
 def scoped(holder: Any, field: str, resource: Resource) -> Any:
-    """Fills in a request's resource, and gives its one scope."""
+    """Fills in a request's resource, and returns its one instrumentation scope."""
     holder.resource.attributes.extend(key_values(resource.attributes))
     added = getattr(holder, field).add()
     added.scope.name, added.scope.version = "otel_train", __version__

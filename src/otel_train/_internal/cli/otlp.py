@@ -1,4 +1,4 @@
-"""Sends an OTLP request, and tells what came of it. The SDK's exporters only log a failure, or ignore it."""
+"""Sends an OTLP request, and raises if it is not accepted. The SDK's exporters only log a failure, or ignore it."""
 
 from __future__ import annotations
 
@@ -43,11 +43,11 @@ class NotAccepted(Exception):
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: Any, **__: Any) -> None:
-        """One would drop the data, and take the credentials elsewhere."""
+        """Following a redirect would drop the body, and send the credentials to another address."""
 
 
 class Endpoint:
-    """One signal's, as the standard variables describe it."""
+    """Where one signal (traces, metrics or logs) is sent, according to the `OTEL_EXPORTER_OTLP_*` variables."""
 
     def __init__(self, environ: Mapping[str, str], signal: str, protocol: str | None = None) -> None:
         self.signal, self._environ = signal, environ
@@ -69,7 +69,7 @@ class Endpoint:
             raise NotAccepted("its answer is not OTLP") from None
         except (OSError, http.client.HTTPException) as error:
             raise NotAccepted(str(getattr(error, "reason", None) or error)) from None
-        except ValueError:  # its text may quote a header
+        except ValueError:  # its own text is not shown, since it may quote a secret header
             raise NotAccepted("the endpoint, the headers or the timeout in OTEL_EXPORTER_OTLP_* is malformed") from None
         if rejected := sum(value for field, value in partly.ListFields() if field.name.startswith("rejected")):
             raise NotAccepted(f"it rejected {rejected:,} of a batch: {partly.error_message or 'it gave no reason'}")
@@ -85,17 +85,13 @@ class Endpoint:
         if self._channel is None:
             url = urlsplit(self._address)
             target = url.netloc if "://" in self._address else self._address
-            if (
-                url.scheme != "https"
-                and (self._setting("INSECURE").lower() or str(url.scheme == "http").lower()) == "true"
-            ):
+            insecure = self._setting("INSECURE").lower()
+            if url.scheme != "https" and (insecure == "true" if insecure else url.scheme == "http"):
                 self._channel = grpc.insecure_channel(target)
             else:
                 files = map(self._setting, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
-                credentials = grpc.ssl_channel_credentials(
-                    *(Path(file).read_bytes() if file else None for file in files)
-                )
-                self._channel = grpc.secure_channel(target, credentials)
+                keys = [Path(file).read_bytes() if file else None for file in files]
+                self._channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*keys))
         export = self._channel.unary_unary(f"/{SERVICES[self.signal][0].full_name}/Export")
         try:
             return bytes(export(request, timeout=timeout, metadata=tuple(self._headers().items())))
@@ -126,7 +122,7 @@ class Endpoint:
 
 
 def endpoints(environ: Mapping[str, str]) -> dict[str, Endpoint]:
-    """Of the signals that have one, and are not switched off."""
+    """By signal, for those that have an endpoint and are not switched off."""
     return {
         signal: Endpoint(environ, signal)
         for signal in SERVICES

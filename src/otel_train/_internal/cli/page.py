@@ -12,21 +12,21 @@ from markupsafe import Markup
 from otel_train._internal.cli import contents
 from otel_train._internal.cli.contents import Report
 from otel_train._internal.cli.plots import plots
+from otel_train._internal.cli.text import escaped
 from otel_train._internal.diagnosis.verdicts import tone
 from otel_train._internal.util import wording
-from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.version import __version__
 
-_LISTED = 20  # of each long list
+_LISTED = 20  # entries of each long list
 
 
 def page(report: Report, folder: Path) -> str:
-    """`folder` is where the page will be, for its links."""
+    """Links to profiles are relative to `folder`, where the page will be written."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("otel_train._internal.cli", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value), 2000),
+        finalize=lambda value: value if isinstance(value, Markup) else escaped(value),
         trim_blocks=True,
         lstrip_blocks=True,
     )

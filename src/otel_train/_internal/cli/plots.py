@@ -1,4 +1,4 @@
-"""The page's plots, as SVG whose colours are the page's own. No text of the user's is drawn."""
+"""The page's plots, as SVG that follows the page's theme. No text from a record is drawn, so none needs escaping."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from otel_train._internal.cli.contents import Report, rates_of
 from otel_train._internal.records.ranks import Array
 from otel_train._internal.records.series import Curve, Series
 
-# Stand-ins, which become variables of the style sheet.
+# Placeholder colours, which `_svg` replaces with the page's CSS variables.
 _COLOURS = {"soft": "#000001", "rule": "#000002", "accent": "#000003", "bad": "#000004", "good": "#000005"}
 _HEAT = LinearSegmentedColormap.from_list("heat", [(0.25, 0.5, 0.9, 0.1), (0.3, 0.5, 0.9, 0.55), (0.95, 0.5, 0.1, 1)])
 _STYLE = {
@@ -35,6 +35,12 @@ _STYLE = {
     **dict.fromkeys(["xtick.major.size", "ytick.major.size", "ytick.minor.size"], 0),
 }
 _WIDE, _NARROW, _HEIGHT = 10.4, 4.9, 2.2
+# Title, unit and scale for each of `GPU_FIGURES`.
+_GPU_PLOTS = (
+    ("GPU utilisation", "%", 100),
+    ("GPU memory", "GiB for each GPU", 2**-30),
+    ("GPU power", "W for each GPU", 1),
+)
 _MAX_MARKS = 150
 _MAX_HEAT_ROWS = 128
 
@@ -70,12 +76,7 @@ class _Painter:
             yield from self._line("Compute", "FLOP/s; MFU needs the device's peak", series.throughput("flops"))
         else:
             yield from self._line("MFU", "% of the dense peak", series.mfu(), 100)
-        titles = (
-            ("GPU utilisation", "%", 100),
-            ("GPU memory", "GiB for each GPU", 2**-30),
-            ("GPU power", "W for each GPU", 1),
-        )
-        for curve, (title, note, scale) in zip(series.gpus(), titles, strict=False):
+        for curve, (title, note, scale) in zip(series.gpus(), _GPU_PLOTS, strict=False):
             yield from self._line(title, note, curve, scale)
         yield from self._heat_map()
         if self._report.job:
@@ -116,7 +117,7 @@ class _Painter:
         numbers = [rank.number for rank in self._report.run.ranks]
         together = math.ceil(len(numbers) / _MAX_HEAT_ROWS)
         values = np.fmax.reduceat(values, range(0, len(numbers), together))
-        # Evenly spaced, for an image.
+        # An image needs evenly spaced columns, and the bins are not.
         columns = np.searchsorted(edges, np.linspace(edges[0], edges[-1], 402)[1:-1]) - 1
         axes = _axes(True, min(3.6, 0.95 + 0.16 * len(values)))
         usual = float(np.nanmedian(values))
@@ -136,7 +137,7 @@ class _Painter:
 
     def _job(self) -> Plot:
         ranks = [run.lead for run in self._report.job_runs]
-        name, seconds = _time_unit(ranks[-1].started + ranks[-1].elapsed - ranks[0].started)
+        name, seconds = _time_unit(ranks[-1].ended - ranks[0].started)
         axes = _axes(True, _HEIGHT)
         for rank in ranks:
             times = (np.append(0, rank.column("time")) + rank.started - ranks[0].started) / seconds
@@ -177,12 +178,13 @@ def _time_unit(seconds: float) -> tuple[str, int]:
 
 
 def _thinned(moments: list[float], elapsed: float) -> list[float]:
-    """One for each place on the axis."""
+    """Drops marks that would be drawn on top of each other."""
     width = max(elapsed, 1e-3) / _MAX_MARKS
     return sorted({round(moment / width): moment for moment in reversed(moments) if moment <= elapsed}.values())
 
 
 def _svg(axes: Any, title: str) -> Markup:
+    """Takes out matplotlib's fixed size, ids and fonts, so that the page's style sheet applies."""
     text = io.StringIO()
     with matplotlib.rc_context({"svg.hashsalt": title}):  # ids must differ between the plots of one page
         axes.figure.savefig(text, format="svg", transparent=True)

@@ -1,4 +1,4 @@
-"""`replay`."""
+"""The `replay` command: sends a recorded run to an OTLP endpoint, with its original times."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from collections import Counter
 
 from otel_train._internal.cli import otlp
 from otel_train._internal.cli.requests import RankRequests
-from otel_train._internal.records.folders import Shelf, find
+from otel_train._internal.cli.text import escaped, tell
+from otel_train._internal.records.folders import RunIndex, find
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.runs import RecordedRun
-from otel_train._internal.util.diagnostics import printable, say
 from otel_train._internal.util.wording import counted
 
 _NOUNS = {"METRICS": "metric point", "TRACES": "span", "LOGS": "event"}
@@ -20,11 +20,11 @@ _WAITS_SECONDS = 0.5, 1.0, 2.0
 
 
 def replay(options: Namespace) -> int:
-    run = RecordedRun(find(options.run, Shelf(options.dir)))  # whole, so that none of a bad record is sent
+    run = RecordedRun(find(options.run, RunIndex(options.dir)))  # read in full first, so a bad record sends nothing
     if not (endpoints := otlp.endpoints(os.environ)):
         raise RecordError("there is nowhere to send it; set OTEL_EXPORTER_OTLP_ENDPOINT")
     for each in run.missing():
-        say(printable(each, 2000))
+        tell(each)
     sent: Counter[str] = Counter()
     for rank in run.ranks:
         for signal, request, count in RankRequests(rank).requests():
@@ -34,16 +34,13 @@ def replay(options: Namespace) -> int:
                 _send(endpoint, request)
             except otlp.NotAccepted as error:
                 what = f"rank {rank.number}'s {_NOUNS[signal]}s over {endpoint.protocol}"
-                say(printable(f"{endpoint.shown} did not accept {what}: {error}", 2000))
-                hint = (
-                    f"set OTEL_{signal}_EXPORTER=none to leave them out"
-                    if error.unknown_there
-                    else "try `otel-train doctor`"
-                )
-                say(f"accepted before that: {_in_words(sent)}; {hint}")
+                tell(f"{endpoint.shown} did not accept {what}: {error}")
+                switch_off = f"set OTEL_{signal}_EXPORTER=none to leave them out"
+                hint = switch_off if error.unknown_there else "try `otel-train doctor`"
+                tell(f"accepted before that: {_in_words(sent)}; {hint}")
                 return 1
             sent[signal] += count
-    print(printable(f"Accepted from run {run.lead.header.run_id}: {_in_words(sent)}", 2000))
+    print(escaped(f"Accepted from run {run.lead.header.run_id}: {_in_words(sent)}"))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""A rank's record as OTLP requests."""
+"""Turns a rank's record into OTLP requests, for `replay`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _SeededIds(IdGenerator):
         return self._random.randrange(1, 2**128)
 
 
-class _Ended(SpanProcessor):
+class _SpanCollector(SpanProcessor):
     def __init__(self) -> None:
         self.spans: list[ReadableSpan] = []
 
@@ -62,7 +62,7 @@ class RankRequests:
         self._resource = Resource.create({"service.instance.id": f"{header.run_id}-{header.rank}"})
         seed = ascii((header.run_id, header.rank, header.started))
         provider = TracerProvider(sampling.ALWAYS_ON, self._resource, False, id_generator=_SeededIds(seed))
-        provider.add_span_processor(ended := _Ended())
+        provider.add_span_processor(ended := _SpanCollector())
         self._ended = ended.spans
         self._trace = RunTrace(provider, self._common, self._clock, 0.0, trace.INVALID_SPAN, "all")
 
@@ -87,7 +87,7 @@ class RankRequests:
         if end := self._rank.end:
             severity = "ERROR" if end.state == "failed" else "INFO"
             events.append(lines.Event(end.time, catalog.END_EVENT, self._rank.latest.step, severity, "", {**ending}))
-        for start in range(0, len(events), _BATCH // 10):  # one may have a whole stack
+        for start in range(0, len(events), _BATCH // 10):  # smaller batches: an event may hold a stack
             yield self._events(events[start : start + _BATCH // 10])
 
     def _ending(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class RankRequests:
         run = self._trace.run_span.get_span_context()
         for event in events:
             severity = event.severity if event.severity in ("WARN", "ERROR") else "INFO"
-            record = LogRecord(
+            log = LogRecord(
                 time_unix_nano=self._clock.nanoseconds(event.time),
                 event_name=event.name,
                 severity_text=severity,
@@ -138,8 +138,8 @@ class RankRequests:
                 trace_id=run.trace_id.to_bytes(16, "big"),
                 span_id=run.span_id.to_bytes(8, "big"),
             )
-            record.body.string_value = event.text or event.name
-            scope.log_records.append(record)
+            log.body.string_value = event.text or event.name
+            scope.log_records.append(log)
         return "LOGS", request.SerializeToString(), len(events)
 
 

@@ -1,4 +1,4 @@
-"""Several runs at once: the list, and the comparison."""
+"""The rows that `list` and `compare` show, and their CSV."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from otel_train._internal.cli.contents import money, rates_of
-from otel_train._internal.records.arithmetic import ratio
+from otel_train._internal.cli.text import escaped
+from otel_train._internal.records.arithmetic import ratio, total
 from otel_train._internal.records.overview import Overview
-from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.wording import duration, number, short_duration
 
 LIST_HEADINGS = "id", "name", "state", "started (UTC)", "ranks", "step", "time", "step time", "MFU", "cost"
@@ -27,16 +27,15 @@ def list_row(run: Overview) -> list[str]:
 
 
 def projected_to(run: Overview, total_steps: int) -> Overview:
-    """At its throughput so far, with no further evaluations or checkpoints."""
+    """Projects time and cost to that step at the throughput so far, with no further evaluations or checkpoints."""
     remaining = ratio(total_steps - run.step, run.steps_per_second) if total_steps >= run.step else None
-    unknown = remaining is None
-    more_cost = (run.price_per_hour or 0) * (remaining or 0) / 3600
+    more_cost = None if remaining is None else (run.price_per_hour or 0) * remaining / 3600
     return dataclasses.replace(
         run,
         planned_steps=total_steps,
         remaining_seconds=remaining,
-        projected_seconds=None if unknown else run.elapsed_seconds + (remaining or 0),
-        projected_cost=None if unknown or run.cost is None else run.cost + more_cost,
+        projected_seconds=total([run.elapsed_seconds, remaining]),
+        projected_cost=total([run.cost, more_cost]),
     )
 
 
@@ -79,17 +78,12 @@ def comparison_rows(runs: Sequence[Overview]) -> list[list[str]]:
 
 
 def as_csv(runs: Sequence[dict[str, Any]]) -> str:
-    """Of the runs' JSON, with a column for each percentile and none for the phases."""
+    """The keys of the runs' JSON as columns, with one for each percentile and none for the phases."""
     rows = []
     for run in runs:
         times = {f"step_seconds_{name}": (run["step_seconds"] or {}).get(name) for name in _PERCENTILES}
-        rows.append(
-            {
-                name: _cell(value)
-                for name, value in (run | times).items()
-                if name not in ("step_seconds", "phase_seconds")
-            }
-        )
+        flat = {name: value for name, value in run.items() if name not in ("step_seconds", "phase_seconds")}
+        rows.append({name: _cell(value) for name, value in (flat | times).items()})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -101,7 +95,7 @@ def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula, also after a semicolon that it takes as a divider."""
     if not isinstance(value, str):
         return value
-    parts = printable(value, 2000).split(";")
+    parts = escaped(value).split(";")
     return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
 
 

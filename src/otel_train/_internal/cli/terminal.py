@@ -14,16 +14,16 @@ from rich.text import Text
 
 from otel_train._internal.cli import contents
 from otel_train._internal.cli.contents import Report
+from otel_train._internal.cli.text import escaped
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.diagnosis.verdicts import tone
-from otel_train._internal.records.goodput import Job
-from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.records.goodput import RestartedJob
 from otel_train._internal.util.wording import duration, share
 
 _COLOURS = {"good": "green", "warning": "yellow", "bad": "red"}
-_SHOWN = 5  # of anomalies, and of what is missing
+_SHOWN = 5  # entries of each list, such as the anomalies
 _BAR_WIDTH = 30
-_PIPED_WIDTH = 10_000  # for grep, no line is folded
+_PIPED_WIDTH = 10_000  # so that no line is wrapped, for grep
 _REFRESH_SECONDS = 1.0
 _PIPED_REFRESH_SECONDS = 10.0
 
@@ -36,6 +36,7 @@ def console() -> Console:
 
 
 def show(*parts: RenderableType) -> None:
+    """Prints without the spaces that pad the ends of a table's lines."""
     screen = console()
     with screen.capture() as captured:
         screen.print(Group(*parts))
@@ -43,7 +44,7 @@ def show(*parts: RenderableType) -> None:
 
 
 def plain(text: object, style: str = "") -> Text:
-    return Text(printable(str(text), 2000), style)
+    return Text(escaped(text), style)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[RenderableType]], numeric_from: int = 99) -> Table:
@@ -55,29 +56,29 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[RenderableType]], num
     return made
 
 
-def report(found: Report) -> Group:
-    return Group(*_parts(found))
+def rendered(report: Report) -> Group:
+    return Group(*_parts(report))
 
 
-def watch(found: Report) -> None:
-    """Until the run ends. Into a pipe, one line now and then."""
+def watch(report: Report) -> None:
+    """Redraws the report until the run ends. Into a pipe, it prints one line now and then."""
     screen = console()
     with Live(console=screen, auto_refresh=False, transient=True) as live:
         due = 0.0
-        while found.run.state == "running":
+        while report.run.state == "running":
             if screen.is_terminal:
-                live.update(report(found), refresh=True)
+                live.update(rendered(report), refresh=True)
             elif time.monotonic() >= due:
                 due = time.monotonic() + _PIPED_REFRESH_SECONDS
-                values = [f"{label} {value}" for label, value, _ in contents.rows(found.figures)]
-                print(printable(f"{found.verdict.headline}; {'; '.join(values)}", 2000), flush=True)
+                values = [f"{label} {value}" for label, value, _ in contents.rows(report.figures)]
+                print(escaped(f"{report.verdict.headline}; {'; '.join(values)}"), flush=True)
             time.sleep(_REFRESH_SECONDS)
-            found.catch_up()
+            report.catch_up()
 
 
-def _parts(found: Report) -> Iterator[RenderableType]:
-    figures = found.figures
-    for finding in found.verdict, *found.findings:
+def _parts(report: Report) -> Iterator[RenderableType]:
+    figures = report.figures
+    for finding in report.verdict, *report.findings:
         yield from _finding(finding)
     yield plain(f"{figures.name} ({figures.id})", "bold") + plain(f": {contents.subtitle(figures)}")
     if figures.planned_steps:
@@ -92,11 +93,11 @@ def _parts(found: Report) -> Iterator[RenderableType]:
         yield Text()
         shares = ((phase, duration(seconds), share(part), _bar(part)) for phase, seconds, part in phase_times)
         yield table(["time", "", "", ""], shares, numeric_from=1)
-    if found.job:
-        yield from _job(found.job)
-    yield from _listed("anomalies", [text for _, text in found.anomalies_by_step()], "")
-    yield from _listed("profiles", [f"{each['text']}: {each['path'] or 'not here'}" for each in found.profiles()], "")
-    yield from _listed("missing", found.missing, "yellow")
+    if report.job:
+        yield from _job(report.job)
+    yield from _listed("anomalies", [text for _, text in report.anomalies_by_step()], "")
+    yield from _listed("profiles", [f"{each['text']}: {each['path'] or 'not here'}" for each in report.profiles()], "")
+    yield from _listed("missing", report.missing, "yellow")
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:
@@ -106,7 +107,7 @@ def _finding(finding: Finding) -> Iterator[RenderableType]:
     yield Text()
 
 
-def _job(job: Job) -> Iterator[RenderableType]:
+def _job(job: RestartedJob) -> Iterator[RenderableType]:
     yield Text()
     yield plain(f"One job, with a goodput of {share(job.goodput or 0)}", "bold") + plain(f": {contents.job_line(job)}")
     yield table(["run", "state", "steps", "repeated", "time"], contents.attempt_rows(job), numeric_from=2)

@@ -6,8 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from otel_train._internal.records.launches import Launch, at_a_glance, by_headers
 from otel_train._internal.records.lines import Lines, RecordError, is_archive
+from otel_train._internal.records.run_files import RunFiles, group_by_headers, group_quickly
 from otel_train._internal.schema.record_format import FILES
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.sinks.record_file import folder_name
@@ -15,72 +15,74 @@ from otel_train._internal.sinks.record_file import folder_name
 _SHORTEST_PREFIX = 4
 
 
-class Shelf:
-    """The runs in a folder, oldest first. It may also be one run's own folder, or the project around the records."""
+class RunIndex:
+    """The runs in a folder, oldest first. The folder may hold runs, be one run's own, or hold `.otel-train`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.launches: list[Launch] = []
+        self.runs: list[RunFiles] = []
         self.refused: dict[Path, RecordError] = {}
         for each in folder, *_listed(folder, "*/"), *_listed(folder / Settings.dir, "*/"):
             try:
-                self.launches += at_a_glance(_records_in(each))
+                self.runs += group_quickly(_records_in(each))
             except RecordError as error:
                 self.refused[each] = error
-        self.launches.sort(key=lambda launch: launch.header.started)
+        self.runs.sort(key=lambda run: run.header.started)
 
-    def latest(self) -> Launch:
-        newest = self.launches[-1] if self.launches else None
-        for folder, error in self.refused.items():  # an older run must not stand in for one that can't be read
-            if newest is None or _changed(folder) > _changed(newest.files[0].parent):
+    def latest(self) -> RunFiles:
+        newest = self.runs[-1] if self.runs else None
+        for folder, error in self.refused.items():  # if the newest run is unreadable, don't show an older one
+            if newest is None or _changed(folder) > _changed(newest.paths[0].parent):
                 raise error
         if newest is None:
             raise RecordError(f"there are no run records in {self.folder}; name their folder with --dir")
         return newest
 
-    def called(self, text: str) -> list[Launch]:
-        """By id, else by name, else by the start of an id."""
-        by_id = [each for each in self.launches if text in (each.header.run_id, each.files[0].parent.name)]
-        if found := by_id or [each for each in self.launches if each.header.name == text]:
+    def matching(self, text: str) -> list[RunFiles]:
+        """The runs with this id; else those with this name; else the one whose id starts so."""
+        by_id = [each for each in self.runs if text in (each.header.run_id, each.paths[0].parent.name)]
+        if found := by_id or [each for each in self.runs if each.header.name == text]:
             return found
         if error := self.refused.get(self.folder / folder_name(text)):
             raise error
         if len(text) < _SHORTEST_PREFIX or os.path.exists(text):
             return []
-        found = [each for each in self.launches if each.header.run_id.startswith(text)]
+        found = [each for each in self.runs if each.header.run_id.startswith(text)]
         if len(ids := sorted({each.header.run_id for each in found})) > 1:
             raise RecordError(f"{text!r} begins the ids of several runs: {', '.join(ids[:5])}")
         return found
 
 
-def find(text: str | None, shelf: Shelf) -> Launch:
-    """The latest run that the text stands for."""
+def find(text: str | None, index: RunIndex) -> RunFiles:
+    """The latest run that a `RUN` argument matches: an id, a name or a path."""
     if text is None:
-        return shelf.latest()
-    return Shelf(Path(text)).latest() if os.path.isdir(text) and not shelf.called(text) else find_all(text, shelf)[-1]
+        return index.latest()
+    if os.path.isdir(text) and not index.matching(text):
+        return RunIndex(Path(text)).latest()
+    return find_all(text, index)[-1]
 
 
-def find_all(text: str, shelf: Shelf) -> list[Launch]:
-    if found := shelf.called(text):
+def find_all(text: str, index: RunIndex) -> list[RunFiles]:
+    if found := index.matching(text):
         return found
     if not os.path.exists(text):
-        raise RecordError(f"{text!r} is not a path, nor a run's id or name in {shelf.folder}; try `otel-train list`")
+        raise RecordError(f"{text!r} is not a path, nor a run's id or name in {index.folder}; try `otel-train list`")
     path = Path(text)
     if not path.is_dir():
-        return [launch_with(path)]
-    other = Shelf(path)
-    return other.launches or [other.latest()]
+        return [run_containing(path)]
+    other = RunIndex(path)
+    return other.runs or [other.latest()]
 
 
-def launch_with(path: Path) -> Launch:
-    """The run that this file is a part of, as its folder is now."""
-    alone = Launch(Lines(path).header, (path,), ())
-    launches = by_headers(_records_in(path.parent)) if path.match(FILES) else []
-    return next((each for each in launches if path in each.files or each.header == alone.header), alone)
+def run_containing(path: Path) -> RunFiles:
+    """The run that this file belongs to, from a fresh look at its folder."""
+    alone = RunFiles(Lines(path).header, (path,), ())
+    runs = group_by_headers(_records_in(path.parent)) if path.match(FILES) else []
+    return next((each for each in runs if path in each.paths or each.header == alone.header), alone)
 
 
 def _records_in(folder: Path) -> list[Path]:
-    """With those that have been compressed, which are not to be passed over in silence."""
+    """Compressed records are included, so that the user is told to unpack them."""
     return [path for path in _listed(folder, f"{FILES}*") if path.match(FILES) or is_archive(path)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from otel_train._internal.records.arithmetic import ratio, total
-from otel_train._internal.records.overview import Overview, overview
+from otel_train._internal.records.overview import overview
 from otel_train._internal.records.ranks import PAUSES, Rank
 from otel_train._internal.records.runs import RecordedRun
 
@@ -43,8 +43,8 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Job:
-    """The fields are keys of `--json`, and so are public."""
+class RestartedJob:
+    """The fields are keys of `--json`, so they can't be renamed."""
 
     runs: list[Attempt]
     wall_seconds: float
@@ -56,8 +56,8 @@ class Job:
     projected_cost: float | None
 
 
-def job(runs: list[RecordedRun], resumed_at: list[int]) -> Job:
-    """`resumed_at` has the step of each run but the last at which the next took over."""
+def job(runs: list[RecordedRun], resumed_at: list[int]) -> RestartedJob:
+    """`resumed_at[i]` is the step of run `i` at which the next run took over."""
     figures = [overview(run) for run in runs]
     priced = len({each.currency for each in figures}) == 1 and figures[0].currency is not None
     seconds: Any = Counter()
@@ -68,14 +68,15 @@ def job(runs: list[RecordedRun], resumed_at: list[int]) -> Job:
         kept_until = _kept_by_last(run) if is_last else _kept_until(runs[index:], resumed_at[index:])
         uses = _uses(lead, kept_until, "unsaved" if is_last else "repeated")
         if not is_last:
-            uses["downtime"] = max(0.0, runs[index + 1].lead.started - lead.started - lead.elapsed)
+            uses["downtime"] = max(0.0, runs[index + 1].lead.started - lead.ended)
         seconds.update(uses)
         costs.update({use: spent * (each.price_per_hour or 0.0) / 3600 for use, spent in uses.items()})
         repeated = 0 if is_last else max(0, lead.latest.step - max(kept_until, lead.start_step))
-        attempts.append(_attempt(each, lead, repeated))
+        steps = lead.start_step + 1, lead.latest.step, repeated
+        attempts.append(Attempt(each.id, each.state, each.started, lead.elapsed, *steps))
     wall, last = sum(seconds.values()), figures[-1]
     earlier_cost = total(each.cost for each in figures[:-1]) if priced else None
-    return Job(
+    return RestartedJob(
         runs=attempts,
         wall_seconds=wall,
         goodput=ratio(seconds["kept"], wall),
@@ -87,14 +88,8 @@ def job(runs: list[RecordedRun], resumed_at: list[int]) -> Job:
     )
 
 
-def _attempt(figures: Overview, lead: Rank, repeated: int) -> Attempt:
-    return Attempt(
-        figures.id, figures.state, figures.started, lead.elapsed, lead.start_step + 1, lead.latest.step, repeated
-    )
-
-
 def _kept_until(runs: list[RecordedRun], resumed_at: list[int]) -> int:
-    """A later run may go back further than the next one did."""
+    """The last step of `runs[0]` that the job kept. A later run may go back further than the next one did."""
     kept = resumed_at[0]
     for run, step in zip(runs[1:], resumed_at[1:], strict=False):
         kept = min(kept, step) if step < run.lead.start_step else kept
@@ -104,6 +99,7 @@ def _kept_until(runs: list[RecordedRun], resumed_at: list[int]) -> int:
 
 
 def _kept_by_last(run: RecordedRun) -> int:
+    """If the job's last run ended early, its steps after its last save are lost."""
     lead = run.lead
     saves_are_seen = any(rank.checkpoints for rank in run.ranks)
     if run.state in ("running", "completed") or not saves_are_seen:
@@ -112,6 +108,7 @@ def _kept_by_last(run: RecordedRun) -> int:
 
 
 def _uses(rank: Rank, kept_until: int, rest: str) -> dict[str, float]:
+    """Seconds for each of `USES`. Steps after `kept_until` count under `rest`."""
     latest = rank.latest
     uses = {use: getattr(latest, use) for use in _OUTSIDE_STEPS}
     stepping = min(latest.step_seconds, max(0.0, rank.elapsed - sum(uses.values())))

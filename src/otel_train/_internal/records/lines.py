@@ -25,17 +25,19 @@ _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 
 
 class RecordError(Exception):
-    """Its message is for the user."""
+    """Input that the command refuses. The message is shown to the user."""
 
 
 class Unreadable(RecordError):
-    """One file is of no use. The other ranks' may still be."""
+    """One rank's file can't be read. The report can go on with the other ranks."""
 
 
 class Lines:
+    """Remembers how far it has read, so that a live run can be followed."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.cut = False
+        self.cut = False  # the last line is incomplete
         self._number, self._damaged = 1, 0
         self._first_damaged: list[int] = []
         with self._opened() as file:
@@ -44,7 +46,7 @@ class Lines:
         self.header, self._offset = _header(path, self._first), len(self._first)
 
     def was_deleted(self) -> bool:
-        """Since it was first read. Its run may have begun another under the same name."""
+        """Whether the file is gone, or has been replaced by a new one, since it was first read."""
         try:
             with self.path.open("rb") as file:
                 return not file.readline(MAX_LINE_BYTES + 1).startswith(self._first)
@@ -58,7 +60,7 @@ class Lines:
         return f"{counted(self._damaged, 'damaged line')} left out ({where})"
 
     def unread(self, skim: bool = False) -> Iterator[list[Line]]:
-        """What has been added since the last call. `skim` passes over the middle of a long file."""
+        """The lines added since the last call, in batches. `skim` skips the middle of a long file."""
         with self._opened() as file:
             size = file.seek(0, 2)  # a writer may go on adding
             file.seek(self._offset)
@@ -78,7 +80,7 @@ class Lines:
             number = self._number + piece.count(b"\n", 0, last_line) + 1
             raise RecordError(f"{self.path}: line {number:,} is longer than the limit of {MAX_LINE_BYTES:,} bytes")
         if not piece.endswith(b"\n") and _decoded(piece[last_line:]) is None:
-            piece, self.cut = piece[:last_line], True  # or it is still being written
+            piece, self.cut = piece[:last_line], True  # it may still be being written
         self._offset += len(piece)
         before, self._number = self._number, self._number + piece.count(b"\n")
         with contextlib.suppress(*_DAMAGE):
@@ -95,7 +97,7 @@ class Lines:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         try:
-            if not stat.S_ISREG(self.path.stat().st_mode):  # a pipe would never answer
+            if not stat.S_ISREG(self.path.stat().st_mode):  # reading a pipe could block for ever
                 raise Unreadable(f"{self.path} is not a run record: it is not a plain file")
             with self.path.open("rb") as file:
                 yield file
@@ -107,13 +109,13 @@ def is_archive(path: Path) -> bool:
     return path.suffix.lower() in _ARCHIVES
 
 
-def origin(header: Header) -> bytes:
-    """The same for every copy of one rank's record."""
+def identity_of(header: Header) -> bytes:
+    """A key that is the same for every copy of one rank's record."""
     return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
 
 
 def _decoded(text: bytes) -> list[Line] | None:
-    """None if it is damaged. A later release may add fields to a progress line, and kinds of line, which give []."""
+    """None if the line is damaged. What a later release has added is ignored: an unknown type of line gives []."""
     try:
         value = msgspec.json.decode(text)
         if isinstance(value, dict) and isinstance(value.get("type"), str) and value["type"] not in _TYPES:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
-from otel_train._internal.records.lines import Lines, RecordError, origin
+from otel_train._internal.records.lines import Lines, RecordError, identity_of
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.record_format import Progress
@@ -30,11 +30,11 @@ NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] *
 PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
 _MAX_ROWS = 512
-_IN_BULK_OR_UNUSED = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation}
+_NUMEROUS = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation}  # too many for a call of `_take` each
 
 
 class History:
-    """Every so many rows, and the last."""
+    """A bounded table that keeps evenly spaced rows, and always the latest."""
 
     def __init__(self, width: int) -> None:
         self._rows: Array = np.empty((0, width))
@@ -50,7 +50,7 @@ class History:
             self._last = [rows[-1]] if (self._seen - 1) % self._stride else []
 
     def columns(self) -> Array:
-        """NaN for what is unknown."""
+        """Unknown values are NaN."""
         return self._with(self._last).T
 
     def _with(self, rows: Sequence[Sequence[Any]]) -> Array:
@@ -58,6 +58,8 @@ class History:
 
 
 class Rank:
+    """`skim` reads only the two ends of a long file: enough for its totals, but not for its history."""
+
     def __init__(self, path: Path, skim: bool = False) -> None:
         self.path, self._lines = path, Lines(path)
         self.header = self._lines.header
@@ -71,21 +73,21 @@ class Rank:
         self.anomalies: list[lines.Event] = []
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
-        self.early_losses: list[tuple[float, float]] = []  # by time, closer than the progress lines
+        self.early_losses: list[tuple[float, float]] = []  # (time, loss) of each of the first steps
         self.gpu_history = History(1 + len(GPU_FIGURES))
         self._history = History(len(Progress._fields))
         self.catch_up(skim)
 
     def catch_up(self, skim: bool = False) -> None:
-        # Asked first, or a run that ends meanwhile would look killed.
+        # Check the process before reading, or a run that ends in between would look killed.
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
         for batch in self._lines.unread(skim):
             self._progress([line for line in batch if type(line) is Progress])
             self._checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
-            for line in [line for line in batch if type(line) not in _IN_BULK_OR_UNUSED]:
+            for line in [line for line in batch if type(line) not in _NUMEROUS]:
                 self._take(line)
         self.checkpoints = sorted(self._checkpoints + self._saves_beside(), key=attrgetter("start"))
-        self.silence = now - self.ended
+        self.silence = now - self.ended  # seconds since it last wrote
         running = self.silence < SILENT_SECONDS if alive is None else alive
         self.state = self.end.state if self.end else "running" if running else "killed"
 
@@ -111,6 +113,7 @@ class Rank:
         return self.reading.devices if self.reading else 1
 
     def column(self, field: str) -> Array:
+        """The history of one field of the progress lines."""
         found: Array = self._history.columns()[Progress._fields.index(field)]
         return found
 
@@ -118,6 +121,7 @@ class Rank:
         return value_in(self.reading.points, metric) if self.reading else None
 
     def info(self, attribute: str) -> Any:
+        """An attribute of `training.run.info`."""
         return self.reading.info.get(attribute) if self.reading else None
 
     def events(self, name: str) -> list[lines.Event]:
@@ -138,10 +142,10 @@ class Rank:
         return [f"{self.path.name}: {each}" for each in found if each]
 
     def _saves_beside(self) -> list[lines.Checkpoint]:
-        """The latest of a run that has saved too often for its record's budget, and has not ended."""
+        """The latest saves that the record had no room for. They are in a second file until the rank reports its end."""
         with contextlib.suppress(RecordError):
             beside = None if self.end else Lines(self.path.with_suffix(lines.SAVES_SUFFIX))
-            if beside and origin(beside.header) == origin(self.header):
+            if beside and identity_of(beside.header) == identity_of(self.header):
                 saves = [line for batch in beside.unread() for line in batch if type(line) is lines.Checkpoint]
                 return [save for save in saves if save not in self._checkpoints]
         return []
@@ -171,7 +175,7 @@ class Rank:
 
 
 def value_in(points: list[lines.Point], metric: catalog.Metric) -> float | None:
-    """For the metrics that have one point, and are never negative."""
+    """The value of a metric that has one point and is never negative; None if it is absent or out of range."""
     value = next((value for name, value, _ in points if name == metric.name), None)
     return value if value is not None and 0 <= value < 1e40 else None
 

@@ -11,42 +11,42 @@ from operator import attrgetter
 from pathlib import Path
 
 from otel_train._internal.records.arithmetic import across_ranks
-from otel_train._internal.records.folders import launch_with
-from otel_train._internal.records.launches import Launch
+from otel_train._internal.records.folders import run_containing
 from otel_train._internal.records.lines import RecordError, Unreadable
 from otel_train._internal.records.ranks import Rank
+from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import Checkpoint, Event
 
 _STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
-_NAMED_STRETCHES = 8
+_NAMED_RANGES = 8
 
 
 class RecordedRun:
-    def __init__(self, launch: Launch, skim: Collection[Path] = ()) -> None:
+    def __init__(self, files: RunFiles, skim: Collection[Path] = ()) -> None:
         """The files in `skim` are read only at their ends."""
         self.ranks: list[Rank] = []
-        self.folder = launch.files[0].parent
+        self.folder = files.paths[0].parent
         self._skim = frozenset(skim)
         self._read: dict[Path, Rank] = {}
-        self._launch = launch_with(launch.files[0]) if launch.left_out is None else launch
+        self._files = run_containing(files.paths[0]) if files.left_out is None else files
         self._read_files()
 
     def catch_up(self) -> None:
         if deleted := next((rank for rank in self.ranks if rank.was_deleted()), None):
             raise RecordError(f"{deleted.path} has been deleted; a run that is still going on begins its record again")
         if len(self.ranks) < self.world_size:  # the others may have begun since
-            self._launch = launch_with(self.ranks[0].path)
+            self._files = run_containing(self.ranks[0].path)
         self._read_files()
 
     def _read_files(self) -> None:
-        files = dict.fromkeys(self._launch.files)
-        self._read = {path: rank for path, rank in self._read.items() if path in files}
+        paths = dict.fromkeys(self._files.paths)
+        self._read = {path: rank for path, rank in self._read.items() if path in paths}
         self._unreadable: list[Unreadable] = []
         self._checkpoints: list[Checkpoint] | None = None
-        for path in files:
+        for path in paths:
             try:
-                with _no_collections():
+                with _gc_paused():
                     if path in self._read:
                         self._read[path].catch_up()
                     else:
@@ -59,7 +59,7 @@ class RecordedRun:
 
     @property
     def lead(self) -> Rank:
-        """The first rank that has figures."""
+        """The lowest rank that has figures. What is not combined over the ranks is taken from it."""
         return next((rank for rank in self.ranks if rank.reading), self.ranks[0])
 
     @property
@@ -73,7 +73,7 @@ class RecordedRun:
 
     @property
     def elapsed(self) -> float:
-        """By each rank's own clock, since those of two machines may differ."""
+        """Each rank measures its own, since two machines' clocks may differ."""
         return float(across_ranks(catalog.ELAPSED_TIME, (rank.elapsed for rank in self.ranks)))
 
     @property
@@ -90,7 +90,7 @@ class RecordedRun:
         return max(max(rank.header.world_size, rank.number + 1) for rank in self.ranks)
 
     def events(self, name: str) -> list[tuple[Rank, Event]]:
-        """The earliest step first."""
+        """All ranks' events of this name, the earliest step first."""
         found = [(rank, event) for rank in self.ranks for event in rank.events(name)]
         return sorted(found, key=lambda pair: (pair[1].step, pair[0].started + pair[1].time))
 
@@ -103,7 +103,7 @@ class RecordedRun:
         return counts
 
     def checkpoints(self) -> list[Checkpoint]:
-        """In order of step, and once where several ranks took part."""
+        """Saves and loads in order of step. One that several ranks took part in is listed once."""
         if self._checkpoints is None:
             alike = attrgetter("step_number", "operation", "path", "error")
             distinct = {alike(each): each for rank in reversed(self.ranks) for each in rank.checkpoints}
@@ -111,20 +111,20 @@ class RecordedRun:
         return self._checkpoints
 
     def missing(self) -> list[str]:
-        """What the figures do not cover, in words."""
+        """Notes on ranks, files and lines that could not be read or were left out."""
         found = []
         present = sorted({rank.number for rank in self.ranks})
         if len(present) < self.world_size:
             edges = itertools.pairwise([-1, *present, self.world_size])
             absent = _in_words([(before + 1, after - 1) for before, after in edges if after - before > 1])
             found.append(f"no record of {absent}: totals cover {len(present):,} of {self.world_size:,} ranks")
-        found += self._launch.left_out or ()
+        found += self._files.left_out or ()
         return [*found, *map(str, self._unreadable), *(each for rank in self.ranks for each in rank.damage())]
 
 
 @contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """The lines make no cycles, and looking for them would double the time."""
+def _gc_paused() -> Iterator[None]:
+    """Parsed lines have no reference cycles, and the collector would double the time to read them."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -135,12 +135,13 @@ def _no_collections() -> Iterator[None]:
 
 
 def ranks_in_words(ranks: Iterable[Rank]) -> str:
+    """Such as "ranks 2-3, 5"."""
     numbers = enumerate(sorted({rank.number for rank in ranks}))
-    stretches = [[number for _, number in group] for _, group in itertools.groupby(numbers, lambda at: at[1] - at[0])]
-    return _in_words([(stretch[0], stretch[-1]) for stretch in stretches])
+    ranges = [[number for _, number in group] for _, group in itertools.groupby(numbers, lambda at: at[1] - at[0])]
+    return _in_words([(each[0], each[-1]) for each in ranges])
 
 
-def _in_words(stretches: list[tuple[int, int]]) -> str:
-    parts = [str(first) if first == last else f"{first}-{last}" for first, last in stretches[:_NAMED_STRETCHES]]
+def _in_words(ranges: list[tuple[int, int]]) -> str:
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in ranges[:_NAMED_RANGES]]
     several = len(parts) > 1 or "-" in parts[0]
-    return f"rank{'s' * several} {', '.join(parts)}{' and more' * (len(stretches) > _NAMED_STRETCHES)}"
+    return f"rank{'s' * several} {', '.join(parts)}{' and more' * (len(ranges) > _NAMED_RANGES)}"

@@ -1,4 +1,4 @@
-"""Which of a folder's files make one run. Their headers decide, since people copy and rename them."""
+"""Groups a folder's files into runs. Their headers decide, since people copy and rename files."""
 
 from __future__ import annotations
 
@@ -7,25 +7,24 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_train._internal.records.lines import Lines, Unreadable, origin
+from otel_train._internal.records.lines import Lines, Unreadable, identity_of
 from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
 from otel_train._internal.schema.record_format import Header
 
-_LATE_SECONDS = 60.0  # a rank that starts so long after another has ended is not its peer
-_APART_FACTOR = 5.0
+_LATE_SECONDS = 60.0  # a rank that starts this long after another has ended belongs to another run
+_APART_FACTOR = 5.0  # two jobs started apart if the gap is this many times the spread of their own ranks' starts
 _NAMED_FILES = 4
-_MARKS: list[Callable[[Header], Hashable]] = [lambda each: each.group, lambda each: each.job, lambda each: each.name]
+_JOB_FIELDS = "group", "job", "name"  # of the header: these may tell apart two jobs that have one run id
 
 
-class Launch(NamedTuple):
-    """The files of one run."""
-
+class RunFiles(NamedTuple):
     header: Header
-    files: tuple[Path, ...]  # in order of rank, with any that are known to be unreadable last
-    left_out: tuple[str, ...] | None = None  # of the folder's other files, in words. None until all have been seen
+    paths: tuple[Path, ...]  # in order of rank, with any that are known to be unreadable last
+    left_out: tuple[str, ...] | None = None  # notes on the folder's other files; None if not all were opened
 
 
 class _File:
@@ -34,32 +33,31 @@ class _File:
         self.path, self.header, self.size = path, lines.header, lines.size
         self.rank, self.started = self.header.rank, self.header.started
         self.copies: list[_File] = []
-        self.doubted: list[_File] = []  # they may be this run's, or another's
+        self.ambiguous: list[_File] = []  # files that may belong to this run or to another
 
     @functools.cached_property
     def ended(self) -> float:
-        rank = Rank(self.path, skim=True)
-        return rank.started + rank.elapsed
+        return Rank(self.path, skim=True).ended
 
     def overlaps(self, other: _File) -> bool:
         skew = 0 if self.header.host == other.header.host else CLOCK_SKEW_SECONDS
         return max(self.started, other.started) + skew < min(self.ended, other.ended)
 
 
-def at_a_glance(paths: Sequence[Path]) -> list[Launch]:
-    """Where the first and last files agree with each other and with their names, the rest are not opened."""
+def group_quickly(paths: Sequence[Path]) -> list[RunFiles]:
+    """Opens only the first and last files, if they are of one run and their names match their ranks."""
     if paths and all(re.fullmatch(r"rank-\d+\.jsonl", path.name) for path in paths):
         try:
             ends = [_File(path) for path in dict.fromkeys([paths[0], paths[-1]])]
         except Unreadable:
-            return by_headers(paths)
+            return group_by_headers(paths)
         if all(each.path.stem == f"rank-{each.rank}" for each in ends) and len(_runs(ends)) == 1:
-            return [Launch(ends[0].header, tuple(paths))]
-    return by_headers(paths)
+            return [RunFiles(ends[0].header, tuple(paths))]
+    return group_by_headers(paths)
 
 
-def by_headers(paths: Sequence[Path]) -> list[Launch]:
-    """Oldest first."""
+def group_by_headers(paths: Sequence[Path]) -> list[RunFiles]:
+    """Opens every file. The oldest run comes first."""
     files, unreadable = [], {}
     for path in paths:
         try:
@@ -69,16 +67,14 @@ def by_headers(paths: Sequence[Path]) -> list[Launch]:
     if unreadable and not files:
         raise next(iter(unreadable.values()))
     runs = [sorted(run, key=lambda file: file.rank) for run in _runs(_without_copies(files))]
-    launches = [
-        Launch(run[0].header, (*(file.path for file in run), *unreadable), _left_out(run, runs)) for run in runs
-    ]
-    return sorted(launches, key=lambda launch: launch.header.started)
+    found = [RunFiles(run[0].header, (*(file.path for file in run), *unreadable), _left_out(run, runs)) for run in runs]
+    return sorted(found, key=lambda run: run.header.started)
 
 
 def _without_copies(files: list[_File]) -> list[_File]:
     kept = []
-    for same in _grouped(files, origin):
-        # One from the middle of the run is shorter.
+    for same in _grouped(files, identity_of):
+        # A copy that was made during the run is shorter.
         longest = max(same, key=lambda file: (file.header.begun_again or 0, file.size))
         longest.copies = [file for file in same if file is not longest]
         kept.append(longest)
@@ -87,26 +83,26 @@ def _without_copies(files: list[_File]) -> list[_File]:
 
 def _runs(files: list[_File]) -> list[list[_File]]:
     runs = []
-    for same_id in _grouped(files, lambda header: header.run_id):
-        # Ranks that were told no world size each take themselves for the last.
+    for same_id in _grouped(files, attrgetter("run_id")):
+        # A rank that was given no world size records its own rank plus one, which tells nothing apart.
         sized = any(file.header.world_size > file.rank + 1 for file in same_id)
-        for same_size in _grouped(same_id, lambda header: header.world_size) if sized else [same_id]:
-            runs += _by_marks(same_size)
+        for same_size in _grouped(same_id, attrgetter("world_size")) if sized else [same_id]:
+            runs += _by_job(same_size)
     return runs
 
 
-def _by_marks(files: list[_File]) -> list[list[_File]]:
-    """Where a rank comes twice, whatever differs between the two may tell the other ranks apart too."""
-    by_rank = _grouped(files, lambda header: header.rank)
-    for mark in _MARKS:
-        differs = any(len(_grouped(twins, mark)) > 1 for twins in by_rank)
-        if differs and all(mark(file.header) is not None for file in files):
-            return [run for part in _grouped(files, mark) for run in _by_marks(part)]
+def _by_job(files: list[_File]) -> list[list[_File]]:
+    """Where two files have the same rank, splits all the files by a header field in which those two differ."""
+    by_rank = _grouped(files, attrgetter("rank"))
+    for field in map(attrgetter, _JOB_FIELDS):
+        differs = any(len(_grouped(twins, field)) > 1 for twins in by_rank)
+        if differs and all(field(file.header) is not None for file in files):
+            return [run for part in _grouped(files, field) for run in _by_job(part)]
     return _by_time(files)
 
 
 def _by_time(files: list[_File]) -> list[list[_File]]:
-    """A rank that comes again begins a new launch."""
+    """Goes through the files in order of start. A rank number that comes again begins a new launch."""
     launches: list[dict[int, _File]] = [{}]
     for file in sorted(files, key=lambda each: each.started):
         current = launches[-1]
@@ -117,29 +113,30 @@ def _by_time(files: list[_File]) -> list[list[_File]]:
         elif current and _comes_too_late(file, next(iter(current.values()))):
             launches.append({})
         launches[-1][file.rank] = file
-    stretches: list[list[list[_File]]] = []  # of launches that were going on at once
+    concurrent: list[list[list[_File]]] = []  # groups of launches that ran at the same time
     for run in (list(launch.values()) for launch in launches if launch):
-        if stretches and stretches[-1][-1][0].overlaps(run[0]):
-            stretches[-1].append(run)
+        if concurrent and concurrent[-1][-1][0].overlaps(run[0]):
+            concurrent[-1].append(run)
         else:
-            stretches.append([run])
-    return [run for together in stretches for run in _only_what_is_certain(together)]
+            concurrent.append([run])
+    return [run for together in concurrent for run in _without_ambiguous(together)]
 
 
 def _comes_too_late(file: _File, first: _File) -> bool:
     groups = {file.header.group, first.header.group}
-    comparable = file.header.host == first.header.host or (len(groups) > 1 and None not in groups)  # clocks differ
+    # Two machines' clocks may differ, so across machines the gap counts only if the process groups differ too.
+    comparable = file.header.host == first.header.host or (len(groups) > 1 and None not in groups)
     return comparable and file.started - first.started > _LATE_SECONDS and file.started - first.ended > _LATE_SECONDS
 
 
-def _only_what_is_certain(runs: list[list[_File]]) -> list[list[_File]]:
-    """The ranks of jobs that started together can't be paired by their times, so each keeps just one."""
+def _without_ambiguous(runs: list[list[_File]]) -> list[list[_File]]:
+    """If jobs started together, start times can't say which rank is whose. Each then keeps only its lowest rank."""
     if all(_started_apart(*pair) for pair in itertools.pairwise(runs)):
         return runs
     files = [file for run in runs for file in run]
     lowest = min(file.rank for file in files)
     for file in files:
-        file.doubted = [other for other in files if other.rank != lowest]
+        file.ambiguous = [other for other in files if other.rank != lowest]
     return [[file] for file in files if file.rank == lowest]
 
 
@@ -150,14 +147,18 @@ def _started_apart(earlier: list[_File], later: list[_File]) -> bool:
 
 
 def _left_out(run: list[_File], runs: list[list[_File]]) -> tuple[str, ...]:
-    notes = [_note(file.copies, f"the same record as {file.path.name}, and no longer") for file in run if file.copies]
-    if doubted := run[0].doubted:
-        notes.append(_note(doubted, "several jobs had this id at once, and nothing says which is whose"))
+    notes = [
+        _note(file.copies, f"the same record as {file.path.name}, with nothing more in it")
+        for file in run
+        if file.copies
+    ]
+    if ambiguous := run[0].ambiguous:
+        notes.append(_note(ambiguous, "several jobs had this id at once, and nothing says which is whose"))
     for other in (other for other in runs if other is not run):
         if (run_id := other[0].header.run_id) != run[0].header.run_id:
             notes.append(_note(other, f"of another run, {run_id}"))
         elif other[0].overlaps(run[0]) or {file.rank for file in run}.isdisjoint(file.rank for file in other):
-            notes.append(_note(other, "of another job with this id"))  # and not merely its restart
+            notes.append(_note(other, "of another job with this id"))  # a mere restart needs no note
     return tuple(notes)
 
 
