@@ -102,7 +102,7 @@ def main(variant: str, device: str = "cpu") -> None:
 
     if variant == "otel-train":
         # Or each wait for a turn would get a span.
-        sys.modules["otel_train._internal.core.tally"]._SLOW_FACTOR = math.inf
+        sys.modules["otel_train._internal.core.tally"].SLOW_STEP_FACTOR = math.inf
     wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
     run = wrap(step, model) if wrap else step
     for seconds in turns(figures):

@@ -6,8 +6,8 @@ from collections import deque
 from typing import NamedTuple
 
 from otel_train._internal.core.eta import Pace
+from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 
-WARM_UP_STEPS = 5
 WINDOW_SECONDS = 30.0
 WINDOW_STEPS = 10
 _MARK_SECONDS = 1.0

@@ -10,10 +10,11 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from otel_train._internal.schema.thresholds import SPIKE_MIN_RISE
+
 _BLOCKS = 4
 _MIN_LOSSES = 20
 _ENOUGH_LOSSES = 100  # with fewer the noise is poorly known, and the tolerance is widened
-_MIN_RISE = 0.2
 _NORMAL_95TH, _NORMAL_HIGHEST = 1.645, 2.5  # in standard deviations; the highest is of 100 values
 
 
@@ -63,4 +64,4 @@ class SpikeDetector:
         else:
             deviation = max(block.highest[-1] - block.median for block in blocks) / _NORMAL_HIGHEST
             limit = usual + tolerance * deviation
-        self._limit = max(limit, usual + abs(usual) * _MIN_RISE)
+        self._limit = max(limit, usual + abs(usual) * SPIKE_MIN_RISE)

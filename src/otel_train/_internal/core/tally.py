@@ -11,14 +11,13 @@ from otel_train._internal.core.facts import UNCOUNTABLE
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
 from otel_train._internal.core.numerics import Numerics
 from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
-from otel_train._internal.core.rates import WARM_UP_STEPS, Totals
+from otel_train._internal.core.rates import Totals
 from otel_train._internal.core.scalars import Scalars
 from otel_train._internal.core.trained import Trained
 from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.thresholds import SLOW_STEP_FACTOR, SLOW_STEP_MIN_SECONDS, WARM_UP_STEPS
 
 _MAX_WAITING = 8192
-_SLOW_FACTOR = 3.0
-_SLOW_EXCESS_SECONDS = 0.05
 
 
 class Logged(NamedTuple):
@@ -160,9 +159,9 @@ class Tally:
         if self.totals.calls <= WARM_UP_STEPS:
             self.typical_duration = max(0.0, duration - step.stalled)
         else:
-            if duration > typical * _SLOW_FACTOR and duration > typical + _SLOW_EXCESS_SECONDS:
+            if duration > typical * SLOW_STEP_FACTOR and duration > typical + SLOW_STEP_MIN_SECONDS:
                 step.slow = True
-                duration = typical * _SLOW_FACTOR
+                duration = typical * SLOW_STEP_FACTOR
             self.typical_duration = typical + (duration - typical) * 0.05
         return True
 

@@ -10,12 +10,7 @@ from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.intervals import Checkpoint, Evaluation, Pause
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.core.tally import Tally
-
-FLOOR_SECONDS = 8.0
-STEP_FACTOR = 10.0
-LONG_SECONDS = 300.0  # for the first step, an evaluation or a checkpoint
-PAUSE_FACTOR = 3.0
-RECURRING_FACTOR = 2.0
+from otel_train._internal.schema import thresholds
 
 # Facts that begin with a start and an end, and the phase between the two.
 _TIMED = {
@@ -148,16 +143,16 @@ class Watchdog:
 
     def _step_threshold(self) -> float:
         # A stall that has come twice is normal for this script: a slow start of each epoch, or a wait for rank 0.
-        recurring = min(RECURRING_FACTOR * self._longest_stalls[0], LONG_SECONDS)
-        learnt = max(FLOOR_SECONDS, STEP_FACTOR * self._tally.typical_duration, recurring)
-        return self._tally.settings.stall_timeout or learnt
+        recurring = min(thresholds.STALL_RECURRING_FACTOR * self._longest_stalls[0], thresholds.STALL_LONG_SECONDS)
+        by_steps = thresholds.STALL_STEP_FACTOR * self._tally.typical_duration
+        return self._tally.settings.stall_timeout or max(thresholds.STALL_MIN_SECONDS, by_steps, recurring)
 
     def _long_threshold(self, activity: Activity) -> float | None:
         """None where the limit is that of an ordinary step."""
-        settings, usual = self._tally.settings, max(LONG_SECONDS, self._step_threshold())
+        settings, usual = self._tally.settings, max(thresholds.STALL_LONG_SECONDS, self._step_threshold())
         if activity.phase in self._longest_pause:
             given = settings.evaluation_timeout if activity.phase == Evaluation.phase else settings.checkpoint_timeout
-            return given or max(usual, PAUSE_FACTOR * self._longest_pause[activity.phase])
+            return given or max(usual, thresholds.STALL_PAUSE_FACTOR * self._longest_pause[activity.phase])
         return (settings.first_step_timeout or usual) if activity.first_step else None
 
 

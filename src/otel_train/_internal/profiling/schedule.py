@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from otel_train._internal.core.eta import BLOCK_SECONDS, BLOCK_STEPS
 from otel_train._internal.core.rate_limit import RateLimit
-from otel_train._internal.core.rates import WARM_UP_STEPS, Totals
+from otel_train._internal.core.rates import Totals
 from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 
 SLOWER = 1.3
 SECONDS_APART = 1800.0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from otel_train._internal.schema import phases
+
 Kind = Literal["counter", "updowncounter", "gauge", "histogram"]
 # How the ranks' values make the job's figure. The report and the Prometheus rules both follow this column.
 AcrossRanks = Literal[
@@ -40,7 +42,6 @@ def _attribute(name: str, description: str) -> str:
     return _named(ATTRIBUTES, name, description)
 
 
-PHASES = ("startup", "data", "forward", "backward", "optimizer", "evaluation", "checkpoint", "stalled", "other")
 STATES = ("running", "completed", "failed", "interrupted")
 STEP_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3600)
 RARE_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)  # each is a series for every rank
@@ -182,7 +183,7 @@ RUN_NAME = _attribute("training.run.name", "On everything. Stable across restart
 RANK = _attribute("training.rank", "On everything. The global rank; 0 in a single process.")
 RUN_STATE = _attribute("training.run.state", "One of " + ", ".join(STATES) + ".")
 RUN_PART = _attribute("training.run.part.number", "Which of the run's traces this is, from 2.")
-PHASE_NAME = _attribute("training.phase.name", "One of " + ", ".join(PHASES) + ".")
+PHASE_NAME = _attribute("training.phase.name", "One of " + ", ".join(phases.NAMES) + ".")
 STEP_NUMBER = _attribute("training.step.number", "Counts from 1, and goes on after a resume.")
 STEP_COUNT = _attribute("training.step.count",
     "On step spans and events, where several steps run as one. The step number is the last one's.")

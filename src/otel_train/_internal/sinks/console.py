@@ -7,9 +7,10 @@ import shlex
 
 from otel_train._internal.core.anomalies import NonFinite, Stall
 from otel_train._internal.core.figures import Figures, Health
-from otel_train._internal.core.rates import WARM_UP_STEPS, WINDOW_STEPS
+from otel_train._internal.core.rates import WINDOW_STEPS
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema.settings import Settings, variable
+from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 from otel_train._internal.sinks.record_file import RecordFile, folder_name
 from otel_train._internal.sinks.sink import Update
 from otel_train._internal.sinks.summary import summary

@@ -7,8 +7,8 @@ import itertools
 import math
 from collections import Counter
 
-from otel_train._internal.core.rates import WARM_UP_STEPS
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 
 _BUCKETS_PER_E = 100  # each is 1% wide
 _SHORTEST = 1e-9
