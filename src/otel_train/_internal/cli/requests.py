@@ -19,7 +19,7 @@ from otel_train._internal.cli.metric_requests import MetricRequests, key_values,
 from otel_train._internal.core import intervals
 from otel_train._internal.records.lines import Lines
 from otel_train._internal.records.ranks import Rank
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.sinks.points import known
 from otel_train._internal.sinks.record_lines import SPAN_LINES
@@ -145,7 +145,9 @@ class RankRequests:
 
 def _interval(span: lines.Span) -> intervals.AnyInterval:
     fields: dict[str, Any] = msgspec.structs.asdict(span) | {"parent": None}
-    if isinstance(span, lines.Epoch):  # a value that was not finite is null, and is left out
+    if isinstance(span, lines.Step):
+        fields["seconds"] = {phase: fields.pop(phase) for phase in phases.IN_STEP}
+    elif isinstance(span, lines.Epoch):  # a value that was not finite is null, and is left out
         fields["losses"] = 0 if span.loss_sum is None else span.losses
         fields["scalars"] = known(span.scalars)
     return _INTERVALS[type(span)](**fields)

@@ -142,7 +142,7 @@ class Rank:
         return [f"{self.path.name}: {each}" for each in found if each]
 
     def _saves_beside(self) -> list[lines.Checkpoint]:
-        """The latest saves that the record had no room for. They are in a second file until the rank reports its end."""
+        """The latest saves that the record had no room for. A second file has them until the rank ends."""
         with contextlib.suppress(RecordError):
             beside = None if self.end else Lines(self.path.with_suffix(lines.SAVES_SUFFIX))
             if beside and identity_of(beside.header) == identity_of(self.header):
