@@ -55,7 +55,7 @@ class OpenStep:
         if outer is None:
             local.thread.steps += 1
             if outcome is None and (readers.latest_device or isinstance(loss, Pending)):
-                readers.end_step(loss, runs.emit)
+                runs.device_steps.end_step(loss, runs.emit)
             runs.emit.step_end(perf_counter(), loss, samples, tokens, outcome, self.count)
             if runs.profiling is not None:
                 runs.profiling.step_ended(self.count, in_update=False)

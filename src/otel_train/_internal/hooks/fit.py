@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
-from otel_train._internal import readers
 from otel_train._internal.core import facts
 from otel_train._internal.core.fits import TRAINER
 from otel_train._internal.core.intervals import Epoch, Evaluation, Interval, Scope, Stage
@@ -94,7 +93,7 @@ class Fit:
         self.in_step, loss = False, self._loss
         if not self.has_updated:  # otherwise the hook has asked the device
             local.thread.steps += 1
-            readers.end_step(loss, runs.emit)
+            runs.device_steps.end_step(loss, runs.emit)
         runs.emit.fit_step_end(perf_counter(), loss, samples, None, count, flops)
         if runs.profiling is not None:
             runs.profiling.step_ended(count, in_update=False)

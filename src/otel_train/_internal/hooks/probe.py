@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from otel_train._internal.compat.wrappers import home_of, stands_for
 from otel_train._internal.hooks import failures
 from otel_train._internal.runtime import NonFiniteError
-from otel_train._internal.util.diagnostics import fault
+from otel_train._internal.util.diagnostics import fault, warn_once
 
 Arguments: TypeAlias = dict[str, Any]  # of one call, by name and with the defaults
 Scope: TypeAlias = Callable[[Arguments], AbstractContextManager[Any]]
@@ -40,7 +40,11 @@ class Probe:
 
     def surround(self, owners: Any, name: str, scope: Scope) -> None:
         """Run each call of a function inside a context manager, whose own faults never reach the script."""
-        original = getattr(owners[0] if isinstance(owners, list) else owners, name)
+        owner = owners[0] if isinstance(owners, list) else owners
+        if name.startswith("_") and not hasattr(owner, name):  # any release may drop a private name
+            warn_once(f"a part of {self.name} is switched off: this release has no {name}. See `otel-train doctor`")
+            return
+        original = getattr(owner, name)
         signature = inspect.signature(original)
 
         @stands_for(original)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ def record(device: torch.device) -> Any:
 
 
 class _StepEnd:
-    """The core gets only its `times`: other threads and forked children must never free an event."""
+    """The event after one step. The core is given only `times`, so that it never holds or frees an event."""
 
     def __init__(self, device: torch.device, previous: _StepEnd | None, marks: Marks | None) -> None:
         self.times = DeviceTimes()
@@ -34,7 +35,7 @@ class _StepEnd:
         previous, marks, self._previous, self._marks = self._previous, self._marks, None, None
         try:
             if previous is not None and (interval := _seconds(previous.event, self.event)) >= 0:
-                # The device got here after the host had, and before now.
+                # The device reached the event after the host queued it, and before now.
                 self._reached = min(max(previous._reached + interval, self._queued), perf_counter())
                 self.times.value, self.times.lag = interval, self._reached - self._queued
                 if marks is not None:
@@ -44,16 +45,21 @@ class _StepEnd:
         self.times.ready = True
 
 
+# Kept alive here, not by the run's clock: another thread or a forked child may drop that, and must not free an event.
+_newest: list[_StepEnd] = []
+
+
 class DeviceClock:
     def __init__(self) -> None:
-        self._latest: _StepEnd | None = None
+        self._latest: weakref.ref[_StepEnd] | None = None
 
     def end_step(self, device: torch.device, marks: Marks | None = None) -> DeviceTimes | None:
-        previous, self._latest = self._latest, None
+        previous, self._latest = self._latest() if self._latest else None, None
         if tensors.is_backed_up():
             return None
         same_device = previous is not None and previous.device == device
-        latest = self._latest = _StepEnd(device, previous if same_device else None, marks)
+        latest = _StepEnd(device, previous if same_device else None, marks)
+        self._latest, _newest[:] = weakref.ref(latest), [latest]
         tensors.in_flight.append(latest)
         return latest.times
 

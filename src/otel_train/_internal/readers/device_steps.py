@@ -1,42 +1,80 @@
-"""What an accelerator can tell at the end of a step. Only for a device that the script is already using."""
+"""Asks the accelerator, at the end of each step, when it finished and how much memory is in use."""
 
 from __future__ import annotations
 
+import sys
 from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter
-from otel_train._internal.readers import tensors
-from otel_train._internal.readers.device_clock import DeviceClock, Marks
+from otel_train._internal.core.facts import Memory
+from otel_train._internal.core.pending import Value
+from otel_train._internal.readers import TORCH_READER, ArrayValue, latest_device
+from otel_train._internal.readers.jax_clock import JaxClock
+
+if TYPE_CHECKING:
+    from otel_train._internal.readers.device_clock import DeviceClock, Marks
 
 _MEMORY_SECONDS = 1.0
 
 
 class DeviceSteps:
-    def __init__(self) -> None:
-        self._clock = DeviceClock()
-        self._memory_due = 0.0
+    """Each run has its own. It touches only devices that the script already uses, and imports no framework first."""
 
-    def ended(self, places: list[torch.device], emit: Emitter, marks: Marks | None = None) -> None:
-        if tensors.capturing():
+    def __init__(self) -> None:
+        self.jax_clock = JaxClock()
+        self._torch_clock: DeviceClock | None = None
+        self._memory_due = 0.0
+        latest_device.clear()
+
+    def end_step(self, loss: Value | None, emit: Emitter) -> None:
+        """For a step that the script or a trainer marked, whose device is known only from the values that it gave."""
+        if places := latest_device[:]:
+            self.catch_up()
+            self.end_torch_step(places, emit)
+            return
+        array = loss.array if isinstance(loss, ArrayValue) else None
+        if hasattr(array, "block_until_ready") and (times := self.jax_clock.end_step(array)) is not None:
+            emit.device_times(times)
+
+    def end_torch_step(self, places: list[Any], emit: Emitter, marks: Marks | None = None) -> None:
+        if self._torch_clock is None:
+            from otel_train._internal.readers.device_clock import DeviceClock
+
+            self._torch_clock = DeviceClock()
+        if sys.modules[TORCH_READER].capturing():
             return
         try:
-            if places[0].type == "cuda" and (times := self._clock.end_step(places[0], marks)) is not None:
+            if places[0].type == "cuda" and (times := self._torch_clock.end_step(places[0], marks)) is not None:
                 emit.device_times(times)
             if (now := perf_counter()) >= self._memory_due:
                 self._memory_due = now + _MEMORY_SECONDS
                 if (memory := allocator_memory(places)) is not None:
                     emit.memory(memory)
-        except RuntimeError:  # the device has failed, and the script will hear of it from its own next call
+        except RuntimeError:  # the device has failed, and the script's own next call will raise
             return
 
+    def catch_up(self, timeout: float = 0.0) -> None:
+        """Collect the values that devices have delivered. For the training thread only."""
+        if (tensors := sys.modules.get(TORCH_READER)) is not None:
+            tensors.collect(timeout)
+        self.jax_clock.catch_up(timeout)
 
-def allocator_memory(places: list[torch.device]) -> facts.Memory | None:
-    kind = places[0].type
+    def memory(self) -> Memory | None:
+        """The allocator's figures for the accelerator in use, if there is one."""
+        torch: Any = sys.modules.get("torch")
+        if torch is None or not (latest_device or torch.cuda.is_initialized()):
+            return None
+        try:
+            return allocator_memory(latest_device or [torch.device("cuda", torch.cuda.current_device())])
+        except RuntimeError:  # the device has failed
+            return None
+
+
+def allocator_memory(places: list[Any]) -> Memory | None:
+    torch, kind = sys.modules["torch"], places[0].type
     if kind == "mps":
-        return facts.Memory(torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory(), None)
+        return Memory(torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory(), None)
     if kind != "cuda":  # which is also how PyTorch names ROCm
         return None
     figures = [torch.cuda.memory_stats_as_nested_dict(place) for place in places]
@@ -44,11 +82,6 @@ def allocator_memory(places: list[torch.device]) -> facts.Memory | None:
     def total(name: str, when: str) -> int:
         return sum(each[name]["all"][when] for each in figures)
 
-    if not all(figures) or not total("reserved_bytes", "current"):  # the script has another allocator
+    if not all(figures) or not (reserved := total("reserved_bytes", "current")):  # the script has another allocator
         return None
-    return facts.Memory(
-        total("allocated_bytes", "current"), total("reserved_bytes", "current"), total("allocated_bytes", "peak")
-    )
-
-
-device_steps = DeviceSteps()
+    return Memory(total("allocated_bytes", "current"), reserved, total("allocated_bytes", "peak"))

@@ -41,6 +41,7 @@ class _Copied(Pending):
         del self.event, self._copy
 
 
+# These belong to the process, not to a run: a run may end on another thread, which must not free an event.
 in_flight: deque[Awaited] = deque()
 _inherited: list[Awaited] = []
 
@@ -49,7 +50,6 @@ def _after_fork() -> None:
     """CUDA can't be used in a forked child, not even to free the parent's events."""
     _inherited.extend(in_flight)
     in_flight.clear()
-    latest_device.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from otel_train._internal.core.pending import Value
     from otel_train._internal.host.identity import Assignment
     from otel_train._internal.profiling.director import Director
+    from otel_train._internal.readers.device_steps import DeviceSteps
     from otel_train._internal.runtime.options import Providers, RunOptions
     from otel_train._internal.runtime.threads import ThreadState
     from otel_train._internal.schema.settings import Settings
@@ -25,6 +26,7 @@ class RunControl(Protocol):
     options: RunOptions | None  # given to `init`; None for an inferred run
     raising: bool  # hooks must call `stop_if_nonfinite`
     watches_values: bool  # the setting `watch` names some, so every logged value must be emitted
+    device_steps: DeviceSteps  # times the current run's steps on the accelerator
     profiling: Director | None  # hooks must tell it of each step
 
     # For hooks to set.

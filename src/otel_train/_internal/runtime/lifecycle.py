@@ -12,12 +12,12 @@ from math import isfinite
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
-from otel_train._internal import readers
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.pending import Value
 from otel_train._internal.host import process_group
 from otel_train._internal.host.endings import Ending, ending_by
 from otel_train._internal.host.loop_site import LoopSite
+from otel_train._internal.readers.device_steps import DeviceSteps
 from otel_train._internal.runtime import watching
 from otel_train._internal.runtime.errors import NonFiniteError
 from otel_train._internal.runtime.intake import MAX_QUEUED, Intake
@@ -75,6 +75,7 @@ class Runs(Intake):
         self.active_run: int | None = None
         self.rank: int | None = None
         self.profiling: Director | None = None
+        self.device_steps = DeviceSteps()
         self.raising = self.watches_values = False
         self.training_thread.must_check_in = True
         if self._expecting:
@@ -133,7 +134,7 @@ class Runs(Intake):
             new = self._last_out_of_memory != (key := (message, self.training_thread.steps))
             if free and new and (self.reporting is not None or self._expecting):
                 self._last_out_of_memory = key
-                Emitter(self._queue.append).out_of_memory(perf_counter(), message, readers.allocator_figures())
+                Emitter(self._queue.append).out_of_memory(perf_counter(), message, self.device_steps.memory())
                 self._activate(self.training_thread)
 
     def is_inferred(self) -> bool:
@@ -325,7 +326,7 @@ class Runs(Intake):
             run, began = self._run, perf_counter()
             wait = run.tally.settings.exit_timeout * _EXPORT_SHARE
             if device_wait is not None:
-                readers.catch_up(min(device_wait, wait / 2))
+                self.device_steps.catch_up(min(device_wait, wait / 2))
             now = perf_counter()
             self._take_facts()
             self._expecting = False

@@ -14,7 +14,6 @@ from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
 from otel_train._internal.hooks.fit import current
 from otel_train._internal.readers import read
-from otel_train._internal.readers.jax_clock import jax_clock
 from otel_train._internal.runtime import local, runs
 
 UNSEEN = (
@@ -90,7 +89,7 @@ class Training:
             awaited = jax.device_put(leaves[signature.smallest], may_alias=False)  # the next call may be donated it
         else:
             return
-        if (times := jax_clock.end_step(awaited)) is not None:
+        if (times := runs.device_steps.jax_clock.end_step(awaited)) is not None:
             local.thread.emit.device_times(times)
 
 

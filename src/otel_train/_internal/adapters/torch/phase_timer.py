@@ -10,7 +10,6 @@ import torch
 
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.readers import device_clock, tensors
-from otel_train._internal.readers.device_steps import device_steps
 from otel_train._internal.runtime import ThreadState, local, runs
 
 _FIRST_UPDATES = 8
@@ -51,7 +50,7 @@ class PhaseTimer:
         self._listener, self.on = listener, True
 
     def updated(self, thread: ThreadState, places: list[torch.device], updates_in_step: int) -> None:
-        device_steps.ended(places, thread.emit, self._marks if self._timing else None)
+        runs.device_steps.end_torch_step(places, thread.emit, self._marks if self._timing else None)
         if self._marks:
             self._marks = []
         self._updates += 1
