@@ -1,6 +1,6 @@
 """OpenTelemetry instrumentation for model training.
 
-The names below and those that each package in `otel_train.instrumentation` exports are the whole public API.
+The public API is the names below, `otel_train.adapter`, and what each package in `otel_train.instrumentation` exports.
 """
 
 import sys as _sys

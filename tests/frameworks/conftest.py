@@ -1,6 +1,7 @@
 import pytest
 
 from otel_train._internal.adapters.torch.flops import supervisor
+from otel_train._internal.hooks.installed import installed
 from otel_train.instrumentation.torch import TorchInstrumentor
 
 
@@ -21,5 +22,4 @@ def instrument(finish, monkeypatch, tmp_path):
     for instrumentor in used:
         if instrumentor.is_instrumented_by_opentelemetry:
             instrumentor.uninstrument()
-    for probe in list(instrumentor._probes.values()):
-        probe.remove()
+    installed.remove_all()

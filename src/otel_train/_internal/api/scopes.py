@@ -10,8 +10,7 @@ from typing import Literal
 
 from otel_train._internal.api.open_step import suspended
 from otel_train._internal.core.intervals import Epoch
-from otel_train._internal.hooks import checkpoint_files
-from otel_train._internal.hooks.scopes import evaluating, marked
+from otel_train._internal.hooks import checkpoint_files, scopes
 from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import warn_once
 
@@ -19,14 +18,14 @@ from otel_train._internal.util.diagnostics import warn_once
 @contextlib.contextmanager
 def epoch() -> Iterator[None]:
     """Mark one pass over the training data. Once this is used, a run's epochs are no longer inferred."""
-    with marked(Epoch(perf_counter())):
+    with scopes.marked(Epoch(perf_counter())):
         yield
 
 
 @contextlib.contextmanager
 def evaluation() -> Iterator[None]:
     """Mark an evaluation. Nothing inside counts as training, and its time is left out of the throughput."""
-    with evaluating(), suspended():
+    with scopes.evaluation(), suspended():
         yield
 
 

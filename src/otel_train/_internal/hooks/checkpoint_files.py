@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import PurePath
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.hooks.scopes import marked
@@ -42,6 +42,15 @@ def starting(operation: str, path: str | None) -> Checkpoint:
 def _shown(path: str) -> str:
     safe = redacted(path)
     return without_credentials(path) if safe != path and is_allowed(catalog.PATH, runs.settings().allow) else safe
+
+
+def checkpoint(
+    path: object, operation: Literal["save", "load"] = "save", *, sized: bool = True
+) -> AbstractContextManager[None]:
+    """Report the block as one checkpoint. With `sized`, its size is that of the file or folder at the end."""
+    if operation not in ("save", "load"):
+        raise ValueError(f"checkpoint(operation={operation!r}): expected save or load")
+    return recorded(operation, path, sized)
 
 
 @contextlib.contextmanager

@@ -1,31 +1,28 @@
-"""One call of a trainer's `fit` or `train`, as each framework's callback states it."""
+"""One call of a trainer's `fit` or `train`, as an adapter reports it."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any, TypeVar, cast
+from typing import Literal, SupportsFloat
 
 from otel_train._internal.core import facts
 from otel_train._internal.core.fits import TRAINER
-from otel_train._internal.core.intervals import Epoch, Evaluation, Interval, Scope, Stage
+from otel_train._internal.core.intervals import Epoch, Evaluation, Scope, Stage
 from otel_train._internal.core.pending import Value, add
+from otel_train._internal.hooks.hyperparameters import flatten
+from otel_train._internal.hooks.installed import installed
 from otel_train._internal.hooks.instrumentor import switch_on
-from otel_train._internal.hooks.logged_values import emit_values
 from otel_train._internal.host.endings import error_name
 from otel_train._internal.host.stacks import frames_up_to
-from otel_train._internal.runtime import NonFiniteError, ignored, local, runs
-from otel_train._internal.util.diagnostics import fault, printable
+from otel_train._internal.readers import read
+from otel_train._internal.runtime import ignored, local, runs
+from otel_train._internal.util.diagnostics import printable
 
-_Hook = TypeVar("_Hook", bound=Callable[..., None])
-_NESTING_FRAMES = 3  # a fit inside another's callback is at least so much deeper
-
-_trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_NESTING_FRAMES = 3  # the stack of a fit inside another's callback is at least this much deeper
+_PARTS: dict[str, type[Scope]] = {"stage": Stage, "epoch": Epoch, "evaluation": Evaluation}
 
 
 class _Current(threading.local):
@@ -36,42 +33,82 @@ current = _Current()
 
 
 class Fit:
-    """The run outlasts it, so that a later save, or another fit of the same model, belongs to that run."""
+    """Begins when it is made, and lasts until `end`. Use it on the thread that trains.
+
+    The run goes on after it, so that a later save, or another fit of the same model, belongs to that run.
+
+    Args:
+        framework: The value of `training.framework`.
+        model: A model that was not fitted before begins a new run, as None does, unless `init()` began this one.
+        hyperparameters: A mapping, a dataclass or a namespace, or a list of them. What may be a secret is withheld.
+        parameters: How many the model has, and how many of them are trained. The PyTorch hooks count their own.
+        marks_steps: False where the script writes the loop, and the adapter never calls `begin_step`.
+    """
+
+    _may_begin_run = True
 
     def __init__(
-        self, trainer: facts.Trainer, model: object = None, marks_steps: bool = True, begins_run: bool = True
+        self,
+        framework: str,
+        *,
+        model: object = None,
+        run_name: str | None = None,
+        hyperparameters: object = None,
+        parameters: tuple[int, int | None] | None = None,
+        marks_steps: bool = True,
     ) -> None:
-        """With `begins_run`, a model that has not been fitted before ends any inferred run."""
+        configurations = hyperparameters if type(hyperparameters) is list else [hyperparameters]
+        shown = {} if hyperparameters is None else flatten(*configurations)
+        size = facts.Parameter(*parameters) if parameters else None
+        trainer = facts.Trainer(printable(framework), str(run_name) if run_name else None, shown, size)
         self.in_step = False
         self._marks_steps = marks_steps
         self._loss: Value | None = None
         self._updates = 0
-        self._open: dict[type, Scope] = {}
-        self._ignored, self._checking = contextlib.ExitStack(), contextlib.ExitStack()
+        self._open: dict[str, Scope] = {}
+        self._whole_ignored, self._part_ignored = contextlib.ExitStack(), contextlib.ExitStack()
         self._depth = len(frames_up_to(sys._getframe(1)))
         outer = current.fit
         if outer is not None and self._depth < outer._depth + _NESTING_FRAMES:
-            outer.end()  # an exception has left it with no word to its callback
+            outer.end()  # an exception ended it, and its callback was not told
         elif outer is not None and outer._marks_steps:
-            self._ignored.enter_context(ignored())
-        if begins_run and "torch" in sys.modules:
-            switch_on("torch")
-        if begins_run and not local.thread.ignored and (model is None or _trained.get(id(model)) is not model):
-            if runs.is_inferred():
-                runs.split()
-            if model is not None:
-                _trained[id(model)] = model
+            self._whole_ignored.enter_context(ignored())
+        if self._may_begin_run:
+            _prepare_run(model)
         self._outer, current.fit = current.fit, self
         runs.emit.fit_begin(perf_counter(), trainer)
 
-    def resumed(self, steps: int) -> None:
-        runs.emit.resumed(steps, TRAINER)
+    @staticmethod
+    def current() -> Fit | None:
+        """The innermost fit that is under way on this thread."""
+        return current.fit
 
-    def plan(self, plan: facts.FitPlan) -> None:
-        runs.emit.fit_plan(plan)
+    def resumed(self, steps: int) -> None:
+        """This many steps were taken before the run. It has no effect once the run's first step has ended."""
+        runs.emit.resumed(int(steps), TRAINER)
+
+    def plan(
+        self,
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        epoch_steps: int | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        """Say what is left from here on. None is unknown, or no limit. Each call replaces the one before.
+
+        Args:
+            steps: In the whole fit.
+            epochs: With the one that begins here.
+            epoch_steps: In this epoch.
+            seconds: Until a time limit stops the fit.
+        """
+        steps, epochs, epoch_steps = (None if left is None else max(left, 0) for left in (steps, epochs, epoch_steps))
+        deadline = None if seconds is None else perf_counter() + seconds
+        runs.emit.fit_plan(facts.FitPlan(steps, epochs, epoch_steps, deadline))
 
     def begin_step(self) -> None:
-        """Does nothing in a step that is under way, as for its later micro-batches."""
+        """Does nothing in a step that is under way, so it can be called for each micro-batch."""
         if not self.in_step:
             thread = local.thread
             if thread.must_check_in:
@@ -79,104 +116,90 @@ class Fit:
             self.in_step, self._loss, self._updates = True, None, thread.steps
             runs.emit.fit_step_begin(perf_counter())
 
-    def add_loss(self, loss: Value | None) -> None:
-        self._loss = add(self._loss, loss)
+    def add_loss(self, loss: SupportsFloat | None) -> None:
+        """Add a micro-batch's loss to the step's. A tensor is read without waiting for its device."""
+        self._loss = add(self._loss, read(loss))
 
     @property
     def has_updated(self) -> bool:
-        """Whether the hooks have seen an update in this step."""
+        """Whether a PyTorch optimizer has stepped since this step began."""
         return local.thread.steps != self._updates
 
-    def end_step(self, samples: Value | None = None, count: int = 1, flops: float | None = None) -> None:
+    def end_step(self, *, samples: SupportsFloat | None = None, count: int = 1, flops: float | None = None) -> None:
+        """End the step, if one is under way.
+
+        Args:
+            count: How many steps ran as this one.
+            flops: The trainer's own estimate, used where they can't be counted.
+        """
         if not self.in_step:
             return
         self.in_step, loss = False, self._loss
-        if not self.has_updated:  # otherwise the hook has asked the device
+        if not self.has_updated:  # otherwise the optimizer's hook has done this
             local.thread.steps += 1
             runs.device_steps.end_step(loss, runs.emit)
-        runs.emit.fit_step_end(perf_counter(), loss, samples, None, count, flops)
+        rows = None if samples is None else read(samples)
+        runs.emit.fit_step_end(perf_counter(), loss, rows, None, count, flops)
         if runs.profiling is not None:
             runs.profiling.step_ended(count, in_update=False)
         if runs.raising:
             runs.stop_if_nonfinite(loss)
 
-    def drop_step(self, error: str | None = None) -> None:
+    def drop_step(self, error: BaseException | None = None) -> None:
+        """End the step without counting it. With an error, it gets a failed span."""
         if self.in_step:
             self.in_step = False
-            runs.emit.fit_step_end(perf_counter(), self._loss, None, error or facts.DROPPED, 1, None)
+            runs.emit.fit_step_end(perf_counter(), self._loss, None, error_name(error) or facts.DROPPED, 1, None)
 
-    def begin_stage(self, name: str) -> None:
-        self._begin(Stage(perf_counter(), name=printable(name)))
-
-    def begin(self, kind: type[Epoch | Evaluation]) -> None:
-        self._begin(kind(perf_counter()))
-
-    def is_in(self, kind: type[Interval]) -> bool:
-        return kind in self._open
-
-    def leave(self, kind: type[Interval], error: str | None = None) -> None:
-        if (scope := self._open.pop(kind, None)) is not None:
-            scope.error = error
-            runs.emit.scope_end(scope, perf_counter())
-
-    def begin_check(self) -> None:
-        """What follows is neither training nor evaluation."""
-        self._checking.enter_context(ignored())
-
-    def end_check(self) -> None:
-        self._checking.close()
-
-    def end(self, error: BaseException | None = None, reason: str | None = None) -> None:
-        if current.fit is not self:
+    def enter(self, part: Literal["stage", "epoch", "evaluation", "ignored"], name: str = "") -> None:
+        """Begin a part of the fit, after leaving an open one of the same kind. Only a stage has a name."""
+        self.leave(part)
+        if part == "ignored":
+            self._part_ignored.enter_context(ignored())
             return
-        current.fit, name = self._outer, error_name(error)
-        self.end_check()
-        self.drop_step(name)
-        for kind in reversed(list(self._open)):
-            self.leave(kind, name)
-        runs.emit.fit_end(perf_counter(), reason)
-        if error is not None and not local.thread.ignored and runs.is_inferred():
-            runs.finish(error, wait=False)
-        self._ignored.close()
-
-    def _begin(self, scope: Scope) -> None:
-        self.leave(type(scope))
-        self._open[type(scope)] = scope
+        scope = self._open[part] = _PARTS[part](perf_counter())
+        if isinstance(scope, Stage):
+            scope.name = printable(name)
         runs.emit.scope_begin(scope)
 
+    def leave(self, part: Literal["stage", "epoch", "evaluation", "ignored"]) -> None:
+        """End that part, if it is open."""
+        if part == "ignored":
+            self._part_ignored.close()
+        elif part not in _PARTS:
+            raise ValueError(f"a fit has no part {part!r}: expected {', '.join(_PARTS)} or ignored")
+        elif (scope := self._open.pop(part, None)) is not None:
+            runs.emit.scope_end(scope, perf_counter())
 
-class FitCallback:
-    """The part of a callback that is the same in every framework."""
+    def end(self, error: BaseException | None = None, reason: str | None = None) -> None:
+        """End the fit and whatever is open in it.
 
-    _fit: Fit | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Launchers and tuners copy a trainer's callbacks. A copy starts afresh."""
-        return type(self), ()
-
-    def _end_fit(self, error: BaseException | None = None, reason: str | None = None) -> None:
-        fit, self._fit = self._fit, None
-        if fit is not None:
-            fit.end(error, reason)
-
-
-def guarded(hook: _Hook) -> _Hook:
-    """For a callback's method. A fault of ours ends the fit's reporting, and leaves the rest to the hooks."""
-
-    @functools.wraps(hook)
-    def safe(callback: FitCallback, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            hook(callback, *args, **kwargs)
-        except NonFiniteError:
-            raise
-        except Exception as error:
-            with contextlib.suppress(Exception):
-                callback._end_fit()
-            fault("the trainer's callback", error)
-
-    return cast(_Hook, safe)
+        Args:
+            error: What left the trainer. It ends the run too, unless `init()` began it.
+            reason: Why it stopped early, for `training.run.stop_reason`.
+        """
+        if current.fit is not self:
+            return
+        current.fit = self._outer
+        self._part_ignored.close()
+        self.drop_step(error)
+        while self._open:
+            _, scope = self._open.popitem()
+            scope.error = error_name(error)
+            runs.emit.scope_end(scope, perf_counter())
+        runs.emit.fit_end(perf_counter(), reason and printable(reason))
+        if error is not None and not local.thread.ignored and runs.is_inferred():
+            runs.finish(error, wait=False)
+        self._whole_ignored.close()
 
 
-def log_scalars(values: Mapping[Any, Any], reduction: str | None = None) -> None:
-    """Whatever is not one number is passed over."""
-    emit_values(runs.emit.scalar, values, reduction)
+def _prepare_run(model: object) -> None:
+    """Turn on the PyTorch hooks, and end the run of an earlier model."""
+    if "torch" in sys.modules:
+        switch_on("torch")
+    if not local.thread.ignored and (model is None or installed.fitted_models.get(id(model)) is not model):
+        if runs.is_inferred():
+            runs.split()
+        if model is not None:
+            with contextlib.suppress(TypeError):  # a dict of arrays, say, which no weak reference can point to
+                installed.fitted_models[id(model)] = model

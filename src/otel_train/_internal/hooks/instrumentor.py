@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
@@ -15,6 +15,7 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from wrapt import register_post_import_hook
 
 from otel_train._internal.compat.sdk_guards import isolate_random
+from otel_train._internal.hooks.installed import installed
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import attach, detach, runs
 from otel_train._internal.schema.releases import SUPPORTED, needed_instead
@@ -33,8 +34,6 @@ INSTRUMENTORS = {
     "dmlcloud": ("dmlcloud", "DmlcloudInstrumentor"),
     "trackers": ("trackers", "TrackersInstrumentor"),
 }
-
-_probes: dict[tuple[type, str], Any] = {}
 
 
 def is_supported(module: ModuleType) -> bool:
@@ -59,32 +58,30 @@ def switch_on(name: str) -> None:
 
 
 class FrameworkProbe(Probe):
-    """The changes to one module of a framework. An instrumentor and a public callback share them."""
+    """Wraps the functions of one module of a framework. A subclass does that in `install`."""
 
     def __init__(self, module: ModuleType) -> None:
         super().__init__()
         self.module: Any = module
-        self.automatic = False  # every trainer gets the callback
+        self.name = getattr(self, "name", f"watching {module.__name__}")
 
     @classmethod
     def of(cls: type[_Probe], module: ModuleType) -> _Probe | None:
-        """Installed on first use. None for a version that is not supported, or after a fault."""
-        if (key := (cls, module.__name__)) not in _probes and runs.enabled and is_supported(module):
-            probe = _probes[key] = cls(module)
-            probe._undo.append(functools.partial(_probes.pop, key))
+        """The module's one probe of this class, installed on first use. None if it is unsupported or has failed."""
+        if (key := (cls, module.__name__)) not in installed.probes and runs.enabled and is_supported(module):
+            installed.add(key, probe := cls(module))
             try:
                 probe.install()
             except Exception as error:
                 probe.fail(error)
-        found: _Probe | None = _probes.get(key)
+        found: _Probe | None = installed.probes.get(key)
         return found if found is not None and found.on else None
 
 
 class Instrumentor(BaseInstrumentor):
-    """Works before or after the framework's import, and never imports it first."""
+    """Installs each of `probes` once the script has imported its module. It never imports a framework itself."""
 
-    # By the module to wait for: where its probe is, relative to the instrumentor's package.
-    _PROBES: ClassVar[dict[str, str]] = {}
+    probes: ClassVar[Mapping[str, str]] = {}  # by the module to wait for: the probe's class, as "module:Class"
     _generation = 0  # an import hook can't be withdrawn, only outdated
     _removals: list[Callable[[], None]]
 
@@ -108,15 +105,12 @@ class Instrumentor(BaseInstrumentor):
         detach(self)
 
     def _wait_for_imports(self) -> None:
-        for name, probe in self._PROBES.items():
+        for name, probe in self.probes.items():
             self._after_import(name, functools.partial(self._watch, probe))
 
     def _watch(self, place: str, module: ModuleType) -> None:
-        where, _, kind = place.rpartition(".")
-        package = type(self).__module__.rpartition(".")[2]
-        probes = importlib.import_module(f"otel_train._internal.adapters.{package}.{where}")
-        if probe := getattr(probes, kind).of(module):
-            probe.automatic = True
+        where, _, kind = place.partition(":")
+        if probe := getattr(importlib.import_module(where), kind).of(module):
             self._attached(probe.remove)
 
     def _attached(self, remove: Callable[[], None]) -> None:

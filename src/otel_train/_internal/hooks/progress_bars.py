@@ -13,15 +13,14 @@ from wrapt import register_post_import_hook
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks import failures
+from otel_train._internal.hooks.installed import installed
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import local, runs
-
-_watching: list[ProgressBarProbe] = []
 
 
 def watch_unless_watched() -> Callable[[], None]:
     """For a framework with no compiler that reads Python. Gives the undoing."""
-    if _watching and _watching[0].on:
+    if ProgressBarProbe in installed.probes and installed.probes[ProgressBarProbe].on:
         return lambda: None
     probe = ProgressBarProbe(lambda function: function)
     register_post_import_hook(lambda module: probe.watch_tqdm(module) if probe.on else None, "tqdm.std")
@@ -52,9 +51,7 @@ class ProgressBarProbe(Probe):
         """`uncompiled` keeps the framework's compiler away from a function."""
         super().__init__()
         self._uncompiled = uncompiled
-        while _watching:  # two would each see every bar
-            _watching.pop().remove()
-        _watching.append(self)
+        installed.add(ProgressBarProbe, self)  # only one, since two would each report every bar
         self._bars: dict[int, _Bar] = {}  # by id, since bars compare by their line on the screen
 
     def install(self) -> None:

@@ -1,4 +1,4 @@
-"""Emits the beginning and the end of an epoch, an evaluation or a checkpoint, for the API and the adapters alike."""
+"""Reports the beginning and the end of a block of work, for the API and the adapters."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from time import perf_counter
 from otel_train._internal.core.intervals import Evaluation, Scope
 from otel_train._internal.host.endings import error_name
 from otel_train._internal.runtime import local, runs
+from otel_train._internal.schema.phases import IN_STEP
 
 
 @contextlib.contextmanager
@@ -26,6 +27,21 @@ def marked(scope: Scope) -> Iterator[None]:
         runs.emit.scope_end(scope, perf_counter())
 
 
-def evaluating() -> AbstractContextManager[None]:
+def evaluation() -> AbstractContextManager[None]:
+    """Report the block as an evaluation. Any inside it are part of it."""
     background = runs.active_run is not None and local.thread is not runs.training_thread
     return marked(Evaluation(perf_counter(), background=background))
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Count the block's time in that phase of the step. Only for work that the PyTorch hooks don't time."""
+    if name not in IN_STEP:
+        raise ValueError(f"phase({name!r}): expected one of {', '.join(IN_STEP)}")
+    thread, start = local.thread, perf_counter()
+    try:
+        yield
+    finally:
+        thread.emit.phase(start, perf_counter(), name)
+        if thread.must_check_in:
+            runs.check_in(thread)

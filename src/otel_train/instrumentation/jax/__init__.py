@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from otel_train._internal.hooks.instrumentor import Instrumentor
+from otel_train.adapter import Instrumentor
 
 __all__ = ["JaxInstrumentor"]
 
@@ -12,9 +12,9 @@ __all__ = ["JaxInstrumentor"]
 class JaxInstrumentor(Instrumentor):
     """Watches functions that are jitted from here on, optax's updates and Orbax's checkpoints."""
 
-    _PROBES: ClassVar = {
-        "jax": "jit.JitProbe",
-        "optax": "optax.OptaxProbe",
-        "orbax.checkpoint": "orbax.OrbaxProbe",
-        "orbax.checkpoint.experimental.v1": "orbax.SecondApiProbe",
+    probes: ClassVar = {
+        "jax": "otel_train._internal.adapters.jax.jit:JitProbe",
+        "optax": "otel_train._internal.adapters.jax.optax:OptaxProbe",
+        "orbax.checkpoint": "otel_train._internal.adapters.jax.orbax:OrbaxProbe",
+        "orbax.checkpoint.experimental.v1": "otel_train._internal.adapters.jax.orbax:SecondApiProbe",
     }

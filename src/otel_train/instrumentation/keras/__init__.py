@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from otel_train._internal.hooks.instrumentor import Instrumentor, lazy_callback
+from otel_train._internal.hooks.instrumentor import lazy_callback
+from otel_train.adapter import Instrumentor
 
 if TYPE_CHECKING:
     from otel_train.instrumentation.keras.callback import TelemetryCallback
@@ -16,4 +17,4 @@ __getattr__ = lazy_callback(__name__)
 class KerasInstrumentor(Instrumentor):
     """Watches every Keras model, on any back end."""
 
-    _PROBES: ClassVar = {"keras": "probe.KerasProbe"}
+    probes: ClassVar = {"keras": f"{__name__}._automatic:CallbackProbe"}

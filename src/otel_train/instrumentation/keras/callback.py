@@ -1,4 +1,4 @@
-"""The callback for Keras. It has no hook for a batch's end, for which Keras would wait for the device."""
+"""The callback for Keras. It has no `on_train_batch_end`, since Keras would wait for the device to call it."""
 
 from __future__ import annotations
 
@@ -8,19 +8,16 @@ from typing import Any
 import keras
 
 from otel_train._internal.adapters.keras.probe import KerasProbe
-from otel_train._internal.adapters.keras.steps import KerasFit
-from otel_train._internal.core.facts import FitPlan, Trainer
-from otel_train._internal.core.intervals import Epoch, Evaluation
-from otel_train._internal.hooks.fit import FitCallback, current, guarded, log_scalars
-from otel_train._internal.hooks.hyperparameters import flatten
+from otel_train._internal.adapters.keras.steps import EpochMean, KerasFit
 from otel_train._internal.hooks.model_size import count_parameters
 from otel_train._internal.runtime import runs
+from otel_train.adapter import Fit, FitCallback, guarded, log
 
 
 class TelemetryCallback(FitCallback, keras.callbacks.Callback):
     """Reports `fit`, on any back end."""
 
-    _fit: KerasFit | None = None
+    fit: KerasFit | None = None
 
     @guarded
     def set_model(self, model: Any) -> None:
@@ -30,50 +27,51 @@ class TelemetryCallback(FitCallback, keras.callbacks.Callback):
 
     @guarded
     def on_train_begin(self, logs: Any = None) -> None:
-        model, under_way = self.model, current.fit
-        twin = isinstance(under_way, KerasFit) and under_way.params is self.params  # another of ours is in the list
-        if KerasProbe.of(keras) and not twin:
+        model, under_way = self.model, Fit.current()
+        # A second callback of ours in the same list must not report the fit again.
+        reported = isinstance(under_way, KerasFit) and under_way.params is self.params
+        if KerasProbe.of(keras) and not reported:
             settings = {"epochs": self.params.get("epochs"), "optimizer": _settings_of(model.optimizer)}
-            self._fit = KerasFit(Trainer("keras", None, flatten(settings), count_parameters(model)), model)
-            self._fit.params, self._first_epoch = self.params, True
+            self.fit = KerasFit("keras", model=model, hyperparameters=settings, parameters=count_parameters(model))
+            self.fit.params, self._first_epoch = self.params, True
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if (fit := self._fit) is not None:
+        if (fit := self.fit) is not None:
             fit.steps_left = steps = self.params.get("steps")
-            fit.spoilt = []
+            fit.epoch_mean = EpochMean()
             if self._first_epoch and (steps or not epoch):
                 fit.resumed(epoch * (steps or 0))
             self._first_epoch = False
-            fit.begin(Epoch)
+            fit.enter("epoch")
             epochs = self.params.get("epochs")
-            fit.plan(FitPlan(None, epochs and epochs - epoch, steps))
+            fit.plan(epochs=epochs and epochs - epoch, epoch_steps=steps)
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._fit:
-            log_scalars({name: value for name, value in (logs or {}).items() if name != "loss"}, "last")
-            self._fit.leave(Epoch)
-            self._stopped_short = epoch + 1 < (self.params.get("epochs") or 0) or bool(self._fit.steps_left)
+        if self.fit:
+            log({name: value for name, value in (logs or {}).items() if name != "loss"}, "last")
+            self.fit.leave("epoch")
+            self._stopped_short = epoch + 1 < (self.params.get("epochs") or 0) or bool(self.fit.steps_left)
 
     @guarded
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._fit:
-            self._fit.begin(Evaluation)
+        if self.fit:
+            self.fit.enter("evaluation")
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         runs.emit.alive(perf_counter())
 
     @guarded
     def on_test_end(self, logs: Any = None) -> None:
-        if self._fit:
-            self._fit.leave(Evaluation)
+        if self.fit:
+            self.fit.leave("evaluation")
 
     @guarded
     def on_train_end(self, logs: Any = None) -> None:
-        stopped = self._fit and self.model.stop_training and getattr(self, "_stopped_short", False)
-        # Keras does not say which callback has asked.
-        self._end_fit(reason="early_stopping" if stopped else None)
+        stopped = self.fit and self.model.stop_training and getattr(self, "_stopped_short", False)
+        # Keras does not say which callback stopped it.
+        self.end_fit(reason="early_stopping" if stopped else None)
 
 
 def _settings_of(optimizer: Any) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from otel_train._internal.hooks.instrumentor import Instrumentor, lazy_callback
+from otel_train._internal.hooks.instrumentor import lazy_callback
+from otel_train.adapter import Instrumentor
 
 if TYPE_CHECKING:
     from otel_train.instrumentation.lightning.callback import TelemetryCallback
@@ -16,9 +17,9 @@ __getattr__ = lazy_callback(__name__)
 class LightningInstrumentor(Instrumentor):
     """Watches every Lightning trainer and Fabric, under either package's name."""
 
-    _PROBES: ClassVar = {
-        "lightning.pytorch": "probes.TrainerProbe",
-        "pytorch_lightning": "probes.TrainerProbe",
-        "lightning.fabric": "probes.FabricProbe",
-        "lightning_fabric": "probes.FabricProbe",
+    probes: ClassVar = {
+        "lightning.pytorch": f"{__name__}._automatic:CallbackProbe",
+        "pytorch_lightning": f"{__name__}._automatic:CallbackProbe",
+        "lightning.fabric": "otel_train._internal.adapters.lightning.probes:FabricProbe",
+        "lightning_fabric": "otel_train._internal.adapters.lightning.probes:FabricProbe",
     }

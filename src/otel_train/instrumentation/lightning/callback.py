@@ -12,14 +12,9 @@ from typing import Any
 
 from otel_train._internal.adapters.lightning import progress
 from otel_train._internal.adapters.lightning.probes import TrainerProbe
-from otel_train._internal.core.facts import Trainer
-from otel_train._internal.core.intervals import Epoch, Evaluation
-from otel_train._internal.hooks.fit import Fit, FitCallback, guarded, log_scalars
-from otel_train._internal.hooks.hyperparameters import flatten
 from otel_train._internal.hooks.instrumentor import switch_on
-from otel_train._internal.hooks.scopes import evaluating
-from otel_train._internal.readers import read
 from otel_train._internal.runtime import runs
+from otel_train.adapter import Fit, FitCallback, evaluation, guarded, log
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
@@ -29,16 +24,16 @@ _LOGGED_VALUES_SECONDS = 0.5  # only the latest of each is exported, and on a GP
 class TelemetryCallback(FitCallback):
     """Reports a trainer of `lightning` or `pytorch_lightning`. It keeps nothing in checkpoints."""
 
-    _evaluation: Any = None
-    _leading = False
+    _evaluation: Any = None  # of `validate` or `test`, where there is no fit
+    _reports = False  # of several such callbacks, only the first reports
 
     def __new__(cls) -> TelemetryCallback:
-        # A trainer takes only callbacks of its own package.
+        # A trainer takes only subclasses of its own package's `Callback`, so the bases are chosen now.
         names = [name for name in _PACKAGES if name in sys.modules]
         ours: type = cls
         names = names or [_PACKAGES[importlib.util.find_spec("lightning") is None]]
         callback: TelemetryCallback = object.__new__(
-            _joined(ours, *(importlib.import_module(n).Callback for n in names))
+            _with_bases(ours, *(importlib.import_module(n).Callback for n in names))
         )
         return callback
 
@@ -50,59 +45,60 @@ class TelemetryCallback(FitCallback):
         switch_on("torch")
         package = next(name for name in _PACKAGES if isinstance(trainer, getattr(sys.modules.get(name), "Trainer", ())))
         first = next(each for each in trainer.callbacks if isinstance(each, TelemetryCallback))
-        self._leading = first is self and TrainerProbe.of(sys.modules[package]) is not None
-        if self._leading and stage == "fit":
+        self._reports = first is self and TrainerProbe.of(sys.modules[package]) is not None
+        if self._reports and stage == "fit":
             limits = {name: getattr(trainer, name) for name in _LIMITS}
             saved = vars(pl_module).get("_hparams")  # reading `hparams` would add it
-            described = Trainer("lightning", hyperparameters=flatten({"trainer": limits}, saved))
-            self._fit = Fit(described, pl_module)
+            self.fit = Fit("lightning", model=pl_module, hyperparameters=[{"trainer": limits}, saved])
             self._steps = self._batches = self._batches_to_step = 0
             self._values_due = 0.0
 
     @guarded
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.begin_check()
+        if self.fit:
+            self.fit.enter("ignored")
 
     @guarded
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.end_check()
+        if self.fit:
+            self.fit.leave("ignored")
 
     @guarded
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._automatic, self._planned = pl_module.automatic_optimization, False
+        self._automatic = pl_module.automatic_optimization
+        self._planned = self._in_epoch = False
         self._updates = self._first_updates = trainer.global_step
-        if self._fit and (self._automatic or not self._updates):
-            self._fit.resumed(self._updates)
+        if self.fit and (self._automatic or not self._updates):
+            self.fit.resumed(self._updates)
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            _state_logged_values(trainer)
-            self._fit.begin(Epoch)
-            self._planned = False
+        if self.fit:
+            _report_logged_values(trainer)
+            self.fit.enter("epoch")
+            self._planned, self._in_epoch = False, True
 
     @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if (fit := self._fit) is None:
+        if (fit := self.fit) is None:
             return
         if not self._planned:
-            if not fit.is_in(Epoch):  # resumed in the middle of one
-                fit.begin(Epoch)
+            if not self._in_epoch:  # resumed in the middle of one
+                self._in_epoch = True
+                fit.enter("epoch")
             self._plan(fit, trainer, batch_idx)
         if (now := perf_counter()) >= self._values_due or runs.watches_values:
             self._values_due = now + _LOGGED_VALUES_SECONDS
-            _state_logged_values(trainer)
+            _report_logged_values(trainer)
         fit.begin_step()
 
     @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (fit := self._fit) is None:
+        if (fit := self.fit) is None:
             return
         self._batches += 1
         if self._automatic and isinstance(outputs, Mapping):
-            fit.add_loss(read(outputs.get("loss")))
+            fit.add_loss(outputs.get("loss"))
         updates = trainer.global_step
         if updates == self._updates and not fit.has_updated:
             return
@@ -115,67 +111,68 @@ class TelemetryCallback(FitCallback):
 
     @guarded
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.leave(Epoch)
+        if self.fit:
+            self.fit.leave("epoch")
+            self._in_epoch = False
 
     @guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.begin(Evaluation)
-        elif self._leading:
-            self._evaluation = evaluating()
+        if self.fit:
+            self.fit.enter("evaluation")
+        elif self._reports:
+            self._evaluation = evaluation()
             self._evaluation.__enter__()
 
     @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._leading:
-            _state_logged_values(trainer)
+        if self._reports:
+            _report_logged_values(trainer)
             self._end_evaluation()
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
 
     @guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            _state_logged_values(trainer)
-            self._end_fit(reason=progress.stop_reason(trainer))
+        if self.fit:
+            _report_logged_values(trainer)
+            self.end_fit(reason=progress.stop_reason(trainer))
 
     @guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._end_fit(exception)
+        self.end_fit(exception)
 
     @guarded
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_fit()
+        self.end_fit()
 
-    def _end_fit(self, error: BaseException | None = None, reason: str | None = None) -> None:
-        if self._fit is None:
+    def end_fit(self, error: BaseException | None = None, reason: str | None = None) -> None:
+        if self.fit is None:
             self._end_evaluation()
-        super()._end_fit(error, reason)
+        super().end_fit(error, reason)
 
     def _end_evaluation(self) -> None:
-        evaluation, self._evaluation = self._evaluation, None
-        if evaluation is not None:
-            evaluation.__exit__(None, None, None)
-        elif self._fit:
-            self._fit.leave(Evaluation)
+        outside_fit, self._evaluation = self._evaluation, None
+        if outside_fit is not None:
+            outside_fit.__exit__(None, None, None)
+        elif self.fit:
+            self.fit.leave("evaluation")
 
     def _plan(self, fit: Fit, trainer: Any, batches_done: int) -> None:
         self._planned = True
         if self._automatic:
-            fit.plan(progress.automatic_plan(trainer, batches_done))
+            progress.plan_automatic(fit, trainer, batches_done)
         elif self._steps:
             rates = self._steps / self._batches_to_step, (self._updates - self._first_updates) / self._steps
-            fit.plan(progress.manual_plan(trainer, batches_done, *rates))
+            progress.plan_manual(fit, trainer, batches_done, *rates)
 
 
 @functools.cache
-def _joined(ours: type, *bases: type) -> type:
+def _with_bases(ours: type, *bases: type) -> type:
     return type(
         ours.__name__, (ours, *(base for base in bases if not issubclass(ours, base))), {"__module__": __name__}
     )
 
 
-def _state_logged_values(trainer: Any) -> None:
-    # `trainer.callback_metrics` would compute them afresh, with a wait for the device and perhaps a collective.
-    log_scalars(trainer._logger_connector._callback_metrics)
+def _report_logged_values(trainer: Any) -> None:
+    # `trainer.callback_metrics` would compute them again, with a wait for the device and perhaps a collective.
+    log(trainer._logger_connector._callback_metrics)

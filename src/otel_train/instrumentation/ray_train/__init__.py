@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from otel_train._internal.hooks.instrumentor import Instrumentor
+from otel_train.adapter import Instrumentor
 
 __all__ = ["RayTrainInstrumentor"]
 
@@ -12,7 +12,7 @@ __all__ = ["RayTrainInstrumentor"]
 class RayTrainInstrumentor(Instrumentor):
     """For the driver: has the workers of every Ray trainer report."""
 
-    _PROBES: ClassVar = {
-        "ray.train.v2.api.data_parallel_trainer": "driver.DriverProbe",
-        "ray.train.base_trainer": "driver.OldTrainerProbe",
+    probes: ClassVar = {
+        "ray.train.v2.api.data_parallel_trainer": "otel_train._internal.adapters.ray_train.driver:DriverProbe",
+        "ray.train.base_trainer": "otel_train._internal.adapters.ray_train.driver:OldTrainerProbe",
     }

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from otel_train._internal.hooks.instrumentor import Instrumentor, lazy_callback
+from otel_train._internal.hooks.instrumentor import lazy_callback
+from otel_train.adapter import Instrumentor
 
 if TYPE_CHECKING:
     from otel_train.instrumentation.transformers.callback import TelemetryCallback
@@ -16,8 +17,8 @@ __getattr__ = lazy_callback(__name__)
 class TransformersInstrumentor(Instrumentor):
     """Watches every Trainer, and the checkpoints of Transformers and Accelerate."""
 
-    _PROBES: ClassVar = {
-        "transformers.trainer": "trainer.TrainerProbe",
-        "transformers.modeling_utils": "checkpoints.PretrainedProbe",
-        "accelerate.accelerator": "checkpoints.AccelerateProbe",
+    probes: ClassVar = {
+        "transformers.trainer": f"{__name__}._automatic:CallbackProbe",
+        "transformers.modeling_utils": "otel_train._internal.adapters.transformers.checkpoints:PretrainedProbe",
+        "accelerate.accelerator": "otel_train._internal.adapters.transformers.checkpoints:AccelerateProbe",
     }

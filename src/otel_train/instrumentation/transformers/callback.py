@@ -8,19 +8,16 @@ from typing import Any
 from transformers import trainer as trainer_module
 from transformers.trainer_callback import TrainerCallback
 
-from otel_train._internal.adapters.transformers.trainer import TrainerProbe
-from otel_train._internal.core.facts import FitPlan
-from otel_train._internal.core.intervals import Epoch
-from otel_train._internal.hooks.fit import FitCallback, guarded, log_scalars
+from otel_train._internal.adapters.transformers.trainer import TrainerFitCallback, TrainerProbe
 from otel_train._internal.hooks.instrumentor import switch_on
+from otel_train.adapter import guarded, log
 
-_OURS_ALREADY = ("loss", "learning_rate", "grad_norm", "epoch")  # and its loss is a mean, with NaN left out
+# These have metrics of their own. The Trainer's logged loss is also a mean that leaves out NaN.
+_NOT_SCALARS = ("loss", "learning_rate", "grad_norm", "epoch")
 
 
-class TelemetryCallback(FitCallback, TrainerCallback):
+class TelemetryCallback(TrainerFitCallback, TrainerCallback):
     """Reports a `Trainer`, or any subclass of it."""
-
-    _trainer: Any = None
 
     def __init__(self) -> None:
         switch_on("torch")
@@ -28,48 +25,48 @@ class TelemetryCallback(FitCallback, TrainerCallback):
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._fit:
-            self._fit.resumed(state.global_step)
+        if self.fit:
+            self.fit.resumed(state.global_step)
 
     @guarded
     def on_epoch_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
-        if self._fit:
-            self._fit.begin(Epoch)
+        if self.fit:
+            self.fit.enter("epoch")
             in_epoch = _steps_in_epoch(args, state, train_dataloader)
             left = in_epoch and in_epoch - state.global_step % in_epoch
-            self._fit.plan(FitPlan(state.max_steps - state.global_step, None, left))
+            self.fit.plan(steps=state.max_steps - state.global_step, epoch_steps=left)
 
     @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._fit and not self._fit.in_step:
+        if self.fit and not self.fit.in_step:
             self._flos = self._trainer.current_flos
-            self._fit.begin_step()
+            self.fit.begin_step()
 
     @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._fit and self._fit.in_step:
-            self._fit.end_step(flops=float(self._trainer.current_flos - self._flos))
+        if self.fit and self.fit.in_step:
+            self.fit.end_step(flops=float(self._trainer.current_flos - self._flos))
 
     @guarded
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._fit:
-            self._fit.leave(Epoch)
+        if self.fit:
+            self.fit.leave("epoch")
 
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        log_scalars({name: value for name, value in (logs or {}).items() if name not in _OURS_ALREADY})
+        log({name: value for name, value in (logs or {}).items() if name not in _NOT_SCALARS})
 
     @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._fit and control.should_training_stop and state.global_step < state.max_steps:
+        if self.fit and control.should_training_stop and state.global_step < state.max_steps:
             callbacks = self._trainer.callback_handler.callbacks
             stoppers = [each for each in callbacks if hasattr(each, "early_stopping_patience_counter")]
             early = any(each.early_stopping_patience_counter >= each.early_stopping_patience for each in stoppers)
-            self._end_fit(reason="early_stopping" if early else "requested")
+            self.end_fit(reason="early_stopping" if early else "requested")
 
 
 def _steps_in_epoch(args: Any, state: Any, loader: Any) -> int | None:
-    """Releases differ on whether a last, short accumulation is a step, so only what the plan confirms."""
+    """None unless it is certain: releases differ on whether an epoch's last, short accumulation is a step."""
     if args.max_steps <= 0 and state.max_steps % args.num_train_epochs == 0:
         return int(state.max_steps // args.num_train_epochs) or None
     try:

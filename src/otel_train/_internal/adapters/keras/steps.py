@@ -10,37 +10,52 @@ from typing import Any
 
 import keras
 
-from otel_train._internal.core.facts import Trainer
 from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
 from otel_train._internal.hooks import failures
-from otel_train._internal.hooks.fit import Fit, current
 from otel_train._internal.hooks.model_size import count_parameters
-from otel_train._internal.host.endings import error_name
 from otel_train._internal.readers import read
 from otel_train._internal.runtime import NonFiniteError
+from otel_train.adapter import Fit
 
 _LOSS, _ROWS = "otel_train/loss", "otel_train/rows"
 _TRACES = ("graph", "_trace")  # where TensorFlow and JAX keep what a tensor is being traced into
 _END_OF_DATA = ("StopIteration", "OutOfRangeError")
 
 
+class EpochMean:
+    """Keras's running mean of the loss. Once it is not finite it stays so, until the next epoch."""
+
+    finite = True
+
+
 class KerasFit(Fit):
-    spoilt: list[bool] | None = None  # a new one for each epoch: empty until its mean loss is not finite
+    epoch_mean: EpochMean | None = None
     steps_left: int | None = None  # in the epoch
     params: object = None  # the one object that Keras gives all its callbacks
 
+    def set_loss(self, loss: Value | None, mean: Value | None) -> None:
+        """`mean` is the epoch's so far, for where `loss` is missing or is only that of the last of several steps."""
+        self._loss = loss if mean is None else _FirstBadLoss(loss, mean, self.epoch_mean or EpochMean())
+
+
+class _OneBatch(KerasFit):
+    """A call of `train_on_batch`."""
+
+    _may_begin_run = False
+
 
 class _FirstBadLoss(Pending):
-    """Where not every step's own loss can be had, the epoch's mean still shows when one first is not finite."""
+    """The step's own loss, or the epoch's mean if this step is the first to make that NaN or infinite."""
 
-    def __init__(self, own: Value | None, mean: Value, epoch: list[bool]) -> None:
-        self._own, self._mean, self._spoilt = own, mean, epoch
+    def __init__(self, own: Value | None, mean: Value, epoch: EpochMean) -> None:
+        self._own, self._mean, self._epoch = own, mean, epoch
 
     def poll(self) -> bool:
         if not self.ready and is_ready(self._own) and is_ready(self._mean):
             mean = value_of(self._mean)
-            first = mean is not None and not math.isfinite(mean) and not self._spoilt
-            self._spoilt += [True] * first
+            first = mean is not None and not math.isfinite(mean) and self._epoch.finite
+            if first:
+                self._epoch.finite = False
             self.value, self.ready = mean if first else value_of(self._own), True
         return self.ready
 
@@ -64,11 +79,13 @@ def _loss_means(model: Any) -> list[Any]:
     return [each for each in model.metrics if type(each) is keras.metrics.Mean and each.name == "loss"]
 
 
-def _call_noting_losses(means: list[Any], function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
-    """The result, and the single numbers that the call has added to those means."""
+def _call_collecting_losses(
+    means: list[Any], function: Callable[..., Any], args: tuple[Any, ...]
+) -> tuple[Any, list[Any]]:
+    """The function's result, and the scalar losses that it added to those `Mean` metrics."""
     losses: list[Any] = []
     for mean in means:
-        vars(mean)["update_state"] = functools.partial(_noting, losses, mean)
+        vars(mean)["update_state"] = functools.partial(_collecting, losses, mean)
     try:
         return function(*args), [loss for loss in losses if getattr(loss, "shape", None) == ()]
     except BaseException as error:
@@ -84,7 +101,7 @@ def _returning_loss(model: Any, train_step: Callable[..., Any], backend: str) ->
 
     @functools.wraps(train_step)
     def step(*args: Any) -> Any:
-        result, losses = _call_noting_losses(means, train_step, args)
+        result, losses = _call_collecting_losses(means, train_step, args)
         logs = result[0] if backend == "jax" else result
         if not isinstance(logs, dict):
             return result
@@ -107,47 +124,47 @@ def _own_figures(losses: list[Any], data: Any, with_rows: bool) -> dict[str, Any
     return figures
 
 
-def _noting(losses: list[Any], mean: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+def _collecting(losses: list[Any], mean: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
     losses.append(values)
     return type(mean).update_state(mean, values, *args, **kwargs)
 
 
 class TrainFunction:
-    """Stands for Keras's own, and takes out of its result what `with_own_loss` has put in."""
+    """Wraps a model's `train_function`, and removes from its result what `with_own_loss` added."""
 
     def __init__(self, model: Any, is_on: Callable[[], bool]) -> None:
         self.__wrapped__, self._model, self._is_on = model.train_function, model, is_on
         eager_torch = keras.backend.backend() == "torch" and (model.run_eagerly or not model.jit_compile)
-        self._alone: Trainer | None = None
         self._means = _loss_means(model) if eager_torch else []
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[int, int | None] | None:
+        return count_parameters(self._model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
     def __call__(self, *args: Any) -> Any:
-        fit = current.fit
+        fit = Fit.current()
         alone = not isinstance(fit, KerasFit) and self._is_on()
-        if alone:  # `train_on_batch`
-            self._alone = self._alone or Trainer("keras", parameters=count_parameters(self._model))
-            fit = KerasFit(self._alone, begins_run=False)
+        if alone:
+            fit = _OneBatch("keras", parameters=self._parameters)
         if not isinstance(fit, KerasFit):
             return self._run(args)[0]
         fit.begin_step()
         try:
             result, loss, rows, mean = self._run(args)
             count = self._model.steps_per_execution
-            if (loss is None or count > 1) and (so_far := read(mean)) is not None:
-                loss = _FirstBadLoss(loss, so_far, [] if fit.spoilt is None else fit.spoilt)
-            fit.add_loss(loss)
+            fit.set_loss(loss, read(mean) if loss is None or count > 1 else None)
             if alone:
                 count = 1
             elif fit.steps_left is not None:
                 count = max(1, min(count, fit.steps_left))
                 fit.steps_left -= count
-            fit.end_step(rows, count)
+            fit.end_step(samples=rows, count=count)
         except BaseException as error:
             if not isinstance(error, NonFiniteError):
-                fit.drop_step(None if type(error).__name__ in _END_OF_DATA else error_name(error))
+                fit.drop_step(None if type(error).__name__ in _END_OF_DATA else error)
             failures.passing(error)
             raise
         finally:
@@ -155,10 +172,10 @@ class TrainFunction:
                 fit.end()
         return result
 
-    def _run(self, args: tuple[Any, ...]) -> tuple[Any, Value | None, Value | None, Any]:
-        """The result as without us, the last step's loss and samples, and the epoch's mean loss."""
-        result, losses = _call_noting_losses(self._means, self.__wrapped__, args)
+    def _run(self, args: tuple[Any, ...]) -> tuple[Any, Value | None, Any, Any]:
+        """The original result, the last step's loss and samples, and the epoch's mean loss."""
+        result, losses = _call_collecting_losses(self._means, self.__wrapped__, args)
         logs = result[0] if isinstance(result, tuple) and result else result
         logs = logs if isinstance(logs, dict) else {}
         loss = logs.pop(_LOSS, losses[-1] if 0 < len(losses) <= self._model.steps_per_execution else None)
-        return result, read(loss), read(logs.pop(_ROWS, None)), logs.get("loss")
+        return result, read(loss), logs.pop(_ROWS, None), logs.get("loss")

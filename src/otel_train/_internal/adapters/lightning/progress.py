@@ -1,53 +1,54 @@
-"""Where a Lightning trainer stands and will end, in steps: its `global_step` counts each optimizer by itself."""
+"""How many steps a Lightning trainer has left. Its `global_step` is not that: it counts each optimizer's updates."""
 
 from __future__ import annotations
 
 import math
-from time import perf_counter
 from typing import Any
 
-from otel_train._internal.core.facts import FitPlan
+from otel_train.adapter import Fit
 
 
-def automatic_plan(trainer: Any, batches_done: int) -> FitPlan:
+def plan_automatic(fit: Fit, trainer: Any, batches_done: int) -> None:
     batches, now = trainer.num_training_batches, trainer.accumulate_grad_batches
     by_steps, epochs = _updates_left(trainer), _later_epochs(trainer)
     if not math.isfinite(batches):
-        return _without_length(trainer, by_steps, epochs)
+        _plan_without_length(fit, trainer, by_steps, epochs)
+        return
     in_epoch = math.ceil(batches / now) - batches_done // now
     later = None if epochs is None else _steps_in_later_epochs(trainer, epochs)
-    return _plan(trainer, by_steps, in_epoch, later)
+    _plan(fit, trainer, by_steps, in_epoch, later)
 
 
-def manual_plan(trainer: Any, batches_done: int, steps_per_batch: float, updates_per_step: float) -> FitPlan:
-    """Only the steps so far can tell how the module uses its optimizers."""
+def plan_manual(fit: Fit, trainer: Any, batches_done: int, steps_per_batch: float, updates_per_step: float) -> None:
+    """Under manual optimisation the rates come from the steps so far."""
     batches, updates, epochs = trainer.num_training_batches, _updates_left(trainer), _later_epochs(trainer)
     by_steps = math.ceil(updates / updates_per_step) if updates is not None and updates_per_step else None
     if not math.isfinite(batches):
-        return _without_length(trainer, by_steps, None if batches_done else epochs)
+        _plan_without_length(fit, trainer, by_steps, None if batches_done else epochs)
+        return
     in_epoch = round((batches - batches_done) * steps_per_batch)
-    return _plan(trainer, by_steps, in_epoch, None if epochs is None else epochs * round(batches * steps_per_batch))
+    _plan(fit, trainer, by_steps, in_epoch, None if epochs is None else epochs * round(batches * steps_per_batch))
 
 
 def stop_reason(trainer: Any) -> str | None:
     if not trainer.should_stop:
         return None
-    if (deadline := _deadline(trainer)) is not None and deadline <= perf_counter():
+    if (seconds := _seconds_left(trainer)) is not None and seconds <= 0:
         return "max_time"
     for stopper in trainer.early_stopping_callbacks:
-        said_so = getattr(getattr(stopper, "stopping_reason", None), "value", 0)
-        if said_so or stopper.stopped_epoch or stopper.wait_count >= max(1, stopper.patience):
+        has_reason = getattr(getattr(stopper, "stopping_reason", None), "value", 0)
+        if has_reason or stopper.stopped_epoch or stopper.wait_count >= max(1, stopper.patience):
             return "early_stopping"
     return "requested"
 
 
-def _plan(trainer: Any, by_steps: int | None, in_epoch: int, later: int | None) -> FitPlan:
+def _plan(fit: Fit, trainer: Any, by_steps: int | None, in_epoch: int, later: int | None) -> None:
     limits = [each for each in (by_steps, None if later is None else in_epoch + later) if each is not None]
-    return FitPlan(min(limits, default=None), None, in_epoch, _deadline(trainer))
+    fit.plan(steps=min(limits, default=None), epoch_steps=in_epoch, seconds=_seconds_left(trainer))
 
 
-def _without_length(trainer: Any, by_steps: int | None, later_epochs: int | None) -> FitPlan:
-    return FitPlan(by_steps, None if later_epochs is None else later_epochs + 1, None, _deadline(trainer))
+def _plan_without_length(fit: Fit, trainer: Any, by_steps: int | None, later_epochs: int | None) -> None:
+    fit.plan(steps=by_steps, epochs=None if later_epochs is None else later_epochs + 1, seconds=_seconds_left(trainer))
 
 
 def _updates_left(trainer: Any) -> int | None:
@@ -70,6 +71,6 @@ def _steps_in_later_epochs(trainer: Any, epochs: int) -> int:
     )
 
 
-def _deadline(trainer: Any) -> float | None:
+def _seconds_left(trainer: Any) -> float | None:
     left = [each.time_remaining() for each in trainer.callbacks if type(each).__name__ == "Timer"]
-    return min((perf_counter() + seconds for seconds in left if seconds is not None), default=None)
+    return min((seconds for seconds in left if seconds is not None), default=None)

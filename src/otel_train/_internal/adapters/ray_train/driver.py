@@ -1,4 +1,4 @@
-"""On the driver: one span for the launch, and a training function that makes its worker report."""
+"""On the driver: makes one span for the launch, and wraps the training function so that each worker reports."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.host import identity
 from otel_train._internal.runtime import runs
 from otel_train._internal.schema import settings
 from otel_train._internal.util.diagnostics import warn_once
+from otel_train.adapter import FrameworkProbe
 
-_UNNAMED = "ray_train_run-"  # and the date
+_UNNAMED = "ray_train_run-"  # how the name that Ray makes up begins
 # Not the exporters' headers, which hold credentials.
 _PASSED_ON = ("_ENDPOINT", "_PROTOCOL", "_INSECURE", "_EXPORTER", "_INTERVAL", "_INSTRUMENTATIONS", "SERVICE_NAME")
 
 
 class _Launching(threading.local):
-    orders: dict[str, Any] | None = None
+    launch: dict[str, Any] | None = None  # what the workers must know of the `fit` that is under way
 
 
 class OldTrainerProbe(FrameworkProbe):
@@ -48,8 +48,8 @@ class DriverProbe(FrameworkProbe):
 
         @stands_for(original)
         def _get_train_func(trainer: Any) -> Any:
-            orders = self._launching.orders
-            return original(trainer) if orders is None else _reporting(original(trainer), orders)
+            launch = self._launching.launch
+            return original(trainer) if launch is None else _reporting(original(trainer), launch)
 
         self.replace(trainer_class, "_get_train_func", _get_train_func)
 
@@ -62,7 +62,7 @@ class DriverProbe(FrameworkProbe):
             variables = {key: value for key, value in os.environ.items() if _is_passed_on(key)}
             variables.update(_as_variables(runs.options.settings if runs.options else {}))
             variables[settings.variable("dir")] = str(settings.records_folder(chosen) or settings.NOWHERE)
-            self._launching.orders = {
+            self._launching.launch = {
                 "id": identity.random_id(),
                 "name": name,
                 "parent": parent,
@@ -71,7 +71,7 @@ class DriverProbe(FrameworkProbe):
             try:
                 yield
             finally:
-                self._launching.orders = None
+                self._launching.launch = None
 
 
 def _is_passed_on(key: str) -> bool:
@@ -86,8 +86,8 @@ def _as_variables(given: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _reporting(train: Callable[[], Any], orders: dict[str, Any]) -> Callable[[], Any]:
-    # Pickled by value, and with no name of this module in it, so it runs where this package is absent.
+def _reporting(train: Callable[[], Any], launch: dict[str, Any]) -> Callable[[], Any]:
+    # Ray pickles this by value. It uses no global of this module, so it also runs where this package is absent.
     @functools.wraps(train)
     def train_and_report() -> Any:
         try:
@@ -96,7 +96,7 @@ def _reporting(train: Callable[[], Any], orders: dict[str, Any]) -> Callable[[],
             reporting = None  # type: ignore[assignment]
         if reporting is None:
             return train()
-        with reporting(orders):
+        with reporting(launch):
             return train()
 
     return train_and_report

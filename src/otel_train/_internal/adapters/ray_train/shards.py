@@ -1,4 +1,4 @@
-"""Passes over a dataset's shard: the wait for each batch, and its size."""
+"""Reports the wait for each batch of a Ray dataset's shard, and the batch's size."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from wrapt import register_post_import_hook
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks import failures
-from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.util import stored
+from otel_train.adapter import FrameworkProbe
 
 _ARRAY_LIBRARIES = ("torch", "numpy", "pandas", "pyarrow", "tensorflow", "jaxlib")
 

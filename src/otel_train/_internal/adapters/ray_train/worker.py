@@ -1,4 +1,4 @@
-"""In a Ray Train worker: who it is, what it reports to Ray, and its last word before Ray ends it."""
+"""In a Ray Train worker: finds its rank, follows `ray.train.report`, and ends the run before Ray kills it."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from ray.train.v2._internal.execution.context import TrainContext
 
 from otel_train._internal.adapters.ray_train.shards import ShardProbe
 from otel_train._internal.hooks import checkpoint_files
-from otel_train._internal.hooks.fit import log_scalars
-from otel_train._internal.hooks.instrumentor import INSTRUMENTORS, FrameworkProbe, switch_on
+from otel_train._internal.hooks.instrumentor import INSTRUMENTORS, switch_on
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.hooks.scopes import marked
 from otel_train._internal.host import identity
 from otel_train._internal.host.launchers import Place
 from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import fault
+from otel_train.adapter import FrameworkProbe, log
 
 
 @contextlib.contextmanager
-def reporting(orders: dict[str, Any]) -> Iterator[None]:
+def reporting(launch: dict[str, Any]) -> Iterator[None]:
     try:
-        _begin(orders)
+        _begin(launch)
     except Exception as error:
         fault("reporting from a Ray worker", error)
     try:
@@ -39,15 +39,15 @@ def reporting(orders: dict[str, Any]) -> Iterator[None]:
     runs.finish()
 
 
-def _begin(orders: dict[str, Any]) -> None:
-    for key, value in orders["variables"].items():
+def _begin(launch: dict[str, Any]) -> None:
+    for key, value in launch["variables"].items():
         os.environ.setdefault(key, value)
-    os.environ.update(orders["parent"])
+    os.environ.update(launch["parent"])
     context, runtime = train.get_context(), ray.get_runtime_context()
     place = Place(context.get_world_rank(), context.get_world_size(), context.get_local_rank(), context.get_node_rank())
     # Each restart of the workers has a new placement group, and is a new run.
     attempt = hashlib.sha256(str(runtime.get_placement_group_id()).encode()).hexdigest()[:6]
-    runs.assignment = identity.Assignment(f"{orders['id']}-{attempt}", orders["name"], place, orders["id"])
+    runs.assignment = identity.Assignment(f"{launch['id']}-{attempt}", launch["name"], place, launch["id"])
     runs.train_on_this_thread()
     runs.emit.stage_saves()
     for name in INSTRUMENTORS:
@@ -59,7 +59,7 @@ def _begin(orders: dict[str, Any]) -> None:
 
 class _Shutdown(WorkerCallback):
     def before_worker_shutdown(self) -> None:
-        """Ray kills the process next, with no signal that could be heard."""
+        """Ray kills the process next, with no signal that a handler could catch."""
         runs.interrupt("worker_shutdown")
 
 
@@ -67,14 +67,14 @@ class _ReportProbe(FrameworkProbe):
     name = "watching ray.train.report"
 
     def install(self) -> None:
-        self.surround(TrainContext, "report", _stating_metrics)
+        self.surround(TrainContext, "report", _logging_metrics)
         self.surround(TrainContext, "_upload_checkpoint", _storing)
 
 
 @contextlib.contextmanager
-def _stating_metrics(given: Arguments) -> Iterator[None]:
+def _logging_metrics(given: Arguments) -> Iterator[None]:
     if isinstance(given["metrics"], dict):
-        log_scalars(given["metrics"])
+        log(given["metrics"])
     yield
 
 

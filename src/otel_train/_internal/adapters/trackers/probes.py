@@ -1,4 +1,4 @@
-"""Each tracker's calls that take numbers."""
+"""Reports the numbers that a script gives to each tracker."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from otel_train._internal.hooks.fit import log_scalars
-from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.hooks.probe import Arguments
+from otel_train.adapter import FrameworkProbe, log
 
 
 class _TrackerProbe(FrameworkProbe):
@@ -16,11 +15,11 @@ class _TrackerProbe(FrameworkProbe):
 
     def _follow(self, owner: Any, name: str, values: Callable[[Arguments], Mapping[Any, Any]]) -> None:
         @contextlib.contextmanager
-        def once_accepted(given: Arguments) -> Iterator[None]:
+        def after_the_call(given: Arguments) -> Iterator[None]:
             yield
-            log_scalars(values(given))
+            log(values(given))
 
-        self.surround(owner, name, once_accepted)
+        self.surround(owner, name, after_the_call)
 
 
 class SummaryWriterProbe(_TrackerProbe):
@@ -53,5 +52,5 @@ class MlflowProbe(_TrackerProbe):
 
 
 def _batch_of_metrics(given: Arguments) -> dict[str, Any]:
-    """Without those that MLflow's own monitor of the machine sends."""
+    """Leaves out MLflow's own system metrics."""
     return {each.key: each.value for each in given["metrics"] or () if not each.key.startswith("system/")}

@@ -1,25 +1,25 @@
-"""Saves that write several files are one checkpoint."""
+"""Reports each save of Transformers and Accelerate as one checkpoint, however many files it writes."""
 
 from __future__ import annotations
 
-from otel_train._internal.hooks import checkpoint_files
-from otel_train._internal.hooks.instrumentor import FrameworkProbe
+from otel_train.adapter import FrameworkProbe, checkpoint
 
 
 class PretrainedProbe(FrameworkProbe):
     name = "watching save_pretrained"
 
     def install(self) -> None:
-        self.surround(self.module.PreTrainedModel, "save_pretrained", checkpoint_files.at("save", "save_directory"))
+        model = self.module.PreTrainedModel
+        self.surround(model, "save_pretrained", lambda given: checkpoint(given["save_directory"]))
 
 
 class AccelerateProbe(FrameworkProbe):
-    """Its loop is the script's own, which the PyTorch hooks see."""
+    """Only checkpoints: the script writes the loop, and the PyTorch hooks see it."""
 
     name = "watching Accelerate"
 
     def install(self) -> None:
         accelerator = self.module.Accelerator
-        self.surround(accelerator, "save_state", checkpoint_files.at("save", "output_dir"))
-        self.surround(accelerator, "save_model", checkpoint_files.at("save", "save_directory"))
-        self.surround(accelerator, "load_state", checkpoint_files.at("load", "input_dir"))
+        self.surround(accelerator, "save_state", lambda given: checkpoint(given["output_dir"]))
+        self.surround(accelerator, "save_model", lambda given: checkpoint(given["save_directory"]))
+        self.surround(accelerator, "load_state", lambda given: checkpoint(given["input_dir"], "load"))

@@ -10,16 +10,21 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core.facts import Trainer
-from otel_train._internal.hooks import checkpoint_files, failures
-from otel_train._internal.hooks.fit import Fit, current
-from otel_train._internal.hooks.hyperparameters import flatten
-from otel_train._internal.hooks.instrumentor import FrameworkProbe
+from otel_train._internal.hooks import failures
 from otel_train._internal.hooks.probe import Arguments
-from otel_train._internal.hooks.scopes import evaluating
-from otel_train._internal.readers import read
+from otel_train.adapter import Fit, FitCallback, FrameworkProbe, checkpoint, evaluation
 
 _MAIN_ARGUMENTS = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs")
+
+
+class TrainerFitCallback(FitCallback):
+    """The probe begins and ends its fit, since a callback is told neither its trainer nor of an exception."""
+
+    _trainer: Any = None
+
+
+def callback_of(trainer: Any) -> TrainerFitCallback | None:
+    return next((each for each in trainer.callback_handler.callbacks if isinstance(each, TrainerFitCallback)), None)
 
 
 class TrainerProbe(FrameworkProbe):
@@ -30,40 +35,34 @@ class TrainerProbe(FrameworkProbe):
         self._following: set[type] = set()
         self.surround(trainer, "train", self._training)
         for name in ("evaluate", "_evaluate"):  # a subclass may replace the first
-            self.surround(trainer, name, lambda _: evaluating())
+            self.surround(trainer, name, lambda _: evaluation())
         self.surround(trainer, "_save_checkpoint", self._saving)
         self.surround(trainer, "save_model", _saving_model)
-        self.surround(trainer, "_load_from_checkpoint", checkpoint_files.at("load", "resume_from_checkpoint"))
+        self.surround(
+            trainer, "_load_from_checkpoint", lambda given: checkpoint(given["resume_from_checkpoint"], "load")
+        )
 
     @contextlib.contextmanager
     def _training(self, given: Arguments) -> Iterator[None]:
-        from otel_train.instrumentation.transformers.callback import TelemetryCallback
-
         trainer = given["self"]
-        callbacks = trainer.callback_handler.callbacks
-        callback = next((each for each in callbacks if isinstance(each, TelemetryCallback)), None)
-        added = callback is None
-        if callback is None and self.automatic:
-            callbacks.append(callback := TelemetryCallback())
-        if callback is None:
+        if (callback := callback_of(trainer)) is None:
             yield
             return
         self._follow_losses(type(trainer))
-        described = Trainer("transformers", _run_name(trainer.args), flatten(_chosen_arguments(trainer.args)))
-        callback._trainer, callback._fit = trainer, Fit(described, None if trainer.model_init else trainer.model)
+        model, args = None if trainer.model_init else trainer.model, trainer.args
+        callback.fit = Fit("transformers", model=model, run_name=_run_name(args), hyperparameters=_arguments(args))
+        callback._trainer = trainer
         try:
             yield
         except BaseException as error:
-            callback._end_fit(error)
+            callback.end_fit(error)
             raise
         finally:
-            callback._end_fit()
+            callback.end_fit()
             callback._trainer = None
-            if added:
-                trainer.remove_callback(callback)
 
     def _follow_losses(self, kind: Any) -> None:
-        """No callback is told a step's own loss. Subclasses replace the method that returns it."""
+        """Wraps `training_step` on the trainer's own class, since subclasses override it."""
         if kind in self._following:
             return
         self._following.add(kind)
@@ -76,8 +75,8 @@ class TrainerProbe(FrameworkProbe):
             except BaseException as error:
                 failures.passing(error)
                 raise
-            if type(trainer) is kind and self.on and current.fit is not None:
-                current.fit.add_loss(read(loss))
+            if type(trainer) is kind and self.on and (fit := Fit.current()) is not None:
+                fit.add_loss(loss)
             return loss
 
         self.replace(kind, "training_step", training_step)
@@ -85,22 +84,20 @@ class TrainerProbe(FrameworkProbe):
     def _saving(self, given: Arguments) -> AbstractContextManager[None]:
         trainer = given["self"]
         folder = f"{self.module.PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-        return checkpoint_files.recorded("save", os.path.join(trainer._get_output_dir(given["trial"]), folder))
+        return checkpoint(os.path.join(trainer._get_output_dir(given["trial"]), folder))
 
 
 def _saving_model(given: Arguments) -> AbstractContextManager[None]:
     # The output folder holds the earlier checkpoints too, so its size would mislead.
-    return checkpoint_files.recorded(
-        "save", given["output_dir"] or given["self"].args.output_dir, given["output_dir"] is not None
-    )
+    return checkpoint(given["output_dir"] or given["self"].args.output_dir, sized=given["output_dir"] is not None)
 
 
 def _run_name(args: Any) -> str | None:
     return None if args.run_name in (None, args.output_dir) else str(args.run_name)
 
 
-def _chosen_arguments(args: Any) -> dict[str, Any]:
-    """There are more than a span can hold: the main ones, and those that differ from their defaults."""
+def _arguments(args: Any) -> dict[str, Any]:
+    """The main ones, and those that differ from their defaults. A span can't hold them all."""
     values = {field.name: (getattr(args, field.name, None), field.default) for field in dataclasses.fields(args)}
     changed = {name: value for name, (value, default) in values.items() if _is_plain(value) and value != default}
     return {**{name: values[name][0] for name in _MAIN_ARGUMENTS}, **changed}

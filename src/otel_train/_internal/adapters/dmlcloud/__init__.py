@@ -1,1 +1,0 @@
-"""The hooks into dmlcloud."""
