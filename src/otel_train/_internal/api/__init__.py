@@ -1,4 +1,4 @@
-"""The explicit API. It imports no framework, and raises only for a wrong setting, or when asked to."""
+"""The explicit API. It imports no framework, and raises only for a wrong argument or `on_nonfinite="raise"`."""
 
 from otel_train._internal.api.runs import finish, init
 from otel_train._internal.api.scopes import checkpoint, epoch, evaluation

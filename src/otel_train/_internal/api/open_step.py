@@ -1,4 +1,4 @@
-"""A step that the script has begun. Steps inside it are its parts, and are never counted themselves."""
+"""A step that the script has begun. A step inside it adds to its loss and counts, and is not counted itself."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class OpenStep:
             thread = local.thread
             if thread.must_check_in:
                 runs.check_in(thread, training=True)
-            # The thread's own emitter is the cheaper, and the step's end will see to the queue's length.
+            # The thread's own emitter is faster, as it doesn't check the queue's length. The step's end checks that.
             emit = thread.emit if thread is runs.training_thread else runs.emit
             emit.step_begin(perf_counter(), waited, self.samples, self.tokens)
         innermost.set(self)
@@ -47,7 +47,7 @@ class OpenStep:
         around = innermost.get()
         while around is not None and around is not self:
             around = around.outer
-        if around is self:  # not so where the garbage collector closes a loop that was left long ago
+        if around is self:  # false when the garbage collector closes a loop that ended long ago
             innermost.set(outer)
         loss = self._inner_loss if loss is None else loss
         samples = self._inner_samples if self.samples is None else self.samples
@@ -69,7 +69,7 @@ class OpenStep:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Steps begun inside become parts of a step that is never reported."""
+    """Steps that begin inside the block are not reported."""
     outer = innermost.get()
     innermost.set(OpenStep())
     try:
@@ -79,7 +79,7 @@ def suspended() -> Iterator[None]:
 
 
 def forget_open_steps() -> None:
-    """Their run is ending, so the next run's steps must not become their parts."""
+    """Call when a run ends, so that the next run's steps don't count as nested in a step that was left open."""
     step = innermost.get()
     while step is not None:
         step.ended, step = True, step.outer

@@ -74,9 +74,9 @@ def init(
     meter_provider: Any = None,
     logger_provider: Any = None,
 ) -> AbstractContextManager[None]:
-    """Describe the run that follows, ending any that is going on. Optional.
+    """Describe the run that follows, ending any that is under way. Optional.
 
-    The run lasts until `finish()`, the end of the `with` block or exit. An argument outranks the
+    The run lasts until `finish()`, the end of the `with` block or exit. An argument overrides the
     `OTEL_TRAIN_*` variable of the same name. A wrong one raises TypeError or ValueError.
 
     Args:
@@ -110,7 +110,7 @@ def init(
     if checked["flops_per_step"] is not None and checked["flops_per_token"] is not None:
         raise ValueError("otel_train.init: give flops_per_step or flops_per_token, not both")
     if checked["flops_per_token"] is not None:
-        options.settings["flops_per_step"] = None  # the environment's would outrank the argument
+        options.settings["flops_per_step"] = None  # or its environment variable would win over the argument
     if isinstance(flops_per_token, TransformerFlops):
         options.settings["hardware_factor"] = flops_per_token.hardware / flops_per_token.model
     forget_open_steps()

@@ -64,14 +64,14 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
             try:
                 result = await function(*args, **kwargs)
             except BaseException as error:
-                _end_by(current, error)
+                _end_with_error(current, error)
                 raise
             current.end(_loss_in(result))
             return result
 
         return traced_coroutine
 
-    # A callable object's attributes are not copied: those of a compiled function would let it be unwrapped.
+    # A callable object's attributes are not copied: `torch.compile` would use them to skip this wrapper.
     @functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isfunction(function) else ())
     @skipped_by_warnings
     def traced(*args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ def traced_step(function: Any = None, /, *, samples: Count = None, tokens: Count
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
-            _end_by(current, error)
+            _end_with_error(current, error)
             raise
         current.end(_loss_in(result))
         return result
@@ -102,7 +102,7 @@ class _StepScope(AbstractContextManager[None]):
         if error is None:
             self._open.pop().end()
         else:
-            _end_by(self._open.pop(), error)
+            _end_with_error(self._open.pop(), error)
 
 
 def step(*, samples: SupportsFloat | None = None, tokens: SupportsFloat | None = None) -> AbstractContextManager[None]:
@@ -149,7 +149,7 @@ class _StepIterable(Generic[_Item]):
         self._by_next: Iterator[_Item] | None = None
 
     def __iter__(self) -> Iterator[_Item]:
-        # A generator that only the loop holds is closed as soon as the loop is left.
+        # Only the loop holds this generator, so a `break` closes it at once, which ends the open step.
         return self._by_next or self._steps()
 
     @skipped_by_warnings
@@ -225,7 +225,7 @@ def _count(name: str, given: Any, args: tuple[Any, ...] = (), kwargs: dict[str, 
     return None
 
 
-def _end_by(current: OpenStep, error: BaseException) -> None:
+def _end_with_error(current: OpenStep, error: BaseException) -> None:
     failures.passing(error)
     current.end(outcome=ABANDONED if isinstance(error, GeneratorExit) else error_name(error) or ABANDONED)
 
@@ -241,7 +241,7 @@ def _loss_in(result: Any) -> Value | None:
             return read(scalars[0]) if len(scalars) == 1 else None
         reading = None if isinstance(result, bool) else read(result)
         return read(getattr(result, "loss", None)) if reading is None else reading
-    except Exception:  # a container of the script's own that refuses to be looked into
+    except Exception:  # the script's own container raised when it was read
         return None
 
 

@@ -13,9 +13,9 @@ class TransformerFlops:
     """A dense transformer's FLOPs for each token. Give it to `init` as `flops_per_token`.
 
     Args:
-        parameters: Those that a token is multiplied by: of a mixture of experts, the active ones.
+        parameters: The model's parameters. For a mixture of experts, only those active for one token.
         rematerialization: The share of the forward pass that is run again in the backward pass; True is all of it.
-            That work is hardware utilisation, and never part of MFU.
+            That work counts in `training.hfu`, and never in MFU.
     """
 
     parameters: float
@@ -43,5 +43,5 @@ class TransformerFlops:
 
     @property
     def hardware(self) -> float:
-        """The same, with what is recomputed."""
+        """For one token, including what is recomputed."""
         return self.model * (1 + float(self.rematerialization) / 3)

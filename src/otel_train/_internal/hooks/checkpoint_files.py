@@ -1,4 +1,4 @@
-"""Names and sizes checkpoints, for the hooks and the API alike."""
+"""Reports checkpoints with their path and size, for the hooks and the API."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PATH_LIBRARIES = ("etils", "upath", "cloudpathlib", "py", "_pytest")
 
 
 def path_of(target: Any) -> str | None:
-    """None for a kind of path that is the script's own, whose `__fspath__` may choose a new name each time."""
+    """None for a path class of the script's own: calling its `__fspath__` might have side effects."""
     kind = type(target)
     if issubclass(kind, PurePath):
         return PurePath.__str__(target)
@@ -55,7 +55,7 @@ def checkpoint(
 
 @contextlib.contextmanager
 def recorded(operation: str, target: object, sized: bool = True) -> Iterator[None]:
-    """A save or load, of which any others inside are parts."""
+    """Report the block as one save or load. Any others inside it are part of it."""
     scope = starting(operation, path := path_of(target))
     with marked(scope):
         yield
@@ -63,12 +63,12 @@ def recorded(operation: str, target: object, sized: bool = True) -> Iterator[Non
 
 
 def at(operation: str, argument: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
-    """For a function whose argument of that name is the path."""
+    """A scope for `Probe.surround`, for a function whose `argument` is the checkpoint's path."""
     return lambda given: recorded(operation, given[argument])
 
 
 def size_of(path: str | None) -> int | None:
-    """Bytes in the file or under the folder. Taken at once, since scripts often rename what they save."""
+    """Bytes in the file or under the folder. Measured right away, since scripts often rename what they save."""
     if path is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""What happens to an exception of the script's as it passes through one of our wrappers."""
+"""Handles an exception of the script's as it passes through one of our wrappers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from otel_train._internal.runtime import NonFiniteError, runs
 
 
 def passing(error: BaseException) -> None:
-    """For an `except` block that goes on with a bare `raise`. The script may yet catch the error."""
+    """Reports an out-of-memory error, and hides our frames from the traceback. Follow it with a bare `raise`."""
     if (message := allocator_message(error)) is not None:
         runs.out_of_memory(message)
     if not isinstance(error, NonFiniteError):

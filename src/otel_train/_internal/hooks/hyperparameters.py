@@ -20,13 +20,13 @@ from otel_train._internal.util.diagnostics import printable, warn_once
 from otel_train._internal.util.redaction import WITHHELD, is_allowed, is_secret_name, redacted, without_credentials
 
 _MAX_DEPTH = 5
-_MAX_ENTRIES = 1000  # that are looked at
+_MAX_ENTRIES = 1000  # how many are examined
 _MAX_ITEMS = 64
 _MAX_CHARACTERS = 1024
 _PLAIN_WORD = re.compile(r"[\w.+-]{0,48}|[A-Za-z][\w.-]{0,40}:\d{1,5}|[\d.:,x]{1,24}")  # or cuda:0, or 0,1
 _PATH_OR_URL = re.compile(r"[A-Za-z][\w+.:-]*://\S*|(/|~/|\.\.?[/\\]|[A-Za-z]:\\|\\\\)((?! -)[^\n])*")
 _RELATIVE_PATH = re.compile(r"[\w.+=*@-]+([/\\][\w.+=*{}@-]*)+")
-_SPEAKS_OF_A_SECRET = re.compile(r"(?i)secret|passw|api.?key|^-*(auth|authorization|bearer)$")
+_MENTIONS_A_SECRET = re.compile(r"(?i)secret|passw|api.?key|^-*(auth|authorization|bearer)$")
 _IN_A_COMMAND = re.compile(r"--?[A-Za-z].*|(.*/)?(python[\d.]*|torchrun|srun|mpirun|(ba|z)?sh|curl|.*\.(py|sh))")
 _COMMAND_NAME = re.compile(r"(?i)(^|[._])(argv|cmd|cmdline|command|command_line)$")
 _ENVIRONMENT_NAME = re.compile(r"(?i)(^|[._])(env|environ|environment|env_vars|environment_variables)$")
@@ -35,12 +35,12 @@ _ENVIRONMENT_NAME = re.compile(r"(?i)(^|[._])(env|environ|environment|env_vars|e
 class _Table(NamedTuple):
     prefix: str
     entries: dict[Any, Any]
-    around: tuple[int, ...]  # the ids of itself and of those that hold it
+    around: tuple[int, ...]  # the ids of this table and of its parents, to detect cycles
     secret: bool = False
 
 
 def flatten(*configurations: object, allowed: Sequence[str] | None = None) -> dict[str, Attribute]:
-    """Nested names are joined by dots. `allowed` stands in for the setting of that name."""
+    """Nested names are joined by dots. `allowed` overrides the setting `allow`."""
     patterns = (runs.settings().allow or ()) if allowed is None else allowed
     roots = [_Table("", _entries(each) or {}, (id(each),), _is_environment(each)) for each in configurations]
     found: dict[str, Attribute] = {}
@@ -59,12 +59,12 @@ def is_configuration(value: object) -> bool:
 
 
 def _shallow_first(level: list[_Table], allowed: Sequence[str]) -> Iterator[tuple[str, Attribute | None] | None]:
-    """Each name with what is shown of it. None marks a place where entries are passed over."""
+    """Each name with the value to show, the least nested first. A bare None says that entries were skipped."""
     while level:
         deeper = []
         for table in level:
             items: Any = dict.items(table.entries)
-            if len(items) > MAX_HYPERPARAMETERS:  # settings tend to come before or after a bulk of data
+            if len(items) > MAX_HYPERPARAMETERS:  # keep both ends: a long table's middle is usually data
                 yield None
                 half = MAX_HYPERPARAMETERS // 2
                 items = [*itertools.islice(items, half), *[*itertools.islice(reversed(items), half)][::-1]]
@@ -81,7 +81,7 @@ def _shallow_first(level: list[_Table], allowed: Sequence[str]) -> Iterator[tupl
                 else:
                     yield name, None
                     deeper += [_Table(f"{name}.", inner, (*table.around, id(value)), secret)]
-        # A vocabulary must not crowd out the optimizer's settings.
+        # Small tables first, so that a vocabulary doesn't use up the limit before the optimizer's settings.
         level = sorted((each for each in deeper if len(each.around) <= _MAX_DEPTH + 1), key=_size)
 
 
@@ -104,7 +104,7 @@ def _unresolved(value: Any, kind: str) -> Any:
 
 
 def _is_environment(value: Any, name: str = "") -> bool:
-    """A copy too. In reinforcement learning `env` is a group of settings, whose names are not in capitals."""
+    """Whether it is `os.environ` or a copy. An `env` with lower-case keys, as in reinforcement learning, is not."""
     entries = _entries(value) or {}
     if value is os.environ or (type(path := dict.get(entries, "PATH")) is str and path == os.getenv("PATH")):
         return True
@@ -113,7 +113,7 @@ def _is_environment(value: Any, name: str = "") -> bool:
 
 
 def _shown(name: str, value: Any, allowed: bool) -> Attribute | None:
-    """None for an object, whose text might hold anything."""
+    """None for any other object, since its text might hold a secret."""
     if (items := stored.sequence(_unresolved(value, "ListConfig"))) is not None:
         return _shown_list(name, [_scalar(item) for item in itertools.islice(items, _MAX_ITEMS)], allowed)
     plain = _scalar(value)
@@ -138,7 +138,7 @@ def _harmless(text: str) -> str:
         return WITHHELD
     if _PATH_OR_URL.fullmatch(text):
         return redacted(text)
-    plain = (_PLAIN_WORD.fullmatch(text) or _RELATIVE_PATH.fullmatch(text)) and not _SPEAKS_OF_A_SECRET.search(text)
+    plain = (_PLAIN_WORD.fullmatch(text) or _RELATIVE_PATH.fullmatch(text)) and not _MENTIONS_A_SECRET.search(text)
     return text if plain and redacted(text) == text else WITHHELD
 
 

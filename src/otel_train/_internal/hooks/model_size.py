@@ -20,7 +20,7 @@ def count_parameters(model: Any) -> Parameter | None:
             return Parameter(int(model.count_params()), None if trainable is None else _size(trainable))
         parameters = list(model.parameters())
         if any(hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened") for each in parameters):
-            return None  # only this rank's share; the hooks find the whole
+            return None  # FSDP shows only this rank's shard; the hooks count the whole model
         known = all(hasattr(each, "requires_grad") for each in parameters)
         return Parameter(_size(parameters), _size(each for each in parameters if each.requires_grad) if known else None)
     except (RuntimeError, ValueError):  # its layers are not built yet

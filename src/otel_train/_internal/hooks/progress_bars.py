@@ -1,4 +1,4 @@
-"""tqdm's bars, shown or disabled: one around the steps or the epochs tells how long the run will be."""
+"""Follows tqdm's bars, even disabled ones. A bar over the steps or the epochs tells how long the run will be."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from otel_train._internal.runtime import local, runs
 
 
 def watch_unless_watched() -> Callable[[], None]:
-    """For a framework with no compiler that reads Python. Gives the undoing."""
+    """Follows the bars unless the PyTorch hooks already do. Returns the function that undoes it."""
     if ProgressBarProbe in installed.probes and installed.probes[ProgressBarProbe].on:
         return lambda: None
     probe = ProgressBarProbe(lambda function: function)
@@ -43,12 +43,12 @@ class _Bar:
 
 
 class ProgressBarProbe(Probe):
-    """A bar reports only its first move after a step, so one in a busy loop of another kind costs next to nothing."""
+    """A bar reports only its first move after each step, so a bar in a loop that doesn't train costs very little."""
 
     name = "watching progress bars"
 
     def __init__(self, uncompiled: Callable[[Any], Any]) -> None:
-        """`uncompiled` keeps the framework's compiler away from a function."""
+        """`uncompiled` is a decorator that stops the framework's compiler from tracing a function."""
         super().__init__()
         self._uncompiled = uncompiled
         installed.add(ProgressBarProbe, self)  # only one, since two would each report every bar
@@ -60,7 +60,8 @@ class ProgressBarProbe(Probe):
     def watch_tqdm(self, module: ModuleType) -> None:
         kind, bars = module.tqdm, self._bars
         construct, iterate, advance, close = kind.__init__, kind.__iter__, kind.update, kind.close
-        meet, moved, forget, passing = map(self._uncompiled, (self._meet, self._moved, self._forget, failures.passing))
+        track, moved, forget = map(self._uncompiled, (self._track, self._moved, self._forget))
+        passing = self._uncompiled(failures.passing)
 
         @stands_for(construct)
         def __init__(bar: Any, *args: Any, **kwargs: Any) -> None:
@@ -70,11 +71,11 @@ class ProgressBarProbe(Probe):
                 passing(error)
                 raise
             if getattr(bar, "iterable", None) is None:
-                meet(bar, False)
+                track(bar, False)
 
         @stands_for(iterate)
         def __iter__(bar: Any) -> Iterator[Any]:
-            seen = meet(bar, True)
+            seen = track(bar, True)
             try:
                 if seen is None:
                     yield from iterate(bar)
@@ -97,7 +98,7 @@ class ProgressBarProbe(Probe):
             except BaseException as error:
                 passing(error)
                 raise
-            seen = bars.get(id(bar)) or (meet(bar, False) if getattr(bar, "total", None) else None)
+            seen = bars.get(id(bar)) or (track(bar, False) if getattr(bar, "total", None) else None)
             if seen is not None and not seen.progress.iterating:
                 # A disabled bar keeps no count.
                 seen.position = (seen.position + (_amount(n) or 0) if bar.disable else _amount(bar.n)) or 0
@@ -114,7 +115,7 @@ class ProgressBarProbe(Probe):
         for name, wrapper in ("__init__", __init__), ("update", update), ("close", closing):
             self.replace(kind, name, self._uncompiled(wrapper))
 
-    def _meet(self, bar: Any, iterating: bool) -> _Bar | None:
+    def _track(self, bar: Any, iterating: bool) -> _Bar | None:
         if not self.on or local.thread.inside:
             return None
         try:
@@ -137,6 +138,6 @@ class ProgressBarProbe(Probe):
 
 
 def _amount(value: Any) -> float | None:
-    """Never from a tensor, which may be on a device."""
+    """A positive number, or None. A tensor is not read, as that might wait for its device."""
     plain = isinstance(value, int | float) or (type(value).__module__ == "numpy" and value.shape == ())
     return float(value) if plain and 0 < value < 2**53 else None
