@@ -1,8 +1,16 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+from support.frameworks import needs
 
 from otel_train._internal.adapters.torch.flops import supervisor
 from otel_train._internal.hooks.installed import installed
 from otel_train.instrumentation.torch import TorchInstrumentor
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "otel-train-ignite"
 
 
 @pytest.fixture
@@ -23,3 +31,14 @@ def instrument(finish, monkeypatch, tmp_path):
         if instrumentor.is_instrumented_by_opentelemetry:
             instrumentor.uninstrument()
     installed.remove_all()
+
+
+@pytest.fixture(scope="session")
+def ignite_adapter(tmp_path_factory):
+    """Variables under which a script has the example package installed. No other test sees it."""
+    needs("ignite")
+    folder = tmp_path_factory.mktemp("ignite")
+    source = shutil.copytree(EXAMPLE, folder / "source")  # a build leaves files in its source
+    options = "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "installed"
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+    return {"PYTHONPATH": str(folder / "installed")}

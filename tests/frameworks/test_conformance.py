@@ -20,13 +20,16 @@ CASES = {  # what it needs; its variables; the framework named; its evaluations;
     "jax": (["optax", "orbax"], {}, "jax", 3, FLOPS),
     "ray": (["ray"], RAY, "torch", 0, FLOPS),
     "dmlcloud": (["dmlcloud"], {}, "dmlcloud", 0, FLOPS),
+    "ignite": (["ignite"], {}, "ignite", 3, FLOPS),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_every_framework_gives_the_same_figures(run_script, receiver, case):
+def test_every_framework_gives_the_same_figures(run_script, receiver, request, case):
     packages, variables, framework, evaluations, flops = CASES[case]
     needs(*packages)
+    if case == "ignite":
+        variables = request.getfixturevalue("ignite_adapter")
     print(run_script(EXAMPLES / f"with_{case.split()[0]}.py", **variables, **receiver.variables).stderr)
     runs = receiver.telemetry.spans("training.run")
     ranks = [receiver.telemetry.where("training.rank", run["training.rank"]) for run in runs]
