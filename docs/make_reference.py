@@ -1,12 +1,12 @@
-"""Prints docs/reference.md, from the catalogue and the table of settings."""
+"""Prints docs/reference.md, from the package's tables of telemetry names, phases and settings."""
 
 from collections.abc import Iterable
 
-from otel_train._internal.schema import catalog, settings
+from otel_train._internal.schema import catalog, phases, settings
 
 INTRODUCTION = """# Reference
 
-<!-- Written by `make reference`. Change catalog.py or settings.py in src/otel_train/_internal/schema instead. -->
+<!-- Written by `make reference`. Change the tables in src/otel_train/_internal/schema instead. -->
 
 A figure whose inputs are unknown is absent: never zero, and never a guess.
 [What is measured](measuring.md) defines the words used here."""
@@ -22,6 +22,8 @@ Standard `OTEL_*` variables work as everywhere. `OTEL_SDK_DISABLED=true` turns e
 METRICS = """Values are one rank's own, in one run; "Across ranks" says how they combine into the job's figure. They are
 exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step, on an anomaly
 and at the end. A process that lives on repeats a finished run's last values for five minutes."""
+
+PHASES = "Each second of a run counts in one of these, in `training.phase.time`."
 
 SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
 Where a span has a figure that is also a metric, the attribute has the metric's name."""
@@ -53,6 +55,7 @@ def main() -> None:
         INTRODUCTION,
         *("## Settings", SETTINGS, table(["Variable", "Meaning", "Accepts", "Default"], setting_rows)),
         *("## Metrics", METRICS, table(["Name", "Kind", "Unit", "Across ranks", "Meaning"], metric_rows)),
+        *("## Phases", PHASES, described({phase.name: phase.description for phase in phases.PHASES})),
         *("## Spans", SPANS, described(catalog.SPANS)),
         *("## Events", "Log records with an event name, and `training.step.number`.", described(catalog.EVENTS)),
         *("## Attributes", described(catalog.ATTRIBUTES)),

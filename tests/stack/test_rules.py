@@ -203,6 +203,16 @@ def test_the_report_and_the_alert_blame_the_same_straggler(promtool, tmp_path, i
     promtool([series for record in records for series in exported(record)], (firing, 13, blamed))
 
 
+@pytest.mark.parametrize(("waits", "bound"), [((1, 1), True), ((0.8, 0.8), False), ((1, 0.8), False)])
+def test_the_report_and_the_alert_agree_on_whether_a_run_is_input_bound(promtool, tmp_path, waits, bound):
+    folder = tmp_path / "records"  # a wait of 1 s is 33% of a step, and one of 0.8 s is under 29%
+    records = [recorded(folder, number, 2, data=wait, waiting=max(waits) - wait) for number, wait in enumerate(waits)]
+    assert report_of(folder)["verdict"]["kind"] == ("input_bound" if bound else "healthy")
+    firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    expected = [{"labels": '{alertname="TrainingInputBound"}', "value": 1}] * bound
+    promtool([series for record in records for series in exported(record)], (firing, 13, expected))
+
+
 def test_neither_blames_a_rank_for_less_than_a_millisecond_a_step(promtool, tmp_path):
     for number, step in enumerate([{"waiting": 0.0008}, {"data": 0.0008}]):
         FakeRank(tmp_path / "records", rank=number, ranks=2).train(50, seconds=0.0012, **step).end()
