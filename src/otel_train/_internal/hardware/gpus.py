@@ -35,7 +35,7 @@ class _Gpu:
     handle: Any
     lost: bool = False
     answers: dict[Query, tuple[float, dict[Figure, float]]] = field(default_factory=dict)
-    counters: dict[Figure, tuple[float, float]] = field(default_factory=dict)  # NVML's latest, and ours
+    counters: dict[Figure, tuple[float, float]] = field(default_factory=dict)  # NVML's latest, and our total
 
 
 class GpuMonitor:
@@ -45,7 +45,7 @@ class GpuMonitor:
         self.uuids = uuids
         self._gpus: list[_Gpu] | None = None
         self._asking: dict[tuple[_Gpu, Query], float] = {}  # since when
-        self._poller = object()  # stands for the thread that is to go on polling
+        self._poller = object()  # a token: only the thread that was given it goes on polling
         self._polling_ended = background.Event()
         self._threads = 0
         self._stopped = background.Event()
@@ -71,7 +71,7 @@ class GpuMonitor:
             self._start()
 
     def stop(self) -> None:
-        """After one more round, if that is quick, so that the energy is the whole run's."""
+        """Waits briefly for one more round of queries, so that the energy covers the whole run."""
         self._stopped.set()
         if self._gpus:
             self._polling_ended.wait(_LAST_ROUND_SECONDS)

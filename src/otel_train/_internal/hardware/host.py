@@ -35,7 +35,7 @@ class HostMonitor:
         return values
 
     def _cpu_utilization(self) -> float | None:
-        # Not `cpu_percent`, whose memory of its last call the script may be relying on.
+        # Not `cpu_percent`, which measures from its previous call: ours would change the script's results.
         times = psutil.cpu_times()._asdict()
         total = sum(seconds for name, seconds in times.items() if not name.startswith("guest"))  # also in `user`
         busy = total - times["idle"] - times.get("iowait", 0.0)

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch.autograd import profiler as autograd_profiler
 
-_WAYS_IN = "_prepare_profiler", "_enable_profiler"  # every kind of profiler starts by one of these
+from otel_train._internal.profiling.schedule import MICRO_STEP_PHASES
+
+_START_FUNCTIONS = "_prepare_profiler", "_enable_profiler"  # every kind of profiler starts by one of these
 
 
-def another_is_at_work() -> bool:
-    """PyTorch has room for one at a time. One that is warming up does not say that it is on."""
+def another_profiler_is_on() -> bool:
+    """PyTorch allows one profiler at a time. One that is warming up does not show as enabled, so look for it."""
     return torch._C._autograd._profiler_enabled() or any(
         type(each) is autograd_profiler.profile and getattr(each, "entered", False) and each.kineto_results is None
         for each in gc.get_objects()
@@ -24,8 +26,8 @@ def another_is_at_work() -> bool:
 
 
 class Capture:
-    def __init__(self, make_way: Callable[[], None]) -> None:
-        """`make_way` must end it. It is called just before a profiler of the script's own starts."""
+    def __init__(self, end_early: Callable[[], None]) -> None:
+        """`end_early` must end this capture. It is called just before the script starts a profiler of its own."""
         self.thread = threading.get_ident()
         self._step: Any = None
         self._micro_step: Any = None
@@ -38,9 +40,9 @@ class Capture:
             activities=[kinds.CPU, *(getattr(kinds, name.upper()) for name in used)]
         )
         self._profiler.start()
-        self._originals = {name: getattr(autograd_profiler, name) for name in _WAYS_IN}
+        self._originals = {name: getattr(autograd_profiler, name) for name in _START_FUNCTIONS}
         for name, original in self._originals.items():
-            setattr(autograd_profiler, name, functools.partial(_after, make_way, original))
+            setattr(autograd_profiler, name, functools.partial(_after, end_early, original))
 
     def begin_step(self, number: int) -> None:
         self._end_labels()
@@ -48,7 +50,7 @@ class Capture:
 
     def phase(self, name: str) -> None:
         """A micro-step runs from its batch or its model call to the end of its backward pass."""
-        if name in ("data", "forward", "backward") and self._micro_step is None:
+        if name in MICRO_STEP_PHASES and self._micro_step is None:
             self._micro_steps += 1
             self._micro_step = _label(f"micro-step {self._micro_steps}")
         elif name == "other" and self._in_backward:

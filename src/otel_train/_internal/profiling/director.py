@@ -11,7 +11,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
-from otel_train._internal.profiling.schedule import Schedule, Window
+from otel_train._internal.profiling.schedule import MICRO_STEP_PHASES, Schedule, Window
+from otel_train._internal.schema import features
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.util.diagnostics import described, fault, warn_once
 
@@ -26,7 +27,7 @@ class ProfiledRun(Protocol):
     """What a director needs of its run."""
 
     def position(self) -> tuple[int, float] | None:
-        """The last whole step's number, and a usual step's seconds. None before the first, or if busy."""
+        """The last whole step's number, and a typical step's seconds. None before the first, or if the run is locked."""
 
     def profiling(self, path: Path | None) -> None:
         """The steps from here on are in that trace, or in none."""
@@ -36,52 +37,55 @@ class ProfiledRun(Protocol):
 
 class Director:
     def __init__(self, run: ProfiledRun, schedule: Schedule, folder: Path | None, rank: int, theirs: Any) -> None:
+        """`theirs` is the profiler that the script gave to `init`, or None."""
         self.schedule = schedule
         self._run, self._folder, self._rank, self._theirs = run, folder, rank, theirs
         self._their_step: object = None
         self._on = True
         self._done = -1
-        self._unasked_steps = 0.0  # that may pass before the run need be asked where it is
+        self._steps_to_skip = 0.0  # that may pass before we must ask the run for its step number
         self._usual_seconds = self._deadline = 0.0
-        self._between_steps = False  # a step has ended, and that is yet to be acted on
-        self._taking: tuple[Capture, Window, Path] | None = None
+        self._between_steps = False  # a step has ended, and `_next_step` has yet to be called
+        self._capturing: tuple[Capture, Window, Path] | None = None
 
     def step_ended(self, count: int, in_update: bool) -> None:
-        """Or only a part of one, such as the first of two updates."""
-        self._unasked_steps -= count
-        if self._on and (self._unasked_steps <= 0 or self.schedule.requested):
+        """Also called for a part of a step, such as the first of two optimizers' updates."""
+        self._steps_to_skip -= count
+        if self._on and (self._steps_to_skip <= 0 or self.schedule.requested):
             with self._guarded():
                 if (position := self._run.position()) is not None and position[0] != self._done:
                     self._reached(*position, in_update)
 
     def phase(self, name: str) -> None:
-        if self._between_steps or self._taking:
+        if self._between_steps or self._capturing:
             with self._guarded():
-                if self._between_steps and name in ("data", "forward", "backward"):
+                if self._between_steps and name in MICRO_STEP_PHASES:
                     self._next_step()
                 # The loop may be over, and a trace of all that follows would fill the memory.
-                if self._taking and name != "other" and perf_counter() > self._deadline:
+                if self._capturing and name != "other" and perf_counter() > self._deadline:
                     self._end()
-                if self._taking:
-                    self._taking[0].phase(name)
+                if self._capturing:
+                    self._capturing[0].phase(name)
 
     def close(self) -> None:
-        """From another thread a capture can't be ended, and goes on to its time limit."""
+        """A capture that another thread began can't be ended here, and goes on to its time limit."""
         self._on = self._between_steps = False
         self._end_if_here()
 
     def _reached(self, done: int, usual_seconds: float, in_update: bool) -> None:
-        # With no hook in between, this is the only chance.
+        # Act now, unless a hook will mark the start of the next step.
         now = not in_update or self._between_steps
         self._done, self._usual_seconds = done, usual_seconds
-        self._step_theirs()
-        self._unasked_steps = 0 if self._taking or self._theirs else self.schedule.steps_until_next(done)
-        self._between_steps = bool(self._taking or self.schedule.requested or self.schedule.steps_until_next(done) <= 0)
-        # PyTorch has a label of its own around an update, which ours must not cut across.
+        self._step_their_profiler()
+        self._steps_to_skip = 0 if self._capturing or self._theirs else self.schedule.steps_until_next(done)
+        self._between_steps = bool(
+            self._capturing or self.schedule.requested or self.schedule.steps_until_next(done) <= 0
+        )
+        # PyTorch puts a label of its own around an update, so ours must not begin or end inside one.
         if self._between_steps and now:
             self._next_step()
 
-    def _step_theirs(self) -> None:
+    def _step_their_profiler(self) -> None:
         if (theirs := self._theirs) is None:
             return
         try:
@@ -97,38 +101,40 @@ class Director:
 
     def _next_step(self) -> None:
         self._between_steps = False
-        if self._taking and self._done >= self._taking[1].last:
+        if self._capturing and self._done >= self._capturing[1].last:
             self._end()
-        if not self._taking and (window := self.schedule.due(self._done)):
+        if not self._capturing and (window := self.schedule.due(self._done)):
             self._begin(window)
-        if self._taking:
-            self._taking[0].begin_step(self._done + 1)
+        if self._capturing:
+            self._capturing[0].begin_step(self._done + 1)
 
     def _begin(self, window: Window) -> None:
         if self._folder is None or "torch" not in sys.modules:
             lacking = f"{variable('dir')} is none" if self._folder is None else "the script does not use PyTorch"
             warn_once(f"no profile is taken, since {lacking}")
             return
-        from otel_train._internal.profiling.capture import Capture, another_is_at_work
+        from otel_train._internal.profiling.capture import Capture, another_profiler_is_on
 
-        if another_is_at_work():
+        if not features.is_available(features.PROFILES):
+            return
+        if another_profiler_is_on():
             warn_once(f"no profile is taken at step {window.first:,}: the script's own profiler is at work", "theirs")
             return
         stems = (f"profile-rank{self._rank}-step{window.first}{f'.{take}' * (take > 1)}" for take in itertools.count(1))
         path = next(path for stem in stems if not (path := self._folder / f"{stem}.json").exists())
-        self._taking, self._unasked_steps = (Capture(self._end_if_here), window, path), 0
+        self._capturing, self._steps_to_skip = (Capture(self._end_if_here), window, path), 0
         expected = (window.last - window.first + 1) * self._usual_seconds
         self._deadline = perf_counter() + max(_LEAST_TIME_LIMIT_SECONDS, _TIME_LIMIT_FACTOR * expected)
         self._run.profiling(path)
 
     def _end_if_here(self) -> None:
-        if self._taking and self._taking[0].thread == threading.get_ident():
+        if self._capturing and self._capturing[0].thread == threading.get_ident():
             with self._guarded():
                 self._end()
 
     def _end(self) -> None:
-        assert self._taking
-        (capture, window, path), self._taking = self._taking, None
+        assert self._capturing
+        (capture, window, path), self._capturing = self._capturing, None
         try:
             capture.end()
             capture.save(path)
@@ -143,7 +149,7 @@ class Director:
         try:
             yield
         except Exception as error:
-            taking, self._taking, self._on, self._between_steps = self._taking, None, False, False
+            taking, self._capturing, self._on, self._between_steps = self._capturing, None, False, False
             with contextlib.suppress(Exception):
                 if taking:
                     taking[0].end()

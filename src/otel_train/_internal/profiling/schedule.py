@@ -9,9 +9,11 @@ from typing import NamedTuple
 from otel_train._internal.core.eta import BLOCK_SECONDS, BLOCK_STEPS
 from otel_train._internal.core.rate_limit import RateLimit
 from otel_train._internal.core.rates import Totals
+from otel_train._internal.schema import phases
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 
+MICRO_STEP_PHASES = frozenset(phases.IN_STEP) - {"optimizer"}  # any of them can begin a step or a micro-step
 SLOWER = 1.3
 SECONDS_APART = 1800.0
 MAX_SLOW_CAPTURES = 5
@@ -42,6 +44,7 @@ class Schedule:
             self.requested = "signal"
 
     def look(self, totals: Totals, now: float) -> None:
+        """Request a capture if the steps have slowed down."""
         if self._slowdown is not None and self._slowdown.has_begun(totals, now):
             self.requested = self.requested or "slow"
 

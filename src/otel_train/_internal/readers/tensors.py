@@ -14,16 +14,19 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from otel_train._internal.core.pending import UNKNOWN, Pending, Value, value_of
 from otel_train._internal.readers import latest_device
+from otel_train._internal.schema import features
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # on a lazy device such as XLA, any read runs the graph
 _MAX_IN_FLIGHT = 8192
 
-function_mode_is_on, dispatch_modes = torch._C._is_torch_function_mode_enabled, torch._C._len_torch_dispatch_stack
+_CAN_READ, _CAN_READ_SUBCLASSES = map(features.is_available, (features.TENSOR_VALUES, features.SUBCLASS_VALUES))
+# If we can't tell, a mode is taken to be on. That sends every read down the slow path, which checks `_CAN_READ`.
+function_mode_is_on = torch._C._is_torch_function_mode_enabled if _CAN_READ else lambda: True
+dispatch_modes = torch._C._len_torch_dispatch_stack if _CAN_READ else lambda: 0
 
 
 class Awaited(Protocol):
@@ -68,14 +71,16 @@ def read(tensor: torch.Tensor) -> Value | None:
     """None if it is not one real number; UNKNOWN if it is, but can't be read without harm."""
     if function_mode_is_on() or dispatch_modes():
         with unseen_by_modes():
-            return _read(tensor)
+            return _read(tensor) if _CAN_READ else UNKNOWN
     return _read(tensor)
 
 
 @contextlib.contextmanager
 def unseen_by_modes() -> Iterator[None]:
-    """For operators of our own, which would run the script's `__torch_function__` and `__torch_dispatch__`."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes() if dispatch_modes() else contextlib.nullcontext():
+    """Keeps our own operators from running the script's `__torch_function__` and `__torch_dispatch__`."""
+    functions = torch._C.DisableTorchFunction() if _CAN_READ else contextlib.nullcontext()
+    dispatches = torch.utils._python_dispatch._disable_current_modes() if dispatch_modes() else contextlib.nullcontext()
+    with functions, dispatches:
         yield
 
 
@@ -95,8 +100,8 @@ def _read(tensor: torch.Tensor) -> Value | None:
     copy = None if is_backed_up() else start_copy(tensor.detach())
     if copy is None:
         return UNKNOWN
-    in_flight.append(reading := _Copied(*copy))
-    return reading
+    in_flight.append(value := _Copied(*copy))
+    return value
 
 
 def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
@@ -116,11 +121,11 @@ def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor] | None:
 
 
 def collect(timeout: float = 0.0) -> None:
-    """Fill in the readings whose copies are done, looking again for up to `timeout` seconds."""
+    """Fill in the values whose copies are done, polling for up to `timeout` seconds."""
     if not in_flight or capturing():
         return
     deadline = time.monotonic() + timeout
-    # A device that has failed raises here, and the script will hear of it from its own next call.
+    # A device that has failed raises here, and the script's own next call will raise.
     with contextlib.suppress(RuntimeError, IndexError):
         while in_flight:
             if in_flight[0].event.query():
@@ -136,6 +141,8 @@ def capturing() -> bool:
 
 
 def _read_subclass(tensor: Any) -> Value | None:
+    if not _CAN_READ_SUBCLASSES:
+        return UNKNOWN
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.numel() != 1:
             return None

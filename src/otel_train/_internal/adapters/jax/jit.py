@@ -12,22 +12,26 @@ import jax
 from otel_train._internal import readers
 from otel_train._internal.adapters.jax import signatures
 from otel_train._internal.adapters.jax.signatures import Signature
-from otel_train._internal.adapters.jax.training import Updater, training
+from otel_train._internal.adapters.jax.training import Training, Updater
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import failures, progress_bars
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.runtime import local, runs
+from otel_train._internal.schema import features
 from otel_train._internal.util.diagnostics import fault
 
 _MAX_SIGNATURES = 1024
-_LIBRARIES = ("jax", "optax", "orbax", "chex")  # their own jitted helpers are no steps
+_LIBRARIES = ("jax", "optax", "orbax", "chex")  # their own jitted helpers are not steps
 
 
 class JitProbe(FrameworkProbe):
     name = "watching jax.jit"
 
     def install(self) -> None:
-        original = jax.jit
+        if not features.is_available(features.JAX_STEPS):
+            self.on = False
+            return
+        original, self.training = jax.jit, Training()
 
         @stands_for(original)
         def jit(*args: Any, **options: Any) -> Any:
@@ -44,7 +48,7 @@ class JitProbe(FrameworkProbe):
 
 
 class _Calls:
-    """What is known of one jitted function. Its arguments are looked at only if its calls have differed."""
+    """Caches the signatures of one jitted function. Its arguments are inspected only if its calls have differed."""
 
     def __init__(self, probe: JitProbe) -> None:
         self.probe = probe
@@ -74,7 +78,7 @@ class _Calls:
 
 
 class _Jitted:
-    """Passes for the jitted function. Not wrapt's proxy, whose `__wrapped__` would hide the function's own."""
+    """A proxy for the jitted function. Not wrapt's proxy, whose `__wrapped__` would hide the function's own."""
 
     __slots__ = ("__dict__", "__weakref__", "_otel_train")
 
@@ -120,7 +124,9 @@ class _Jitted:
                 thread.inside = False
         if watched:
             try:
-                loss = training.called(calls.signature(jitted, args, kwargs, result), calls.updater, result, start)
+                loss = calls.probe.training.called(
+                    calls.signature(jitted, args, kwargs, result), calls.updater, result, start
+                )
             except Exception as error:
                 calls.on = False
                 fault(f"watching the jitted {getattr(jitted, '__name__', 'function')}", error)

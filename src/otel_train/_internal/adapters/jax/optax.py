@@ -1,4 +1,4 @@
-"""optax outside any jitted function that we see: the making of an optimizer, and its updates."""
+"""Sees optax optimizers being made, and their updates outside the jitted functions that `JitProbe` wraps."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from otel_train._internal.hooks.instrumentor import FrameworkProbe, is_supported
+from otel_train._internal.adapters.jax.jit import JitProbe
+from otel_train._internal.adapters.jax.training import UNSEEN, Updater
+from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.readers import is_inside_jit
 from otel_train._internal.runtime import local, runs
+from otel_train._internal.schema import features
 
 
 class OptaxProbe(FrameworkProbe):
     name = "watching optax"
 
     def install(self) -> None:
-        if not is_supported(sys.modules["jax"]):
+        if (jit := JitProbe.of(sys.modules["jax"])) is None:
             return
-        from otel_train._internal.adapters.jax.training import UNSEEN, Updater, training
-
-        updater = Updater()
+        training, updater = jit.training, Updater()
 
         @contextlib.contextmanager
         def making(_: Arguments) -> Iterator[None]:
@@ -38,6 +39,8 @@ class OptaxProbe(FrameworkProbe):
             else:
                 training.updated(updater)
 
-        self.surround([self.module, sys.modules["optax._src.combine"]], "chain", making)  # every optimizer is one
+        if features.is_available(features.OPTAX_OPTIMIZERS):  # every optimizer is a chain
+            self.surround([self.module, sys.modules["optax._src.combine"]], "chain", making)
+        else:  # assume one, so that accumulated gradients never count as steps
+            training.has_optax_optimizer = True
         self.surround(self.module, "apply_updates", applying)
-        self._undo.append(training.reset)

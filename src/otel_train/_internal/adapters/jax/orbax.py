@@ -16,6 +16,7 @@ from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.runtime import local, runs
+from otel_train._internal.schema import features
 
 
 class _Saving(threading.local):
@@ -29,6 +30,8 @@ class OrbaxProbe(FrameworkProbe):
         orbax, self._saving = self.module, _Saving()
         self.surround(orbax.Checkpointer, "save", checkpoint_files.at("save", "directory"))
         self.surround(orbax.Checkpointer, "restore", checkpoint_files.at("load", "directory"))
+        if not features.is_available(features.ORBAX_ASYNC_SAVES):
+            return
         self.surround(orbax.AsyncCheckpointer, "save", self._starting_save)
         manager = sys.modules[orbax.AsyncCheckpointer.__module__]._AsyncManager
         original = manager.start_async_commit
@@ -46,8 +49,8 @@ class OrbaxProbe(FrameworkProbe):
     @contextlib.contextmanager
     def _starting_save(self, given: Arguments) -> Iterator[None]:
         path, thread = checkpoint_files.path_of(given["directory"]), local.thread
-        save, stated, outside = checkpoint_files.starting("save", path), threading.Event(), thread.inside
-        self._saving.latest, thread.inside = (save, path, stated), "checkpoint"
+        save, emitted, outside = checkpoint_files.starting("save", path), threading.Event(), thread.inside
+        self._saving.latest, thread.inside = (save, path, emitted), "checkpoint"
         try:
             yield
             save.blocked_until = perf_counter()
@@ -57,7 +60,7 @@ class OrbaxProbe(FrameworkProbe):
         finally:
             self._saving.latest, thread.inside = None, outside
             runs.emit.checkpoint(save)
-            stated.set()
+            emitted.set()
 
 
 class SecondApiProbe(FrameworkProbe):
@@ -77,7 +80,7 @@ def _at_first_argument(operation: str, given: Arguments) -> contextlib.AbstractC
     return checkpoint_files.recorded(operation, first[0] if isinstance(first, tuple) and first else first)
 
 
-def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, stated: threading.Event) -> None:
+def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, emitted: threading.Event) -> None:
     try:
         commit()
         save.size = checkpoint_files.size_of(path)
@@ -85,5 +88,5 @@ def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, stat
         save.error = type(error).__name__
         raise
     finally:
-        stated.wait(1.0)  # a small save may be over before the training thread has said that it began
+        emitted.wait(1.0)  # a small save may be over before the training thread has emitted its start
         runs.emit.scope_end(save, perf_counter())

@@ -20,7 +20,7 @@ class Program:
     update_in_loop: bool = False
     gradients_only_in_loop: bool = True
     flops: Counter[str | None] = field(default_factory=Counter)  # by compute type, over all devices
-    unknown: str | None = None  # why the FLOPs are
+    unknown: str | None = None  # the reason, if the FLOPs can't be counted
     losses: list[int] = field(default_factory=list)  # the outputs that could be a loss
 
 
@@ -104,7 +104,7 @@ _ROUGH, _SMOOTH, _AFTER_GRADIENTS = range(3)
 
 
 def _kinds(jaxpr: Any, inputs: list[int], around: str) -> list[int]:
-    """Of its outputs. A loss is smooth in the inputs, as an accuracy is not, and needs no gradient, as a norm does."""
+    """Classify the outputs. A loss is smooth in the inputs (an accuracy is not) and uses no gradient (a norm does)."""
     kinds = {id(var): kind if _is_float(var) else _ROUGH for var, kind in zip(jaxpr.invars, inputs, strict=True)}
     for equation in jaxpr.eqns:
         stack = f"{around}/{equation.source_info.name_stack}"

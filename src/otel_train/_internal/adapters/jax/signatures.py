@@ -16,6 +16,7 @@ from otel_train._internal.util.diagnostics import printable
 
 _SMALL = 1024  # elements
 _MODEL = 0  # JAX has no model objects to tell apart
+# A cache that lasts as long as JAX's own, and holds nothing of any run.
 _programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
 
 
@@ -60,7 +61,7 @@ def describe(jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
 
 
 def _place(call: Call, leaves: tuple[Any, ...]) -> float:
-    """Note the devices. Gives this process's share of them."""
+    """Set `call.devices`. Gives this process's share of them."""
     sharding = next((leaf.sharding for leaf in leaves if isinstance(leaf, jax.Array)), None)
     if sharding is None or not (own := list(sharding.addressable_devices)):
         return 1.0

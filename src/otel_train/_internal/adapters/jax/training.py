@@ -1,4 +1,4 @@
-"""States JAX's gradients and updates as the same facts as PyTorch's backward passes and updates."""
+"""Emits JAX's gradients and updates as the same facts as PyTorch's backward passes and updates."""
 
 from __future__ import annotations
 
@@ -24,23 +24,22 @@ _NO_UPDATE = "gradients were taken, but optax.apply_updates was never called. Pu
 
 
 class Updater:
-    """A function that updates weights stands for an optimizer, so that a GAN's two make one step."""
+    """Each function that updates weights counts as one optimizer, so that a GAN's two make one step."""
 
     def __init__(self) -> None:
         self.optimizer = facts.Optimizer("jax", perf_counter(), loss_source="returned")
 
 
 class Training:
-    def __init__(self) -> None:
-        self.reset()
+    """What is known of the script's training. `JitProbe` owns it."""
 
-    def reset(self) -> None:
+    def __init__(self) -> None:
         self.has_optax_optimizer = False  # gradients are then only a part of a step
         self._updaters: weakref.WeakSet[Updater] = weakref.WeakSet()
         self._matrices: frozenset[tuple[int, ...]] = frozenset()  # of the weights that are being trained
 
     def called(self, signature: Signature, updater: Updater, result: Any, start: float) -> Value | None:
-        """Gives the loss."""
+        """Emit the facts of one call of a jitted function. Gives its loss."""
         program, call, thread = signature.program, signature.call, local.thread
         if not (program.gradients or program.update):
             if call.flops and not self._matrices.isdisjoint(signature.matrices):
@@ -86,11 +85,10 @@ class Training:
         if has_loss and signature.loss is not None:
             awaited = leaves[signature.loss]
         elif signature.smallest is not None and leaves[signature.smallest].is_fully_addressable:
-            awaited = jax.device_put(leaves[signature.smallest], may_alias=False)  # the next call may be donated it
+            awaited = jax.device_put(
+                leaves[signature.smallest], may_alias=False
+            )  # a copy, since the next call may donate it
         else:
             return
         if (times := runs.device_steps.jax_clock.end_step(awaited)) is not None:
             local.thread.emit.device_times(times)
-
-
-training = Training()

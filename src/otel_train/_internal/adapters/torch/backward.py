@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.models import leave_model_call
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
 from otel_train._internal.adapters.torch.training import Training
@@ -18,9 +18,8 @@ from otel_train._internal.readers.tensors import dispatch_modes, function_mode_i
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
-_Seen: TypeAlias = tuple[Value | None, int | None]
+_Seen: TypeAlias = tuple[Value | None, int | None]  # the loss, and the result of `Audit.check` on its graph
 _Tensor = torch.Tensor
-_running_graph_task = torch._C._current_graph_task_id
 
 
 class BackwardProbe(Probe):
@@ -34,13 +33,13 @@ class BackwardProbe(Probe):
     def install(self) -> None:
         # `Tensor.backward` goes through this.
         original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
-        timer, audits = training.timer, training.supervisor.audits
+        timer, audits, running_graph_task = training.timer, training.supervisor.audits, torch._C._current_graph_task_id
 
         @dynamo.transparent
         @stands_for(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             # Activation checkpoints and tensor subclasses call it again from within.
-            if is_tracing() or not self.on or (training.in_backward and _running_graph_task() != -1):
+            if is_tracing() or not self.on or (training.in_backward and running_graph_task() != -1):
                 return original(tensors, *args, **kwargs)
             entered, thread = perf_counter(), local.thread
             seen: _Seen | None = None
@@ -61,7 +60,7 @@ class BackwardProbe(Probe):
                 thread.inside, training.in_backward = "backward", True
                 result = original(tensors, *args, **kwargs)
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
             finally:
                 thread.inside = training.in_backward = False
@@ -71,11 +70,11 @@ class BackwardProbe(Probe):
             if thread.must_check_in or training.updated_in_backward:
                 self._after(thread)
             if runs.raising:
-                errors.stop_if_nonfinite(seen[0])
+                wrapping.stop_if_nonfinite(seen[0])
             return result
 
         self.replace(torch.autograd, "backward", backward)
-        # TorchScript knows the original by its id.
+        # TorchScript looks the function up by its id, so it must be told of the wrapper.
         builtins: Any = torch.jit._builtins
         builtins._builtin_ops.append((backward, "aten::backward"))
         if builtins._builtin_table is not None:
@@ -83,7 +82,7 @@ class BackwardProbe(Probe):
 
     @dynamo.private
     def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:
-        """The loss, and what a check of its graph found. None for a pass that is no part of training."""
+        """None for a backward pass that is not training, such as one inside a dataset."""
         try:
             if thread.inside and not leave_model_call(thread):
                 return None
@@ -97,7 +96,7 @@ class BackwardProbe(Probe):
                 for tensor in roots:
                     loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
             found = training.supervisor.check(thread, roots) if training.supervisor.audits else None
-            return UNKNOWN if training.scaled_unseen else loss, found
+            return UNKNOWN if training.scale_unknown else loss, found
         except Exception as error:
             self.fail(error)
             return None

@@ -16,18 +16,21 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import local, runs
+from otel_train._internal.schema import features
 from otel_train._internal.util import stored
 
 _Locate = Callable[[dict[str, Any]], Any]  # finds the path or the file among a call's arguments
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 
-class _Seen:
+class _Transfer:
+    """One save or load."""
+
     def __init__(self, operation: str, path: str | None, file: Any) -> None:
         self.path, self.file = path, file
         self.position = _position(file)
@@ -45,7 +48,7 @@ class CheckpointProbe(Probe):
 
     def __init__(self) -> None:
         super().__init__()
-        self._saving: dict[str | None, _Seen] = {}  # asynchronous saves, by path
+        self._saving: dict[str | None, _Transfer] = {}  # asynchronous saves, by path
 
     def install(self) -> None:
         for operation in ("save", "load"):
@@ -63,7 +66,8 @@ class CheckpointProbe(Probe):
 
     def _watch(self, modules: list[Any], name: str, operation: str, locate: _Locate) -> None:
         original = getattr(modules[0], name, None)
-        if original is None:
+        # Only the data loader's hooks can tell a dataset's own loads from a checkpoint's.
+        if original is None or (operation == "load" and features.missing_name(features.BATCHES)):
             return
         signature = inspect.signature(original)
 
@@ -78,7 +82,7 @@ class CheckpointProbe(Probe):
                 try:
                     return original(*args, **kwargs)
                 except BaseException as error:
-                    errors.passing(error)
+                    wrapping.passing(error)
                     raise
             if name == "async_save":
                 self._saving[seen.path] = seen
@@ -88,7 +92,7 @@ class CheckpointProbe(Probe):
                 result = original(*args, **kwargs)
             except BaseException as error:
                 self._after(seen, None, type(error).__name__)
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
             finally:
                 thread.inside = False
@@ -106,7 +110,7 @@ class CheckpointProbe(Probe):
         kwargs: dict[str, Any],
         operation: str,
         locate: _Locate,
-    ) -> _Seen | None:
+    ) -> _Transfer | None:
         # A dataset that loads its samples is no checkpoint, and neither are PyTorch's own caches and shards.
         if not self.on or local.thread.inside or str(caller.get("__name__")).startswith("torch."):
             return None
@@ -118,20 +122,20 @@ class CheckpointProbe(Probe):
             target = locate(given)
             path = checkpoint_files.path_of(target)
             if target is None or path is not None:
-                return _Seen(operation, path, None)
+                return _Transfer(operation, path, None)
             # A memory buffer has no name. A remote file has a path.
             held = stored.attributes(target)
             name = target.name if type(target) in _FILES else held.get("name")
             path = checkpoint_files.path_of(held.get("path")) or checkpoint_files.path_of(name)
             if path is None and not (type(name) is int and os.path.isfile(name)):
                 return None
-            return _Seen(operation, path, target)
+            return _Transfer(operation, path, target)
         except Exception as error:
             self.fail(error)
             return None
 
     @dynamo.hidden
-    def _after(self, seen: _Seen, pending: Any, error: str | None) -> None:
+    def _after(self, seen: _Transfer, pending: Any, error: str | None) -> None:
         try:
             checkpoint, now = seen.checkpoint, perf_counter()
             future = getattr(pending, "upload_completion", pending)
@@ -147,7 +151,7 @@ class CheckpointProbe(Probe):
         except Exception as failure:
             self.fail(failure)
 
-    def _saved_in_background(self, seen: _Seen, future: Future[Any]) -> None:
+    def _saved_in_background(self, seen: _Transfer, future: Future[Any]) -> None:
         checkpoint, now = seen.checkpoint, perf_counter()
         self._forget(seen)
         if future.cancelled():
@@ -158,7 +162,7 @@ class CheckpointProbe(Probe):
             checkpoint.size = seen.size()
         runs.emit.scope_end(checkpoint, now)
 
-    def _forget(self, seen: _Seen) -> None:
+    def _forget(self, seen: _Transfer) -> None:
         if self._saving.get(seen.path) is seen:
             del self._saving[seen.path]
 

@@ -1,4 +1,4 @@
-"""The gradient norm, where the script computes it to clip by."""
+"""The gradient norm, where the script computes it for clipping."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.probe import Probe
@@ -23,47 +23,27 @@ class ClippingProbe(Probe):
 
     def install(self) -> None:
         utils: Any = torch.nn.utils
-        if hasattr(utils, "clip_grads_with_norm_"):  # from PyTorch 2.6, where `clip_grad_norm_` calls it
-            self._watch_given_norm(utils)
-        else:
-            self._watch_returned_norm(utils)
-
-    def _watch_given_norm(self, utils: Any) -> None:
+        if not hasattr(utils, "clip_grads_with_norm_"):  # from PyTorch 2.6, `clip_grad_norm_` calls it
+            self.replace(utils, "clip_grad_norm_", wrapping.followed_by(utils.clip_grad_norm_, self._report))
+            return
         clip = utils.clip_grads_with_norm_
 
         @dynamo.transparent
         @stands_for(clip)
         def clip_grads_with_norm_(*args: Any, **kwargs: Any) -> Any:
             if not dynamo.is_tracing():
-                self._report(args[2] if len(args) > 2 else kwargs.get("total_norm"))
+                self._report(None, args[2] if len(args) > 2 else kwargs.get("total_norm"))
             try:
                 return clip(*args, **kwargs)
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
 
         self.replace(utils, "clip_grads_with_norm_", clip_grads_with_norm_)
 
-    def _watch_returned_norm(self, utils: Any) -> None:
-        clip = utils.clip_grad_norm_
-
-        @dynamo.transparent
-        @stands_for(clip)
-        def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
-            try:
-                norm = clip(*args, **kwargs)
-            except BaseException as error:
-                errors.passing(error)
-                raise
-            if not dynamo.is_tracing():
-                self._report(norm)
-            return norm
-
-        self.replace(utils, "clip_grad_norm_", clip_grad_norm_)
-
     @dynamo.hidden
-    def _report(self, norm: Any) -> None:
-        if self.on and (reading := read(norm)) is not None:
-            local.thread.emit.gradient_norm(reading, self._training.scaling)
+    def _report(self, _: Any, norm: Any) -> None:
+        if self.on and (value := read(norm)) is not None:
+            local.thread.emit.gradient_norm(value, self._training.scaling)
             if runs.raising:
-                runs.stop_if_nonfinite(reading)
+                runs.stop_if_nonfinite(value)

@@ -1,4 +1,4 @@
-"""Graphs of `torch.compile`: each is wrapped, outside what was compiled, to report when it runs."""
+"""Reports when each graph of `torch.compile` runs. The wrapper goes around the compiled code, never into it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.flops import operators
 from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
 from otel_train._internal.adapters.torch.flops.count import Count
@@ -21,6 +21,7 @@ from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import behind_wrappers, skipped_by_warnings, stands_for
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import ThreadState, local, runs
+from otel_train._internal.schema import features
 
 
 class _Compiled:
@@ -49,6 +50,9 @@ class CompiledProbe(Probe):
         """There is nothing to wrap until the script imports Dynamo."""
 
     def watch_dynamo(self, module: ModuleType) -> None:
+        if not features.is_available(features.COMPILED_GRAPHS):
+            return
+        self._training.sees_compiled_graphs = True
         output_graph, compiling = module.OutputGraph, self._compiling
         compile_graph, install = output_graph.call_user_compiler, output_graph.install_global_unsafe
 
@@ -69,7 +73,9 @@ class CompiledProbe(Probe):
         self.replace(output_graph, "install_global_unsafe", install_global_unsafe)
 
     def watch_rules(self, module: ModuleType) -> None:
-        """`torch.compile` enters PyTorch's own functions in a special way, and knows them by their files."""
+        """`torch.compile` treats PyTorch's own functions specially, by their file. Let it see past our wrappers."""
+        if not features.is_available(features.COMPILED_WRAPPERS):
+            return
         check = module.check
 
         @stands_for(check)
@@ -100,9 +106,9 @@ class CompiledProbe(Probe):
                 try:
                     return function(*args, **kwargs)
                 except BaseException as error:
-                    errors.passing(error)
+                    wrapping.passing(error)
                     raise
-            # With neither gradients nor weights it is no model: a loss, or an optimizer's own products.
+            # With neither gradients nor weights it is not a model, but a loss or an optimizer's own arithmetic.
             is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
             if watch is None and is_model and training.timer.on:
                 training.timer.mark("forward")
@@ -110,20 +116,20 @@ class CompiledProbe(Probe):
             try:
                 result = function(*args, **kwargs)
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
             if watch is not None or is_model:
                 self._ran(compiled, args, thread, first_node, start, perf_counter())
             elif training.supervisor.audits:
-                self._pass_over(thread, first_node)
+                self._exempt(thread, first_node)
             return result
 
         return run_graph
 
     @dynamo.hidden
-    def _pass_over(self, thread: ThreadState, first_node: int) -> None:
-        """A compiled loss, say, leaves the same kind of autograd node as a compiled model."""
-        self._training.supervisor.pass_over(thread, first_node)
+    def _exempt(self, thread: ThreadState, first_node: int) -> None:
+        """A compiled loss leaves the same kind of autograd node as a compiled model, and must not fail an audit."""
+        self._training.supervisor.exempt(thread, first_node)
 
     @dynamo.private
     def _ran(
@@ -137,8 +143,8 @@ class CompiledProbe(Probe):
             training, supervisor = self._training, self._training.supervisor
             call = self._entry(compiled, sizes, args).call
             if runs.active_run is None:
-                supervisor.await_run()
-            if call.grad and (supervisor.checking or thread in supervisor.audits):
+                supervisor.restart_checks()
+            if call.grad and (supervisor.checking or thread in supervisor.audits) and can_watch():
                 supervisor.audit_for(thread).cover(first_node, expected=False)
             thread.emit.forward(start, end, call, None, training.repeating)
             if thread.must_check_in:
@@ -147,7 +153,7 @@ class CompiledProbe(Probe):
             self.fail(error)
 
     def _entry(self, compiled: _Compiled, sizes: tuple[int, ...], args: tuple[Any, ...]) -> Entry:
-        """For a graph that runs outside any model call, and so stands for one."""
+        """A graph that runs outside any model call is reported as a model call itself."""
         training, graph = self._training, compiled.graph
         grad = graph.grad or bool(graph.unknown and torch.is_grad_enabled())
         if compiled.generation != training.generation or len(compiled.entries) >= MAX_SHAPES:

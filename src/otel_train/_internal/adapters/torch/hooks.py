@@ -1,10 +1,14 @@
-"""All the PyTorch probes, put in and taken out together."""
+"""All the PyTorch probes, installed and removed together."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
+
+import torch
 
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.adapters.torch.backward import BackwardProbe
@@ -19,8 +23,10 @@ from otel_train._internal.adapters.torch.scalers import ScalerProbe
 from otel_train._internal.adapters.torch.schedules import ScheduleProbe
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.core.emitter import Emitter
-from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.hooks.probe import Arguments, Probe
 from otel_train._internal.hooks.progress_bars import ProgressBarProbe
+from otel_train._internal.runtime import runs
+from otel_train._internal.schema import features
 
 
 class Hooks:
@@ -34,33 +40,65 @@ class Hooks:
         self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(training, optimizers)
         self._checkpoints = CheckpointProbe()
-        self._probes: list[Probe] = [
-            samplers,
-            LoaderProbe(training.timer, samplers),
-            ModelProbe(training),
-            BackwardProbe(training, optimizers),
-            optimizers,
-            self._scalers,
-            ClippingProbe(training),
-            self._checkpoints,
-            schedules,
-            self._compiled,
-            self._bars,
-        ]
+        # Each with the feature whose private names it needs, if any.
+        self._probes: dict[Probe, features.Feature | None] = {
+            samplers: features.BATCHES,
+            LoaderProbe(training.timer, samplers): features.BATCHES,
+            ModelProbe(training): features.MODEL_CALLS,
+            BackwardProbe(training, optimizers): features.BACKWARD,
+            optimizers: None,
+            self._scalers: None,
+            ClippingProbe(training): None,
+            self._checkpoints: None,
+            schedules: features.SCHEDULES,
+            self._compiled: None,
+            self._bars: None,
+        }
+        if not dynamo.CAN_SKIP_FRAMES:
+            self._probes[_CompileGuard(self.remove)] = None
 
     def install(self, after_import: Callable[[str, Callable[[ModuleType], None]], None]) -> None:
-        for probe in self._probes:
+        for probe, feature in self._probes.items():
             try:
-                probe.install()
+                if feature is None or features.is_available(feature):
+                    probe.install()
             except Exception as error:
                 probe.fail(error)
-        after_import("torch._dynamo.output_graph", self._compiled.watch_dynamo)
-        after_import("torch._dynamo.trace_rules", self._compiled.watch_rules)
-        after_import("tqdm.std", self._bars.watch_tqdm)
-        after_import("safetensors.torch", self._checkpoints.watch_safetensors)
-        after_import("torch.distributed.checkpoint", self._checkpoints.watch_distributed)
-        after_import("torch.distributed.fsdp.sharded_grad_scaler", self._scalers.watch_sharded)
+        for module, probe, watch in (
+            ("torch._dynamo.output_graph", self._compiled, self._compiled.watch_dynamo),
+            ("torch._dynamo.trace_rules", self._compiled, self._compiled.watch_rules),
+            ("tqdm.std", self._bars, self._bars.watch_tqdm),
+            ("safetensors.torch", self._checkpoints, self._checkpoints.watch_safetensors),
+            ("torch.distributed.checkpoint", self._checkpoints, self._checkpoints.watch_distributed),
+            ("torch.distributed.fsdp.sharded_grad_scaler", self._scalers, self._scalers.watch_sharded),
+        ):
+            after_import(module, functools.partial(_unless_removed, probe, watch))
 
     def remove(self) -> None:
         for probe in self._probes:
             probe.remove()
+
+
+def _unless_removed(probe: Probe, watch: Callable[[ModuleType], None], module: ModuleType) -> None:
+    if probe.on:
+        watch(module)
+
+
+class _CompileGuard(Probe):
+    """For a release in which Dynamo can't be told to skip our hooks: removes them before anything is compiled."""
+
+    name = "watching torch.compile"
+
+    def __init__(self, remove_hooks: Callable[[], None]) -> None:
+        super().__init__()
+        self._remove_hooks = remove_hooks
+
+    def install(self) -> None:
+        self.surround(torch, "compile", self._compiling)
+
+    def _compiling(self, _: Arguments) -> contextlib.nullcontext[None]:
+        features.is_available(features.COMPILED_SCRIPTS)  # for its warning
+        self._remove_hooks()
+        if runs.is_inferred():  # with no further steps it would look stalled
+            runs.finish(wait=False)
+        return contextlib.nullcontext()

@@ -68,7 +68,7 @@ def input_names(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def rows(tensors: list[torch.Tensor], args: tuple[Any, ...], batch_first: bool | None) -> int | None:
-    """Samples in the input. `batch_first` is None where the model's layers leave that in doubt."""
+    """Samples in the input. `batch_first` is None where the model's layers don't show which dimension is the batch."""
     if args and issubclass(type(args[0]), PackedSequence):
         return None  # its batch size is in the data, and differs between inputs of one shape
     first = next((tensor for tensor in tensors if tensor.dim() > 0), None)

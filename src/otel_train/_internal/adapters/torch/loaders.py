@@ -12,10 +12,9 @@ from time import perf_counter
 from typing import Any
 
 from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, IterableDataset, default_collate
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
 
-from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.inputs import named_tensors
 from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.adapters.torch.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
@@ -23,12 +22,13 @@ from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import ThreadState, local, runs
+from otel_train._internal.schema import features
 
 _MAX_AHEAD = 16_384
 
 
 class _Feed:
-    """One iterator's pass. Kept by the iterator's id, so nothing is stored on the iterator."""
+    """One iteration over a loader. Found by the iterator's id, so that nothing is stored on the iterator."""
 
     reference: weakref.ref[Any]
 
@@ -39,16 +39,16 @@ class _Feed:
         streamed = batched and isinstance(loader.dataset, IterableDataset)
         self.indices: Any = None if loader is None else loader._index_sampler  # until its length has been asked for
         self._batched = batched
-        self.foreseen: Iterator[int] | None = None
-        # Another sampler's index lists, drawn ahead of their batches, give exact sizes whatever the batches look like.
+        self.sizes: Iterator[int] | None = None  # of the batches to come, where a stock sampler fixes them
+        # For a custom sampler: the lengths of its index lists, which are drawn ahead of their batches.
         self.drawn: deque[int | None] | None = None
         if batched and not streamed and type(_single_indices(self.indices)) not in STOCK_SAMPLERS:
             self.drawn = deque(maxlen=_MAX_AHEAD)
         self.streamed_size: int | None = loader.batch_size if streamed else None
         self.stacked = streamed and loader.collate_fn is default_collate
 
-    def foresee(self, samplers: SamplerProbe) -> None:
-        """After the first batch, by when the sampler has found its length."""
+    def predict_sizes(self, samplers: SamplerProbe) -> None:
+        """Call it after the first batch: only then has the sampler asked the dataset for its length."""
         indices, self.indices = self.indices, None
         sampler = _single_indices(indices)
         self.data.length = length = samplers.length(sampler)
@@ -57,11 +57,11 @@ class _Feed:
             last = [rest] if rest and not indices.drop_last else []
             self.data.length = full + len(last)
             if self._batched:
-                self.foreseen = itertools.chain(itertools.repeat(indices.batch_size, full), last)
+                self.sizes = itertools.chain(itertools.repeat(indices.batch_size, full), last)
 
     def size_of(self, batch: Any) -> int | None:
-        if self.foreseen is not None:
-            return next(self.foreseen, None)
+        if self.sizes is not None:
+            return next(self.sizes, None)
         return self.drawn.popleft() if self.drawn else self._size_of_streamed(batch)
 
     def _size_of_streamed(self, batch: Any) -> int | None:
@@ -92,7 +92,7 @@ class LoaderProbe(Probe):
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        iterate, advance = DataLoader.__iter__, _BaseDataLoaderIter.__next__
+        iterate, advance = DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__
         feeds, opening, timer, is_tracing = self._feeds, self._opening, self._timer, dynamo.is_tracing
 
         @dynamo.transparent
@@ -105,7 +105,7 @@ class LoaderProbe(Probe):
                 thread.inside = "data"
                 iterator = iterate(loader)
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
             finally:
                 thread.inside, opening.feed = False, None
@@ -128,25 +128,28 @@ class LoaderProbe(Probe):
                 self._end(id(iterator), start, True)
                 raise
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
             finally:
                 thread.inside = False
                 if timer.on:
                     timer.mark("other")
             feed = feeds.get(id(iterator))
-            if feed is not None and feed.foreseen and not thread.must_check_in:
-                thread.emit.fetch(start, perf_counter(), feed.data, next(feed.foreseen, None))
+            if feed is not None and feed.sizes and not thread.must_check_in:
+                thread.emit.fetch(start, perf_counter(), feed.data, next(feed.sizes, None))
             else:
                 self._fetched(thread, iterator, batch, start, perf_counter())
             return batch
 
         self.replace(DataLoader, "__iter__", __iter__)
-        self.replace(_BaseDataLoaderIter, "__next__", __next__)
+        self.replace(dataloader._BaseDataLoaderIter, "__next__", __next__)
 
     def _watch_draws(self) -> None:
-        """Only once some loader needs it, since it costs every batch of every loader."""
-        draw, feeds, opening = _BaseDataLoaderIter._next_index, self._feeds, self._opening
+        """Installed only once some loader needs it, since it slows every batch of every loader."""
+        self._watching_draws = True
+        if not features.is_available(features.CUSTOM_BATCH_SIZES):
+            return
+        draw, feeds, opening = dataloader._BaseDataLoaderIter._next_index, self._feeds, self._opening
 
         @dynamo.transparent
         @stands_for(draw)
@@ -158,8 +161,7 @@ class LoaderProbe(Probe):
                     feed.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
             return indices
 
-        self._watching_draws = True
-        self.replace(_BaseDataLoaderIter, "_next_index", _next_index)
+        self.replace(dataloader._BaseDataLoaderIter, "_next_index", _next_index)
 
     @dynamo.hidden
     def _feed(self, loader: Any, thread: ThreadState) -> _Feed | None:
@@ -175,7 +177,7 @@ class LoaderProbe(Probe):
 
     @dynamo.hidden
     def _follow(self, iterator: Any, feed: _Feed) -> None:
-        if not isinstance(iterator, _BaseDataLoaderIter):
+        if not isinstance(iterator, dataloader._BaseDataLoaderIter):
             return
         key = id(iterator)
         self._end(key, feed.data.start, False)  # persistent workers bring the same iterator back
@@ -190,12 +192,12 @@ class LoaderProbe(Probe):
     def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:
         try:
             feed = self._feeds.get(id(iterator))
-            if feed is None:  # made before we were there, or by a subclass's own `__iter__`
+            if feed is None:  # made before our hooks were installed, or by a subclass's own `__iter__`
                 feed = _Feed(facts.Pass(next(self._numbers), start), thread)
                 self._follow(iterator, feed)
                 feed.data.waited = 0.0
             if feed.indices is not None:
-                feed.foresee(self._samplers)
+                feed.predict_sizes(self._samplers)
             thread.emit.fetch(start, end, feed.data, feed.size_of(batch))
             if thread.must_check_in:
                 runs.check_in(thread)

@@ -1,4 +1,4 @@
-"""What we learn about a model once, and about each way in which it is called."""
+"""What is cached about a model, and about each combination of input shapes that it is called with."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ class ModelInfo:
         return shape
 
     def learn(self, model: torch.nn.Module, shape: Shape, watch: OperatorWatch, tensors: list[torch.Tensor]) -> Call:
-        """Take in what a watched call showed, and describe that very call."""
+        """Store the FLOPs and token inputs that a watched call showed. Gives that call's own description."""
         call, count = shape.call, watch.count
         count.closed = True
         if call.parameters is None:
@@ -144,7 +144,7 @@ class ModelInfo:
 
 
 def _batch_first(layers: list[torch.nn.Module]) -> bool | None:
-    """Whether the input has its batch first. None where a layer that may not be the first to see it says no."""
+    """Whether the input has its batch first. None if only a later layer has `batch_first=False`."""
     for layer in layers:
         if vars(layer).get("batch_first") is False:
             return False

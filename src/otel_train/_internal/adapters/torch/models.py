@@ -1,4 +1,4 @@
-"""Calls of a model from outside any other: their time, samples, tokens and FLOPs.
+"""Outermost calls of a model: their time, samples, tokens and FLOPs.
 
 `Module.__call__` is wrapped, because global hooks slow every layer and don't see keyword arguments, and hooks
 on the model would be saved and copied with it. A layer inside a model pays one test of a flag.
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch import dynamo, errors, inputs
+from otel_train._internal.adapters.torch import dynamo, inputs, wrapping
 from otel_train._internal.adapters.torch.flops.cache import FlopCache
 from otel_train._internal.adapters.torch.flops.interceptions import watches
 from otel_train._internal.adapters.torch.flops.operators import next_node
@@ -27,16 +27,16 @@ from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import tensors as tensor_readings
 from otel_train._internal.runtime import ThreadState, local, runs
+from otel_train._internal.schema import features
 from otel_train._internal.util.own_time import spent
 
 _Tensor = torch.Tensor
 _in_flight = tensor_readings.in_flight
 _grad_enabled = torch.is_grad_enabled
-_jit_tracing = torch._C._get_tracing_state
 
 
 class _Examined:
-    """A call whose operators are being watched or, with no watch, whose autograd nodes an audit must pass over."""
+    """A call whose FLOPs are being counted. With no `watch`, one whose autograd nodes an audit must accept."""
 
     def __init__(self, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor], watch: OperatorWatch | None) -> None:
         self.info, self.shape, self.tensors, self.watch = info, shape, tensors, watch
@@ -52,6 +52,7 @@ class ModelProbe(Probe):
         self._models: dict[int, ModelInfo] = {}
 
     def install(self) -> None:
+        self._jit_tracing, self._follows_tokens = torch._C._get_tracing_state, features.is_available(features.TOKENS)
         original, training, is_tracing = torch.nn.Module.__call__, self._training, dynamo.is_tracing
         probe = self
 
@@ -71,7 +72,7 @@ class ModelProbe(Probe):
                         return call_layer(original, self, args, kwargs)
                     return original(self, *args, **kwargs)
                 except BaseException as error:
-                    errors.passing(error)
+                    wrapping.passing(error)
                     raise
             call, tokens, examined = seen
             watch = examined and examined.watch
@@ -83,7 +84,7 @@ class ModelProbe(Probe):
                 result = original(self, *args, **kwargs)
                 end = perf_counter() if thread.inside is marker else None
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
             finally:
                 thread.inside = False
@@ -101,15 +102,15 @@ class ModelProbe(Probe):
     def _before(
         self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[facts.Call, Value | None, _Examined | None] | None:
-        """None for what is no model call: a loss or a transform, tracing, or recomputation in a backward pass."""
+        """None if this is not a model call, but a loss, a transform, tracing or recomputation in a backward pass."""
         if not self.on:
             return None
         try:
             entered, training = perf_counter(), self._training
             info = self._models.get(id(model))
             if info is None or info.generation != training.generation:
-                info = self._meet(model)
-            if info is None or not info.parameter_tables or _jit_tracing():
+                info = self._inspect(model)
+            if info is None or not info.parameter_tables or self._jit_tracing():
                 return None
             if training.in_backward and torch._C._current_graph_task_id() != -1:
                 return None
@@ -148,8 +149,8 @@ class ModelProbe(Probe):
             self.fail(error)
             return None
 
-    def _meet(self, model: torch.nn.Module) -> ModelInfo | None:
-        # A module whose constructor has not run, or one with nothing to learn.
+    def _inspect(self, model: torch.nn.Module) -> ModelInfo | None:
+        # A module whose constructor has not run, or one with no parameters.
         if "_modules" not in vars(model) or not (model._modules or model._parameters):
             return None
         if "compile_subgraph_reason" in vars(model):  # a graph of Dynamo's, as some backends run it
@@ -158,7 +159,7 @@ class ModelProbe(Probe):
         if key in self._models:
             same: ModelInfo | None = self._models[key]
         else:
-            same = None if inner is model else self._meet(inner)
+            same = None if inner is model else self._inspect(inner)
         info = ModelInfo(
             model, same.number if same else None, self._training.generation, FlopCache(self._training.supervisor)
         )
@@ -168,7 +169,7 @@ class ModelProbe(Probe):
 
     def _check_in(self, thread: ThreadState) -> None:
         if runs.active_run is None:
-            self._training.supervisor.await_run()
+            self._training.supervisor.restart_checks()
         runs.check_in(thread)
 
     def _new_shape(
@@ -202,7 +203,8 @@ class ModelProbe(Probe):
             named = enumerate(zip(shape.names, tensors, strict=True))
             tokens = TokenPaths({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
             audit = supervisor.audit_for(thread) if call.grad else None
-            return _Examined(info, shape, tensors, OperatorWatch(supervisor, audit, tokens))
+            watch = OperatorWatch(supervisor, audit, tokens if self._follows_tokens else None)
+            return _Examined(info, shape, tensors, watch)
         return _Examined(info, shape, tensors, None) if thread in supervisor.audits else None
 
     def _why_unwatchable(self, call: facts.Call) -> str | None:
@@ -221,10 +223,12 @@ class ModelProbe(Probe):
             call = shape.call
             if examined.watch is not None:
                 began = perf_counter()
+                if examined.watch.met_compiled_code and not self._training.sees_compiled_graphs:
+                    examined.watch.count.unknown = UNWATCHABLE_RELEASE
                 call = examined.info.learn(model, shape, examined.watch, examined.tensors)
                 supervisor.charge(perf_counter() - began, call.grad)
             else:
-                supervisor.pass_over(thread, examined.first_node)
+                supervisor.exempt(thread, examined.first_node)
             return call, inputs.count_tokens(shape.token_inputs, examined.tensors) if call.grad else None
         except Exception as error:
             self.fail(error)
@@ -232,7 +236,7 @@ class ModelProbe(Probe):
 
 
 def leave_model_call(thread: ThreadState) -> bool:
-    """A backward pass inside a module shows that it is a trainer, not a model. False if in no module."""
+    """A module that calls `backward` is a trainer, not a model, so its call is dropped. False outside a module."""
     if isinstance(thread.inside, OperatorWatch):
         thread.inside.stop()
         return True
@@ -240,5 +244,5 @@ def leave_model_call(thread: ThreadState) -> bool:
 
 
 def _transformed() -> bool:
-    """Whether the call is being traced, mapped or watched by someone else."""
+    """Whether the call is under a dispatch mode, or a `torch.func` transform such as `vmap`."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())

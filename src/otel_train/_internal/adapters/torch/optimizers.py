@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from otel_train._internal.adapters.torch import devices, dynamo, errors
+from otel_train._internal.adapters.torch import devices, dynamo, wrapping
 from otel_train._internal.adapters.torch.parameters import layers_of
 from otel_train._internal.adapters.torch.schedules import ScheduleProbe
-from otel_train._internal.adapters.torch.training import Known, Training, parameters_of
-from otel_train._internal.compat.wrappers import skipped_by_warnings, stands_for
+from otel_train._internal.adapters.torch.training import OptimizerInfo, Training, parameters_of
+from otel_train._internal.compat.wrappers import skipped_by_warnings
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value, value_of
 from otel_train._internal.core.trained import MAX_GROUPS
@@ -66,35 +66,8 @@ class OptimizerProbe(Probe):
         before_untraced, after_untraced = dynamo.untraced(before), dynamo.untraced(after)
         self._undo.append(register_optimizer_step_pre_hook(before).remove)
         self._undo.append(register_optimizer_step_post_hook(after).remove)
-        original = torch.optim.Optimizer.__init__
-
-        @dynamo.transparent
-        @stands_for(original)
-        def construct(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-            try:
-                original(optimizer, *args, **kwargs)
-            except BaseException as error:
-                errors.passing(error)
-                raise
-            if not dynamo.is_tracing():
-                self._created(optimizer)
-
-        self.replace(torch.optim.Optimizer, "__init__", construct)
-        load = torch.optim.Optimizer.load_state_dict
-
-        @dynamo.transparent
-        @stands_for(load)
-        def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-            try:
-                result = load(optimizer, *args, **kwargs)
-            except BaseException as error:
-                errors.passing(error)
-                raise
-            if not dynamo.is_tracing():
-                self._restored(optimizer)
-            return result
-
-        self.replace(torch.optim.Optimizer, "load_state_dict", load_state_dict)
+        for name, then in ("__init__", self._created), ("load_state_dict", self._restored):
+            self.replace(torch.optim.Optimizer, name, wrapping.followed_by(getattr(torch.optim.Optimizer, name), then))
         if "torch._dynamo" in sys.modules:  # making any optimizer imports it
             for found in gc.get_objects():
                 if issubclass(type(found), torch.optim.Optimizer):
@@ -102,7 +75,7 @@ class OptimizerProbe(Probe):
 
     @dynamo.hidden
     def report(self, optimizer: Any, start: float | None, end: float) -> None:
-        """State an update, real or skipped. With no start, it began when `_before` was called."""
+        """Emit an update, real or skipped by a scaler. With no `start`, it began at the optimizer's pre-hook."""
         if not self.on:
             return
         try:
@@ -132,7 +105,7 @@ class OptimizerProbe(Probe):
                 supervisor.review(training.updates_in_step)
             spent.seconds += perf_counter() - end
             if runs.profiling is not None:
-                training.timer.also_tell(runs.profiling.phase)
+                training.timer.set_listener(runs.profiling.phase)
                 runs.profiling.step_ended(1, in_update=True)
         except Exception as error:
             self.fail(error)
@@ -152,7 +125,7 @@ class OptimizerProbe(Probe):
             return None
 
     @dynamo.private
-    def _first_update(self, known: Known, optimizer: Any) -> None:
+    def _first_update(self, known: OptimizerInfo, optimizer: Any) -> None:
         if known.run and known.run <= self._split_at:
             self._may_split = False  # the earlier training is going on after all
         if runs.enabled and not self._training.in_backward:
@@ -162,18 +135,18 @@ class OptimizerProbe(Probe):
             if 1 <= most < 2**53:
                 runs.emit.resumed(int(most), "optimizer")
             self._check_in(local.thread, known, optimizer)
-            self._schedules.announce(optimizer)
+            self._schedules.report_start(optimizer)
 
     @dynamo.private
-    def _restored(self, optimizer: torch.optim.Optimizer) -> None:
-        """A fused optimizer counts on the device. Asked for now, the count is here by the first update."""
+    def _restored(self, optimizer: torch.optim.Optimizer, _: Any) -> None:
+        """A fused optimizer keeps its step count on the device. Copy it now, so that the first update has it."""
         try:
             if self.on and (known := self._training.optimizers.get(id(optimizer))) is not None:
                 known.restored_steps = _step_counts(optimizer, on_device=1)
         except Exception as error:
             self.fail(error)
 
-    def _check_in(self, thread: ThreadState, known: Known, optimizer: Any) -> facts.Optimizer:
+    def _check_in(self, thread: ThreadState, known: OptimizerInfo, optimizer: Any) -> facts.Optimizer:
         if known.described is None:
             with tensors.unseen_by_modes():
                 places = {each.device for each in parameters_of(optimizer)}
@@ -205,7 +178,7 @@ class OptimizerProbe(Probe):
         return (args, {**kwargs, "closure": counted}) if by_name else ((args[0], counted, *args[2:]), kwargs)
 
     @dynamo.private
-    def _created(self, optimizer: torch.optim.Optimizer) -> None:
+    def _created(self, optimizer: torch.optim.Optimizer, _: Any) -> None:
         if not self.on:
             return
         try:
@@ -235,7 +208,7 @@ class OptimizerProbe(Probe):
 
 
 def _step_counts(optimizer: Any, on_device: int = 0) -> list[Value | None]:
-    """From its state: those on the host, and so many of the others. L-BFGS and SGD keep none."""
+    """The counts in its state that are on the host, or else `on_device` of the others. SGD and L-BFGS keep none."""
     steps = [state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state]
     on_host = [step for step in steps if getattr(step, "is_cpu", True)]
     return [read(step) for step in on_host or steps[:on_device]]

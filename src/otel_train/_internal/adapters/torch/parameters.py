@@ -14,7 +14,7 @@ _TENSOR_PARALLEL = re.compile(r"tp|tensor.*|mp|model.*", re.IGNORECASE)  # names
 
 
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """As `model.modules()` has them, which the script may have overridden."""
+    """The same as `model.modules()`, which we don't call because the script may have overridden it."""
     found: dict[int, torch.nn.Module] = {}
     pending: list[Any] = [model]
     while pending:
@@ -43,7 +43,7 @@ def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Pa
 
 
 def batch_share(parameters: Iterable[Any], layers: Iterable[Any]) -> Share | None:
-    """This rank's place among those that tensor parallelism gives one batch."""
+    """This rank's index among the tensor-parallel ranks, which all get the same batch."""
     meshes = {each.device_mesh for each in parameters if hasattr(each, "device_mesh")}
     data_parallel = bool(meshes) and any(hasattr(type(layer), "_get_fsdp_state") for layer in layers)
     for mesh in meshes:

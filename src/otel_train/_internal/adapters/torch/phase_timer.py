@@ -1,4 +1,4 @@
-"""Times the phases of a few steps on a CUDA device's own clock, and tells a profile of them."""
+"""Times the phases of a sample of steps with CUDA events. Also passes each change of phase to the profiling."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class PhaseTimer:
 
     @dynamo.hidden
     def mark(self, phase: str) -> None:
-        """What is queued from here on belongs to this phase."""
+        """The device work queued from here on belongs to this phase."""
         if local.thread is not runs.training_thread:
             return
         if self._listener is not None:
@@ -42,11 +42,11 @@ class PhaseTimer:
             if len(self._marks) < _MAX_MARKS and torch.cuda.is_initialized() and not tensors.capturing():
                 self._marks.append((phase, device_clock.record(self._device)))
                 return
-        except RuntimeError:  # the device has failed, and the script will hear of it from its own next call
+        except RuntimeError:  # the device has failed, and the script's own next call will raise
             pass
         self._time(False)
 
-    def also_tell(self, listener: Callable[[str], None]) -> None:
+    def set_listener(self, listener: Callable[[str], None]) -> None:
         self._listener, self.on = listener, True
 
     def updated(self, thread: ThreadState, places: list[torch.device], updates_in_step: int) -> None:
@@ -67,7 +67,7 @@ class PhaseTimer:
         self._timing, self.on = timing, timing or self._listener is not None
 
     def _plan(self, updates_in_step: int) -> None:
-        # By a random number of steps: going by the clock would favour the step after a slow one.
+        # Skip a random number of steps. Waiting for a time would favour the step after a slow one.
         (updates, then), now = self._planned_at, perf_counter()
         usual = (self._updates - updates) / max(now - then, 1e-3) * _SECONDS_APART
         self._timed_from = self._updates + int(min(usual, 2 * self._updates) * self._chance.uniform(0.5, 1.5))

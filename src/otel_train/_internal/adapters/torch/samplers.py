@@ -1,4 +1,4 @@
-"""How many indices PyTorch's own samplers give. `len()` would call the dataset's `__len__`, which is the script's."""
+"""How many indices PyTorch's own samplers give. We can't call `len()`: it would run the dataset's `__len__`."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from otel_train._internal.adapters.torch import dynamo, errors
-from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.hooks.probe import Probe
 
-_ASKING = torch_data.SequentialSampler, torch_data.RandomSampler
-_KNOWING = torch_data.WeightedRandomSampler, torch_data.DistributedSampler
+_ASKING = torch_data.SequentialSampler, torch_data.RandomSampler  # these ask the dataset for its length
+_KNOWING = torch_data.WeightedRandomSampler, torch_data.DistributedSampler  # these have stored their own
 STOCK_SAMPLERS = *_ASKING, *_KNOWING, torch_data.SubsetRandomSampler
 _CONTAINERS = ("builtins", "numpy", "torch")  # modules whose types have a length with no side effect
 
 
 class SamplerProbe(Probe):
-    """Notes the length that a sampler has found for itself, in giving its first index."""
+    """Records the length that a sampler gets from its dataset when it starts to iterate."""
 
     name = "watching samplers"
 
@@ -29,8 +28,9 @@ class SamplerProbe(Probe):
 
     def install(self) -> None:
         in_order, shuffled = _ASKING
-        self.replace(in_order, "__iter__", self._noting(in_order, in_order.__iter__))
-        self.replace(shuffled, "num_samples", property(self._noting(shuffled, vars(shuffled)["num_samples"].fget)))
+        self.replace(in_order, "__iter__", wrapping.followed_by(in_order.__iter__, self._note))
+        getter = vars(shuffled)["num_samples"].fget
+        self.replace(shuffled, "num_samples", property(wrapping.followed_by(getter, self._note)))
 
     def length(self, sampler: Any) -> int | None:
         kind = type(sampler)
@@ -40,24 +40,10 @@ class SamplerProbe(Probe):
             return len(sampler)
         return plain_length(sampler.indices) if kind is torch_data.SubsetRandomSampler else None
 
-    def _noting(self, kind: type, original: Any) -> Any:
-        @dynamo.transparent
-        @stands_for(original)
-        def wrapper(sampler: Any) -> Any:
-            try:
-                result = original(sampler)
-            except BaseException as error:
-                errors.passing(error)
-                raise
-            if type(sampler) is kind and not dynamo.is_tracing():
-                self._note(sampler, result)
-            return result
-
-        return wrapper
-
     @dynamo.hidden
     def _note(self, sampler: Any, result: Any) -> None:
-        self._lengths[sampler] = result if type(result) is int else operator.length_hint(result)
+        if type(sampler) in _ASKING:
+            self._lengths[sampler] = result if type(result) is int else operator.length_hint(result)
 
 
 @dynamo.hidden

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch import dynamo, errors
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
@@ -18,6 +18,7 @@ from otel_train._internal.core.pending import UNKNOWN, Value, add
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read
 from otel_train._internal.runtime import local
+from otel_train._internal.schema import features
 
 
 class ScalerProbe(Probe):
@@ -29,6 +30,7 @@ class ScalerProbe(Probe):
         self._optimizers = optimizers
 
     def install(self) -> None:
+        self._readable = features.is_available(features.LOSS_SCALE)
         self._watch(torch.amp.GradScaler, "scale", self._scaled)
         self._watch(torch.amp.GradScaler, "step", self._stepped)
 
@@ -37,7 +39,7 @@ class ScalerProbe(Probe):
             self._watch(module.ShardedGradScaler, "scale", self._scaled)
 
     def fail(self, error: Exception) -> None:
-        self._training.scaling = self._training.scaled_unseen = True
+        self._training.scaling = self._training.scale_unknown = True
         super().fail(error)
 
     def _watch(self, kind: Any, name: str, after: Callable[[Any, Any, float], None]) -> None:
@@ -52,9 +54,9 @@ class ScalerProbe(Probe):
             try:
                 result = original(scaler, *args, **kwargs)
             except BaseException as error:
-                errors.passing(error)
+                wrapping.passing(error)
                 raise
-            if self.on and scaler._enabled:
+            if self.on and getattr(scaler, "_enabled", True):
                 after(scaler, args[0] if args else kwargs.get("outputs", kwargs.get("optimizer")), start)
             return result
 
@@ -69,7 +71,7 @@ class ScalerProbe(Probe):
             # In half precision the product can overflow where the loss itself is fine.
             may_overflow = getattr(outputs, "dtype", None) == torch.float16 and outputs.dim() > 0
             training.loss_before_scaling = read(outputs) if may_overflow else None
-            training.loss_scale = read(scaler._scale) or UNKNOWN
+            training.loss_scale = (read(scaler._scale) if self._readable else None) or UNKNOWN
             training.scaled_losses += len(outputs) if isinstance(outputs, list | tuple) else 1
         except Exception as error:
             self.fail(error)
@@ -80,14 +82,14 @@ class ScalerProbe(Probe):
             updated = any(known.update_began >= start for known in list(self._training.optimizers.values()))
             if not updated and isinstance(optimizer, torch.optim.Optimizer):
                 self._optimizers.report(optimizer, start, perf_counter())
-            local.thread.emit.scaled_update(self._training.loss_scale or UNKNOWN, _skipped(scaler, optimizer, updated))
+            skipped = self._skipped(scaler, optimizer, updated)
+            local.thread.emit.scaled_update(self._training.loss_scale or UNKNOWN, skipped)
         except Exception as error:
             self.fail(error)
 
-
-def _skipped(scaler: Any, optimizer: Any, updated: bool) -> Value | None:
-    if isinstance(optimizer, torch.optim.Optimizer) and not getattr(optimizer, "_step_supports_amp_scaling", False):
-        return float(not updated)
-    # A fused optimizer is always called, and skips the update on the device.
-    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
-    return functools.reduce(add, map(read, found), None)
+    def _skipped(self, scaler: Any, optimizer: Any, updated: bool) -> Value | None:
+        if isinstance(optimizer, torch.optim.Optimizer) and not getattr(optimizer, "_step_supports_amp_scaling", False):
+            return float(not updated)
+        # A fused optimizer is always called, and skips the update on the device.
+        found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] if self._readable else {}
+        return functools.reduce(add, map(read, found.values()), None)

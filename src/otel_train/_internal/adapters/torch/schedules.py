@@ -1,9 +1,10 @@
-"""Learning-rate schedules: where they stand, and where they end."""
+"""Learning-rate schedules: their position and their length, from which the run's planned steps follow."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import re
 import weakref
 from collections.abc import Callable
@@ -11,8 +12,7 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from otel_train._internal.adapters.torch import dynamo, errors
-from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.hooks.probe import Probe
@@ -30,13 +30,13 @@ class ScheduleProbe(Probe):
         self._schedules: weakref.WeakKeyDictionary[Any, facts.LoopCounter | None] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        self._watch(lr_scheduler.LRScheduler, "step")  # which its constructor calls
-        for composite in lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler:
-            self._watch(composite, "step")
-            self._watch(composite, "__init__")
+        composites = lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler
+        # A plain schedule's constructor calls `step`, and a composite's does not.
+        for kind, name in (lr_scheduler.LRScheduler, "step"), *itertools.product(composites, ("step", "__init__")):
+            self.replace(kind, name, wrapping.followed_by(getattr(kind, name), self._moved))
 
-    def announce(self, optimizer: Any) -> None:
-        """By an optimizer's first update, its schedules have been restored if they are going to be."""
+    def report_start(self, optimizer: Any) -> None:
+        """For an optimizer's first update, by when the script has restored its schedules from any checkpoint."""
         try:
             for schedule, progress in list(self._schedules.items()) if self.on else ():
                 if progress is not None and schedule.optimizer is optimizer:
@@ -45,26 +45,9 @@ class ScheduleProbe(Probe):
         except Exception as error:
             self.fail(error)
 
-    def _watch(self, kind: type, name: str) -> None:
-        original = getattr(kind, name)
-
-        @dynamo.transparent
-        @stands_for(original)
-        def wrapper(schedule: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                result = original(schedule, *args, **kwargs)
-            except BaseException as error:
-                errors.passing(error)
-                raise
-            if not dynamo.is_tracing() and self.on:
-                self._moved(schedule)
-            return result
-
-        self.replace(kind, name, wrapper)
-
     @dynamo.hidden
-    def _moved(self, schedule: Any) -> None:
-        if type(schedule).__hash__ is None:
+    def _moved(self, schedule: Any, _: Any) -> None:
+        if not self.on or type(schedule).__hash__ is None:
             return
         try:
             if (progress := self._schedules.get(schedule)) is not None:
@@ -91,7 +74,7 @@ class ScheduleProbe(Probe):
 
 
 def last_step(schedule: Any) -> int | None:
-    """After how many of its steps the schedule is over. None if it has no end, as a warm-up has not."""
+    """The schedule's length in its own steps. None if it does not mark the end of training, as with a warm-up."""
     end: Any = None
     if isinstance(schedule, lr_scheduler.SequentialLR):
         end = last_step(schedule._schedulers[-1])

@@ -9,7 +9,6 @@ import torch
 from otel_train._internal.readers.tensors import is_plain
 
 TOKEN_OPERATORS = ("embedding", "_to_copy", "clone", "cat")  # the last three are how tokens get there, beside views
-_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class TokenPaths:
@@ -29,7 +28,8 @@ class TokenPaths:
         """The position of the input that this tensor is, views or copies."""
         if not is_plain(tensor):
             return None
-        sharing = [(at, each) for at, each in self._sources if is_plain(each) and _share_memory(each, tensor)]
+        share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+        sharing = [(at, each) for at, each in self._sources if is_plain(each) and share_memory(each, tensor)]
         # Inputs and targets are often two views of one tensor.
         sharing.sort(key=lambda each: (each[1].storage_offset() != tensor.storage_offset(), each[1] is not tensor))
         return sharing[0][0] if sharing else None

@@ -1,4 +1,4 @@
-"""What the PyTorch probes need to know of each other."""
+"""The state that the PyTorch probes share. It is made and dropped with them."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from otel_train._internal.core.pending import Value
 _MAX_UPDATES_IN_STEP = 4
 
 
-class Known:
-    """What we keep about one live optimizer, which we don't keep alive."""
+class OptimizerInfo:
+    """What we know about one optimizer. It does not keep the optimizer alive."""
 
     def __init__(self, reference: weakref.ref[torch.optim.Optimizer]) -> None:
         self.reference = reference
         self.described: facts.Optimizer | None = None
         self.update_began = 0.0
-        self.created = 0.0  # where we saw it being made
+        self.created = 0.0  # when, if we saw its constructor
         self.places: list[torch.device] = []  # its accelerators
         self.rates: list[Value | None] = [None]
         self.restored_steps: list[Value | None] = []
@@ -33,31 +33,32 @@ class Known:
 
 class Training:
     def __init__(self) -> None:
-        self.optimizers: dict[int, Known] = {}
+        self.optimizers: dict[int, OptimizerInfo] = {}
         self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.supervisor = Supervisor()
         self.timer = PhaseTimer()
-        self.generation = 0  # a new optimizer often follows changes to the model, so what we know of it is dated
+        self.generation = 0  # grows with each new optimizer: the model may have changed, so it is inspected again
+        self.sees_compiled_graphs = False
         self.repeating = False  # an optimizer is evaluating its closure again
         self.in_backward = False
-        self.updated_in_backward: Known | None = None
+        self.updated_in_backward: OptimizerInfo | None = None
         self.scaling = False  # a gradient scaler is in use
         self.loss_scale: Value | None = None
-        self.loss_before_scaling: Value | None = None  # where the scaled one may overflow
+        self.loss_before_scaling: Value | None = None  # kept only where the scaled loss may overflow
         self.scaled_losses = 0  # that have not reached `backward` yet
-        self.scaled_unseen = False  # the loss may be scaled, and we can't tell by how much
+        self.scale_unknown = False  # the loss may be scaled, and we can't tell by how much
 
     @property
     def updates_in_step(self) -> int:
-        """At most, for all that we can tell."""
+        """An upper bound: each live optimizer may update once in a step."""
         return min(len(self.optimizers), _MAX_UPDATES_IN_STEP) or 1
 
-    def register(self, optimizer: torch.optim.Optimizer) -> Known:
+    def register(self, optimizer: torch.optim.Optimizer) -> OptimizerInfo:
         key = id(optimizer)
-        known = self.optimizers[key] = Known(weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None)))
+        known = self.optimizers[key] = OptimizerInfo(weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None)))
         return known
 
-    def optimized_ids(self, among: Iterable[Known] | None = None) -> set[int]:
+    def optimized_ids(self, among: Iterable[OptimizerInfo] | None = None) -> set[int]:
         entries = list(self.optimizers.values()) if among is None else among
         return {id(parameter) for known in entries for parameter in parameters_of(known.reference())}
 

@@ -1,4 +1,4 @@
-"""Checks counted work against the autograd graph, which shows what the backward pass really goes through."""
+"""Checks a FLOP count against the autograd graph, which shows what the backward pass really computes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from otel_train._internal.adapters.torch.flops.formulas import MATRIX_NAME
 from otel_train._internal.adapters.torch.flops.operators import next_node
 from otel_train._internal.core.facts import UNCOUNTABLE
 
-_MAX_STRETCHES = 50_000
+_MAX_RANGES = 50_000
 
 
 class Audit:
-    """Holds the stretches of one thread's autograd nodes whose work is accounted for."""
+    """Autograd numbers a thread's nodes in order. This holds the ranges of numbers whose work has been counted."""
 
     def __init__(self) -> None:
         self.unreached: set[int] = set()
@@ -31,7 +31,7 @@ class Audit:
         end = next_node() if end is None else end
         if end <= start:
             return False
-        if len(self._starts) >= _MAX_STRETCHES:
+        if len(self._starts) >= _MAX_RANGES:
             self._since, self._starts, self._ends, self._expected, self.unreached = start, [], [], set(), set()
         self._starts.append(start)
         self._ends.append(end)
@@ -42,7 +42,7 @@ class Audit:
         return expected
 
     def check(self, roots: Iterable[torch.Tensor]) -> int:
-        """How many expected stretches the graph reaches, or UNCOUNTABLE if it has matrix work outside them all."""
+        """How many expected ranges the graph reaches, or UNCOUNTABLE if it has matrix work outside them all."""
         pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
         visited, reached, stray = set(pending), set(), False
         while pending:

@@ -1,4 +1,4 @@
-"""What one model's counts say about its calls that are not counted."""
+"""Decides which of a model's calls to count, and gives the others their FLOPs from earlier counts."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _VARIES = "the work depends on the data, and counting every call would cost too 
 
 
 class Entry:
-    """One combination of input sizes and modes. Its `call` stands for those that are not counted."""
+    """One combination of input sizes and modes. Its `call` is reported for each call that is not counted."""
 
     def __init__(self, call: Call, mode: Hashable, sizes: tuple[int, ...]) -> None:
         self.call, self.mode, self.sizes = call, mode, sizes
-        self.settled = False
+        self.settled = False  # no further count is wanted
         self.counts = 0
         self.flops: float | None = None
 

@@ -11,8 +11,8 @@ class Count(Pending):
     def __init__(self) -> None:
         self.forward: Counter[str | None] = Counter()  # by compute type
         self.backward = 0
-        self.unknown: str | None = None  # why
-        self.closed = False
+        self.unknown: str | None = None  # the reason, if it can't be counted
+        self.closed = False  # nothing more will be added
         self.typical = True  # other calls of this shape can be expected to cost the same
         self.masked_out: list[tuple[float, Value]] = []  # FLOPs for each pair of positions, and pairs
         self.recomputed: list[Count] = []  # each holds the backward cost of a reentrant checkpoint

@@ -15,7 +15,6 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from otel_train._internal.adapters.torch.devices import compute_type
 from otel_train._internal.adapters.torch.flops import operators
@@ -87,7 +86,7 @@ class Graph:
     def _read(self, module: torch.fx.GraphModule) -> None:
         for node in module.graph.nodes:
             if node.op == "call_module":
-                # Left whole, a layer's example output does not show whether it needs gradients.
+                # Where Dynamo does not trace into a layer, its example output does not show whether it needs gradients.
                 if any(parameter.dim() > 1 for parameter in module.get_submodule(node.target).parameters()):
                     self.unknown = "compiled layers are counted from PyTorch 2.5"
             elif node.op in ("call_function", "call_method"):
@@ -99,7 +98,7 @@ class Graph:
         attributes = [attrgetter(str(each.target))(module) for each in node.all_input_nodes if each.op == "get_attr"]
         subgraphs = [each for each in attributes if isinstance(each, torch.fx.GraphModule)]
         foreign = _is_foreign(target)
-        if name == "flex_attention" and tree_leaves(node.args[8:]):
+        if name == "flex_attention" and torch.utils._pytree.tree_leaves(node.args[8:]):
             self.unknown = "the compiled model has a flex_attention mask that depends on the data"
         elif _BY_FORMULA.search(name) and name in FORMULAS and (not foreign or "grouped_mm" in name):
             self._add(node, name, None)
@@ -117,7 +116,8 @@ class Graph:
             self._add(node, name, getattr(torch.Tensor, target) if isinstance(target, str) else target)
 
     def _add(self, node: torch.fx.Node, name: str, target: Any) -> None:
-        outputs = [each for each in tree_leaves(node.meta.get("example_value")) if isinstance(each, torch.Tensor)]
+        examples = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
+        outputs = [each for each in examples if isinstance(each, torch.Tensor)]
         if not outputs:
             return
         try:
@@ -183,7 +183,7 @@ class _Trial:
 
     def _made(self, value: Any) -> Any:
         if isinstance(value, _Operand):
-            # Autocast passes meta tensors by, so they all get one floating type.
+            # Autocast ignores meta tensors, so they all get one floating type.
             dtype = torch.float32 if value.dtype.is_floating_point else value.dtype
             return torch.empty(self._made(value.shape), dtype=dtype, device="meta", requires_grad=value.requires_grad)
         if isinstance(value, _Size):

@@ -1,4 +1,4 @@
-"""Two changes to PyTorch that last only while some thread's operators are being watched."""
+"""Patches of Dynamo and of activation checkpoints, in place only while some thread's operators are being watched."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _replace(owner: Any, name: str, replacement: Any) -> None:
 
 
 def _pausing(set_callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Compiled code is guarded on the dispatch keys, so ours must be off from entering it until leaving it."""
+    """Dynamo recompiles when the dispatch keys change, so our key must be off while compiled code runs."""
 
     @dynamo.transparent
     def set_eval_frame(callback: Any) -> Any:

@@ -19,14 +19,16 @@ import torch
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.adapters.torch.flops.formulas import ATTENTION
 from otel_train._internal.readers.tensors import unseen_by_modes
+from otel_train._internal.schema import features
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
-_DETOUR_SECONDS = 15e-6  # into a Python kernel and out again, which no clock of ours can see
+_DETOUR_SECONDS = 15e-6  # the cost of entering and leaving a Python kernel, which we can't time from inside
 _dispatcher: Any = torch._C
+# PyTorch's dispatcher belongs to the process, so the kernels are registered once and serve every run.
 _keys: list[Any] = []
 _libraries: list[Any] = []  # kernels last as long as these
-next_node = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes in order
-_profiler_is_on = torch._C._autograd._profiler_enabled
+# The number of this thread's next autograd node. Where it is missing, nothing is counted.
+next_node: Callable[[], int] = getattr(getattr(torch._C, "_autograd", None), "_get_sequence_nr", int)
 
 
 class Observer(Protocol):
@@ -44,10 +46,12 @@ watching = _Watching()
 
 @functools.cache
 def prepare(chosen: Callable[[str], bool]) -> bool:
-    """Register the kernels, once. False where the key is gone, or someone else is using it."""
+    """Register the kernels, once. False if a private name or the key is missing, or someone else is using it."""
+    if not features.is_available(features.FLOPS):
+        return False
     try:
         key = _dispatcher._dispatch_key_parse(_KEY_NAME)
-    except (AttributeError, RuntimeError):
+    except RuntimeError:
         return False
     if _dispatcher._dispatch_has_backend_fallback(key):
         return False
@@ -91,8 +95,8 @@ def _is_composite(full_name: str) -> bool:
 def _kernel(name: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _dispatcher._ExcludeDispatchKeyGuard(_dispatcher.DispatchKeySet(_keys[0])):
         first_node = next_node()
-        # A profiler would count a call twice. But only a call takes a number in place of a tensor.
-        if _profiler_is_on() and not _has_number_for_tensor(operator, args):
+        # A profiler would record a second call, but no redispatch. That can't take a number for a tensor, though.
+        if _dispatcher._autograd._profiler_enabled() and not _has_number_for_tensor(operator, args):
             result = operator.redispatch(keys.remove(_keys[0]), *args, **kwargs)
         else:
             result = operator(*args, **kwargs)

@@ -17,7 +17,7 @@ CONFIRMATIONS = 4
 
 class Polynomial:
     def __init__(self) -> None:
-        self.refuted = False
+        self.refuted = False  # the counts fit no such polynomial
         self._counts: dict[tuple[int, ...], int] = {}
         self._leaders: list[int] = []  # for each size, the first that has always been equal to it
         self._bounds: list[tuple[int, int]] = []

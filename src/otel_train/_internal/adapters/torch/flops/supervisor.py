@@ -1,4 +1,4 @@
-"""Decides when counting and checking may take time: a process's budget, and its schedule of spot checks."""
+"""Limits the time spent on counting FLOPs, and decides at which steps the counts are checked again."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ class Supervisor:
             self.audits[thread] = Audit()
         return self.audits[thread]
 
-    def pass_over(self, thread: ThreadState, first_node: int) -> None:
-        """The autograd nodes made since are accounted for, if an audit is going on."""
+    def exempt(self, thread: ThreadState, first_node: int) -> None:
+        """If an audit is going on, have it accept the autograd nodes made since `first_node`."""
         if (audit := self.audits.get(thread)) is not None:
             audit.cover(first_node, expected=False)
 
@@ -68,8 +68,8 @@ class Supervisor:
             self.awaited = [each for each in self.awaited if not each[1].closed]
         self.awaited.append((self.updates, count))
 
-    def await_run(self) -> None:
-        """No run is going on, so the next update is the first of one."""
+    def restart_checks(self) -> None:
+        """For when no run is active: the next update will be a run's first."""
         self.checking, self.updates, self.next_review = True, 0, 0
         self._check_from, self._check_until = 0, _FIRST_CHECKED_UPDATES
 

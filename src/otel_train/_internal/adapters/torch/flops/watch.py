@@ -1,4 +1,4 @@
-"""Counts a real call's matrix operators as they go by."""
+"""Counts a real call's matrix operators while it runs."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ def can_watch() -> bool:
 
 
 class OperatorWatch:
-    """With no audit, the call is one with no gradients."""
+    """Counts the FLOPs of one model call. `audit` is None for a call with gradients off."""
 
     def __init__(self, supervisor: Supervisor, audit: Audit | None, tokens: TokenPaths | None = None) -> None:
         self.count = Count()
         self.tokens = tokens
-        self.expected = 0  # stretches of the autograd graph that a backward pass should reach
+        self.expected = 0  # ranges of autograd nodes that a backward pass should reach
         self.seconds = 0.0
         self.checkpoints = 0  # reentrant ones that the call is inside
         self.paused_by: object = None  # the frame that entered compiled code
