@@ -1,18 +1,19 @@
-"""Prints docs/reference.md, from the package's tables of telemetry names, phases and settings."""
+"""Prints docs/reference.md, from the package's tables of telemetry names, phases, settings and patches."""
 
 from collections.abc import Iterable
 
+from otel_train._internal.compat.patches import PATCHES
 from otel_train._internal.schema import catalog, phases, settings
 
 INTRODUCTION = """# Reference
 
-<!-- Written by `make reference`. Change the tables in src/otel_train/_internal/schema instead. -->
+<!-- Written by `make reference`. Change the tables in src/otel_train/_internal instead. -->
 
 A figure whose inputs are unknown is absent: never zero, and never a guess.
 [What is measured](measuring.md) defines the words used here."""
 
 SETTINGS = """Each is an environment variable, a flag (`opentelemetry-instrument --train_total_steps 2000 ...`) and an
-argument (`otel_train.init(total_steps=2000)`), which outranks the other two. They are read at a run's first step.
+argument (`otel_train.init(total_steps=2000)`), which overrides the other two. They are read at a run's first step.
 Letter case, spaces and quotes around a value don't matter, and an empty value is unset. A malformed or unknown
 variable gets one warning and is ignored. A list can also be written as `[a, b]` or `a b`.
 
@@ -27,6 +28,10 @@ PHASES = "Each second of a run counts in one of these, in `training.phase.time`.
 
 SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
 Where a span has a figure that is also a metric, the attribute has the metric's name."""
+
+PATCHING = """What is changed in the interpreter, the OpenTelemetry SDK and gRPC. `uninstrument()` undoes these, on the
+main thread, once no instrumentor is left and no run is going on. Those marked * stay while an export is under way or
+failing."""
 
 
 def table(headings: list[str], rows: Iterable[Iterable[str]]) -> str:
@@ -51,6 +56,7 @@ def main() -> None:
         [f"`{each.name}`", each.kind, each.unit and f"`{each.unit}`", each.across_ranks, each.description]
         for each in catalog.METRICS
     )
+    patch_rows = ([each.target + " *" * each.guards_export, each.reason, each.undo] for each in PATCHES)
     sections = [
         INTRODUCTION,
         *("## Settings", SETTINGS, table(["Variable", "Meaning", "Accepts", "Default"], setting_rows)),
@@ -59,6 +65,7 @@ def main() -> None:
         *("## Spans", SPANS, described(catalog.SPANS)),
         *("## Events", "Log records with an event name, and `training.step.number`.", described(catalog.EVENTS)),
         *("## Attributes", described(catalog.ATTRIBUTES)),
+        *("## Patches", PATCHING, table(["What", "Why", "Undo"], patch_rows)),
     ]
     print("\n\n".join(sections))
 

@@ -6,6 +6,8 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from support.fake_record import LONG_AGO, command
 from support.receiver import Receiver, Telemetry
 
+from otel_train._internal.schema import features, releases
+
 SCRIPT = """
     import otel_train
     otel_train.init(total_steps=50, price_per_hour=2, flops_per_step=1e6, peak_flops=1e12, hyperparameters={"lr": 0.1})
@@ -20,6 +22,11 @@ SCRIPT = """
     raise KeyError
 """
 BOTH = pytest.mark.parametrize("receiver", ["grpc", "http/protobuf"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def no_framework_is_imported(monkeypatch):
+    monkeypatch.setattr(features, "TABLE", [])
 
 
 @pytest.fixture
@@ -171,9 +178,25 @@ def test_doctor_gives_the_fix_for_each_problem_and_shows_no_secret(answering, ai
         assert words in out
 
 
-def test_doctor_lists_gpus_with_their_peaks_and_measures_one(run_script, driver):
+def test_doctor_lists_gpus_with_their_peaks_and_measures_one_and_finds_every_private_name(run_script, driver):
     script = "import sys; from otel_train._internal.cli.main import main; main(['doctor', '--measure-peak'])"
     out = run_script(script, instrumented=False, JAX_PLATFORMS="cpu", **driver).stdout
     assert "3 x NVIDIA L4: fp32 30.3 TFLOP/s" in out
     assert "1 x an unnamed GPU: no peak is known" in out
     assert 1e8 < float(out.split("OTEL_TRAIN_PEAK_FLOPS=")[1].split()[0]) < 1e16
+    assert "torch has every private name" in out
+    assert "switched off" not in out
+    assert "could not be checked" not in out
+
+
+@pytest.mark.subprocess
+def test_doctor_names_the_feature_that_a_release_loses_and_a_framework_that_it_cannot_import(monkeypatch, tmp_path):
+    monkeypatch.setattr(features, "TABLE", [features.JAX_STEPS, features.OPTAX_OPTIMIZERS])
+    monkeypatch.setattr(releases, "SUPPORTED", {})
+    (tmp_path / "jax.py").write_text("print('starting'); raise OSError('no driver')")
+    (tmp_path / "optax.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    out = " ".join(command("doctor", code=1)[0].split())
+    assert "jax could not be checked: OSError: no driver" in out
+    assert f"no optax._src.combine.chain: {features.OPTAX_OPTIMIZERS.lost}" in out

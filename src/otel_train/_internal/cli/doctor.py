@@ -9,17 +9,17 @@ import tempfile
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from typing import NamedTuple
 
 import pynvml
 from rich.console import RenderableType
 
-from otel_train._internal.cli import matmul, otlp, terminal
+from otel_train._internal.cli import matmul, otlp, private_names, terminal
 from otel_train._internal.hardware import gpus, nvml
 from otel_train._internal.hardware.peaks import COMPUTE_TYPES, peak_flops
-from otel_train._internal.schema import releases, settings
+from otel_train._internal.schema import features, releases, settings
 from otel_train._internal.util.diagnostics import described
 from otel_train._internal.util.wording import flop_rate
 
@@ -43,6 +43,7 @@ class Check(NamedTuple):
 
 def doctor(options: Namespace) -> int:
     sections = {"Frameworks": _frameworks, "GPUs": _gpus, "Settings": _settings, "Endpoint": _endpoint}
+    sections["Features"] = _features  # late, since importing the frameworks takes long
     if options.measure_peak:
         sections["Measured peaks"] = _measured_peaks
     problems = 0
@@ -73,6 +74,24 @@ def _frameworks() -> Iterator[Check]:
     launcher, scripts = shutil.which("opentelemetry-instrument"), Path(sys.executable).parent
     if launcher and (scripts / Path(launcher).name).exists() and not scripts.samefile(Path(launcher).parent):
         yield Check(f"{launcher} is another environment's", f"put {scripts} first on PATH")
+
+
+def _features() -> Iterator[Check]:
+    packages = [
+        package
+        for package in dict.fromkeys(feature.package for feature in features.TABLE)
+        if util.find_spec(package)
+        and not (package in releases.SUPPORTED and releases.needed_instead(package, _version(package) or ""))
+    ]
+    for package, lost, error in private_names.check(packages):
+        for feature, name in lost.items():
+            yield Check(features.switched_off(feature, name), f"upgrade otel-train, or use an earlier {package}")
+        if error:
+            yield Check(f"{package} could not be checked: {error}")
+        elif not lost:
+            yield Check(f"{package} has every private name that we use")
+    if not packages:
+        yield Check("there is no supported framework to check")
 
 
 def _version(package: str) -> str | None:

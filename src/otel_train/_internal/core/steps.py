@@ -287,8 +287,8 @@ class Steps:
         self._tally.waiting.append(epoch)
 
     def resumed(self, steps: int, source: str) -> None:
-        outranks = source == TRAINER and self.start_source is not None
-        if (self.start_step is None or outranks) and not self.count and not self._groups.parts:
+        overrides = source == TRAINER and self.start_source is not None
+        if (self.start_step is None or overrides) and not self.count and not self._groups.parts:
             self.start_step, self.start_source = steps, source
 
     def device_times(self, times: facts.DeviceTimes) -> None:

@@ -18,7 +18,7 @@ Scope: TypeAlias = Callable[[Arguments], AbstractContextManager[Any]]
 
 
 class Probe:
-    """A wrapper can outlive its probe, in a `from x import y`, so each checks `on` as well."""
+    """After `from x import y` a script still has a wrapper that was removed, so each wrapper checks `on` as well."""
 
     name: str
 

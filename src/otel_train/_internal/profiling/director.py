@@ -27,7 +27,7 @@ class ProfiledRun(Protocol):
     """What a director needs of its run."""
 
     def position(self) -> tuple[int, float] | None:
-        """The last whole step's number, and a typical step's seconds. None before the first, or if the run is locked."""
+        """The last whole step's number, and a typical step's seconds. None before the first, or while locked."""
 
     def profiling(self, path: Path | None) -> None:
         """The steps from here on are in that trace, or in none."""

@@ -18,6 +18,10 @@ class Feature(NamedTuple):
     names: tuple[str, ...]  # each is "module:attribute.path". Of "module:a|b", either will do
     needs: tuple[Feature, ...] = ()
 
+    @property
+    def package(self) -> str:
+        return self.names[0].partition(":")[0].partition(".")[0]
+
 
 TABLE: list[Feature] = []
 
@@ -161,8 +165,12 @@ _feature("dmlcloud's planned epochs", {"dmlcloud": "Stage._run_epoch_overridden"
 def is_available(feature: Feature) -> bool:
     """Warns once if not. It imports the modules that the feature names, so ask only when they are about to be used."""
     if (name := missing_name(feature)) is not None:
-        warn_once(f"switched off, since this release has no {name}: {feature.lost}")
+        warn_once(switched_off(feature.lost, name))
     return name is None
+
+
+def switched_off(lost: str, name: str) -> str:
+    return f"switched off, since this release has no {name}: {lost}"
 
 
 def missing_name(feature: Feature) -> str | None:

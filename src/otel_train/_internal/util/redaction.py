@@ -16,7 +16,7 @@ _SECRET_NAME = re.compile(
 )
 _SHORT_NAMES = r"(?<![a-z])(pw|pat|pin|otp|sig|sas|salt|creds?|login|session|headers?|cert)"
 _AMBIGUOUS = rf"key|pass|pwd|cookie|webhook|dsn|bearer|jwt|signature|connection.?string|conn.?str|{_SHORT_NAMES}"
-# `max_tokens=512` and `key_dim=64` are no secrets, so for a number these count only as the name's last word.
+# `max_tokens=512` and `key_dim=64` are no secrets, so for a number these count only at the end of the name.
 _SECRET_IF_TEXT = re.compile(rf"token(?!i[sz][ea])|auth(?!or(?!i[sz]))|({_AMBIGUOUS})s?(?![a-z])")
 _SECRET_IF_LAST = re.compile(rf"((?<!per_|pad_|eos_|bos_|unk_|sep_|cls_)token|auth|authorization|{_AMBIGUOUS})$")
 

@@ -85,9 +85,8 @@ class Training:
         if has_loss and signature.loss is not None:
             awaited = leaves[signature.loss]
         elif signature.smallest is not None and leaves[signature.smallest].is_fully_addressable:
-            awaited = jax.device_put(
-                leaves[signature.smallest], may_alias=False
-            )  # a copy, since the next call may donate it
+            # A copy, since the next call may donate it.
+            awaited = jax.device_put(leaves[signature.smallest], may_alias=False)
         else:
             return
         if (times := runs.device_steps.jax_clock.end_step(awaited)) is not None:
