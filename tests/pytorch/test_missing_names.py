@@ -76,7 +76,7 @@ def test_a_missing_private_name_costs_only_the_figures_that_need_it(run_script):
     assert None not in [whole[figure] for figure in FIGURES]
     got, wanted = {}, {}
     for name, report in zip(names, reports, strict=True):
-        lost = set().union(*(figures for feature, figures in LOSSES.items() if name in feature.names))
+        lost = set().union(*(figures for each, figures in LOSSES.items() if name in " ".join(each.names)))
         wanted[name] = {figure: None if figure in lost else whole[figure] for figure in FIGURES}
         got[name] = report if "error" in report else {figure: report[figure] for figure in FIGURES}
         assert not lost or "switched off, since this release has no" in report["stderr"], name
