@@ -45,6 +45,10 @@ groups:
         expr: |
           sum by (training_run_id, training_run_name) (training_token_throughput_per_second and timestamp(training_token_throughput_per_second)
             >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
+      - record: run:training_generated_tokens_per_second:sum
+        expr: |
+          sum by (training_run_id, training_run_name) (training_generated_token_throughput_per_second and timestamp(training_generated_token_throughput_per_second)
+            >= on (training_run_id, training_rank) group_left () rank:training_current:timestamp)
       - record: run:training_flops_per_second:sum
         expr: |
           sum by (training_run_id, training_run_name) (training_flop_throughput_per_second and timestamp(training_flop_throughput_per_second)
@@ -87,6 +91,10 @@ groups:
         expr: sum by (training_run_id, training_run_name) (training_samples_total)
       - record: run:training_tokens:sum
         expr: sum by (training_run_id, training_run_name) (training_tokens_total)
+      - record: run:training_generated_tokens:sum
+        expr: sum by (training_run_id, training_run_name) (training_generated_tokens_total)
+      - record: run:training_flops:sum
+        expr: sum by (training_run_id, training_run_name) (training_flops_total)
       - record: run:training_cost:sum
         expr: sum by (training_run_id, training_run_name) (training_cost_total)
       - record: run:training_device_seconds:sum
@@ -95,6 +103,8 @@ groups:
         expr: avg by (training_run_id, training_run_name, training_optimizer_index, training_optimizer_group) (training_learning_rate)
       - record: run:training_scalar:mean
         expr: avg by (training_run_id, training_run_name, training_scalar_name) (training_scalar)
+      - record: run:training_parameters:sum
+        expr: sum by (training_run_id, training_run_name) (max by (training_run_id, training_run_name, training_role_pipeline) (training_model_parameters))
       - record: run:training_progress:ratio
         expr: run:training_step:max / run:training_planned_steps:max
       - record: rank:training_phase:rate5m

@@ -21,6 +21,7 @@ __all__ = [
     "ignored",
     "log",
     "phase",
+    "rollout",
 ]
 
 if _typing.TYPE_CHECKING:
@@ -28,7 +29,7 @@ if _typing.TYPE_CHECKING:
     from otel_train._internal.hooks.checkpoint_files import checkpoint
     from otel_train._internal.hooks.fit import Fit
     from otel_train._internal.hooks.logged_values import log
-    from otel_train._internal.hooks.scopes import evaluation, phase
+    from otel_train._internal.hooks.scopes import evaluation, phase, rollout
 else:
     # `opentelemetry-instrument` loads each instrumentor in every process. Only one that trains needs these.
     _MODULES = {
@@ -39,6 +40,7 @@ else:
         "guarded": "callback",
         "log": "logged_values",
         "phase": "scopes",
+        "rollout": "scopes",
     }
 
     def __getattr__(name: str) -> object:

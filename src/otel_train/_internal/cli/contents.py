@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from otel_train._internal.diagnosis import verdicts
-from otel_train._internal.records import goodput, restarts
+from otel_train._internal.records import goodput, provenance, restarts
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.overview import Overview, overview
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import variable
+from otel_train._internal.schema.sources import described, estimates, named
 from otel_train._internal.util import wording
 from otel_train._internal.util.wording import counted, duration, number
 
@@ -37,6 +38,7 @@ class Report:
 
     def _analyse(self) -> None:
         self.figures = overview(self.run)
+        self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
         self.verdict, *self.findings = verdicts.findings(self.run)
         self.missing = self.run.missing()
         self.job = goodput.job(self.job_runs, self._resumed_at) if self._resumed_at else None
@@ -78,6 +80,9 @@ class Report:
             "findings": [dataclasses.asdict(each) for each in self.findings],
             "missing": self.missing,
             **dataclasses.asdict(self.figures),
+            "sources": self.sources,
+            "estimates": estimates(self.sources),
+            "withdrawn": self.withdrawn,
             "anomaly_counts": self.run.anomaly_counts(),
             "anomalies": self.anomalies(),
             "profiles": self.profiles(),
@@ -99,26 +104,30 @@ def subtitle(figures: Overview) -> str:
     return ", ".join([*parts, f"started {figures.started[:16].replace('T', ' ')} UTC"])
 
 
-def rows(figures: Overview) -> Iterator[tuple[str, str, str]]:
+def rows(report: Report) -> Iterator[tuple[str, str, str]]:
     """Each known figure's label, its main value, and more about it."""
+    figures = report.figures
+    doubts = {figure: f"; {described(figure, report.sources)}" for figure in estimates(report.sources)}
     of = "" if figures.planned_steps is None else f" of {figures.planned_steps:,}"
-    amounts = (figures.samples, "samples"), (figures.tokens, "tokens")
+    amounts = (figures.samples, "samples"), (figures.tokens, "tokens"), (figures.generated_tokens, "generated tokens")
     more = [f"{figures.steps:,} in this run"] * (figures.steps != figures.step)
     more += [f"{amount:,} {unit}" for amount, unit in amounts if amount]
-    yield "step", f"{figures.step:,}{of}", ", ".join(more)
+    yield "step", f"{figures.step:,}{of}", (", ".join(more) + doubts.get("planned_steps", "")).removeprefix("; ")
     if figures.loss is not None:
         yield "loss", f"{figures.loss:.4g}", "at the latest step"
     if times := figures.step_seconds:
         spread = ", ".join(f"{name} {wording.short_duration(times[name])}" for name in ("p90", "p99", "max"))
         yield "step time", wording.short_duration(times["p50"]), f"median; {spread}"
-    if rates := [f"{number(rate)} {unit}/s" for unit, rate in rates_of(figures).items() if rate]:
+    by_unit = {**rates_of(figures), "generated tokens": figures.generated_tokens_per_second}
+    if rates := [f"{number(rate)} {unit}/s" for unit, rate in by_unit.items() if rate]:
         yield "throughput", rates[0], ", ".join(rates[1:])
     if figures.flops_per_second:
         rate = wording.flop_rate(figures.flops_per_second)
+        doubt = doubts.get("flops", "")
         if figures.mfu is None:
-            yield "compute", rate, f"for MFU, set {variable('peak_flops')}"
+            yield "compute", rate, f"for MFU, set {variable('peak_flops')}{doubt}"
         else:
-            yield "MFU", f"{number(figures.mfu * 100)}%", rate
+            yield "MFU", f"{number(figures.mfu * 100)}%", rate + doubt
     if figures.energy_joules:
         watt_hours = figures.energy_joules / 3600
         energy = f"{number(watt_hours)} Wh" if watt_hours < 1000 else f"{number(watt_hours / 1000)} kWh"
@@ -132,6 +141,8 @@ def rows(figures: Overview) -> Iterator[tuple[str, str, str]]:
         cost = "" if figures.projected_cost is None else f"{money(figures.projected_cost, figures.currency)} "
         to_go = duration(figures.remaining_seconds)
         yield "projected", duration(figures.projected_seconds), f"{cost}in all; {to_go} to go"
+    for figure, reason in report.withdrawn.items():
+        yield "withdrawn", named(figure), reason
 
 
 def rates_of(figures: Overview) -> dict[str, float | None]:

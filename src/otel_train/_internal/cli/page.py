@@ -35,7 +35,7 @@ def page(report: Report, folder: Path) -> str:
         figures=report.figures,
         plots=plots(report),
         anomalies=report.anomalies_by_step(),
-        tiles=list(contents.rows(report.figures)),
+        tiles=list(contents.rows(report)),
         saves=[each for each in report.run.checkpoints() if each.operation == "save"],
         link=lambda path: quote(os.fsencode(Path(os.path.relpath(path, folder)).as_posix())),
         has_gpus=any(rank.reading and rank.reading.gpus for rank in report.run.ranks),

@@ -70,7 +70,7 @@ def watch(report: Report) -> None:
                 live.update(rendered(report), refresh=True)
             elif time.monotonic() >= due:
                 due = time.monotonic() + _PIPED_REFRESH_SECONDS
-                values = [f"{label} {value}" for label, value, _ in contents.rows(report.figures)]
+                values = [f"{label} {value}" for label, value, _ in contents.rows(report)]
                 print(escaped(f"{report.verdict.headline}; {'; '.join(values)}"), flush=True)
             time.sleep(_REFRESH_SECONDS)
             report.catch_up()
@@ -87,7 +87,7 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         left = f", {duration(figures.remaining_seconds or 0)} left" * running
         yield table(["", ""], [[ProgressBar(1, done, width=_BAR_WIDTH + 12), f"{int(done * 100)}%{left}"]])
     yield Text()
-    rows = contents.rows(figures)
+    rows = contents.rows(report)
     yield table(["", "", ""], ([label, plain(value, "bold"), plain(more, "dim")] for label, value, more in rows))
     if phase_times := contents.phase_times(figures):
         yield Text()

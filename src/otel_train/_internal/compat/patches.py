@@ -65,6 +65,11 @@ SIGNALS = Patch(
     "SIGTERM would end the process with nothing flushed, and a Python handler does not run during a collective.",
     "The originals and the default actions are put back, and our thread ends.",
 )
+CONDITIONS = Patch(
+    "`wait` and `notify` of `threading.Condition`, once a second thread has read a `DataLoader`",
+    "The wait for data is then the training thread's wait for that thread.",
+    "The originals are put back.",
+)
 NOTEBOOK = Patch(
     "IPython's `pre_run_cell` and `post_run_cell` events",
     "A kernel keeps running after a training, so a run ends with its cell.",

@@ -33,13 +33,32 @@ class Emitter:
         """An iteration over a data loader is over. The times are those of its last wait."""
         self.put((Emitter.pass_end, start, end, data, exhausted))
 
+    def data_wait(self, start: float, end: float) -> None:
+        """The thread waited for another, which reads a data loader."""
+        self.put((Emitter.data_wait, start, end))
+
     def forward(self, start: float, end: float, call: facts.Call, tokens: Value | None, repeat: bool) -> None:
         """A model was called. `repeat`: on a batch that this step has used already, as an optimizer's closure does."""
         self.put((Emitter.forward, start, end, call, tokens, repeat))
 
+    def tokens(self, tokens: Value) -> None:
+        """A better count for the latest model call that had any, now that the loss has shown its labels."""
+        self.put((Emitter.tokens, tokens))
+
+    def generated(self, tokens: Value) -> None:
+        """The latest model calls generated that many tokens."""
+        self.put((Emitter.generated, tokens))
+
+    def pipeline(self, stages: facts.Stages) -> None:
+        self.put((Emitter.pipeline, stages))
+
     def backward(self, start: float, end: float, loss: Value | None, found: int | None, repeat: bool) -> None:
         """`found`: how many of the operations whose FLOPs were counted are in its graph, if that was checked."""
         self.put((Emitter.backward, start, end, loss, found, repeat))
+
+    def loss_divided(self, micro_batches: int) -> None:
+        """A library divided the latest backward pass's loss by that many, which a step may fall short of."""
+        self.put((Emitter.loss_divided, micro_batches))
 
     def update(
         self, start: float, end: float, optimizer: facts.Optimizer, existing: int, rates: list[Value | None]
@@ -61,6 +80,10 @@ class Emitter:
     def resumed(self, steps: int, source: str) -> None:
         """The run resumes after that many steps."""
         self.put((Emitter.resumed, steps, source))
+
+    def restored(self, steps: int) -> None:
+        """An optimizer was loaded with that step count. It numbers the first step, until an update tells better."""
+        self.put((Emitter.restored, steps))
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
         """A save or a load has stopped blocking the thread. An asynchronous one gets a `scope_end` later."""
@@ -122,6 +145,12 @@ class Emitter:
 
     def scope_end(self, scope: Scope, at: float) -> None:
         self.put((Emitter.scope_end, scope, at))
+
+    def rollout_begin(self, at: float) -> None:
+        self.put((Emitter.rollout_begin, at))
+
+    def rollout_end(self, at: float, generated_tokens: Value | None) -> None:
+        self.put((Emitter.rollout_end, at, generated_tokens))
 
     # What a trainer told its callback.
 

@@ -47,6 +47,15 @@ class Share(NamedTuple):
 
     place: int
     ranks: int
+    stride: int = 1  # between their global ranks
+
+
+class Stages(NamedTuple):
+    """The stages of a pipeline that this rank runs."""
+
+    share: Share
+    has_first: bool
+    has_last: bool
 
 
 class DeviceTimes(Pending):
@@ -76,6 +85,10 @@ class Call:
     train_mode: bool
     optimized: bool = True  # an optimizer holds some of its parameters
     rows: int | None = None
+    length: int | None = None  # tokens in a row
+    sizes: frozenset[int] = frozenset()  # those of its inputs that could be the batch's
+    chained: bool = False  # an input needs a gradient, as a recurrent cell's state does
+    micro_batch: bool = False  # of a pipeline
     flops: Value | None = None  # with the backward pass that it will cause
     forward_flops: float = 0.0
     why_no_flops: str | None = None
@@ -93,6 +106,8 @@ class Optimizer:
     devices: Devices | None = None
     hyperparameters: Mapping[str, Attribute] = field(default_factory=dict)
     loss_source: str = "backward"
+    parameters: Mapping[int, Parameter] = field(default_factory=dict)  # the trainable ones, by the keys of `Call`'s
+    by_hand: bool = False  # it stands for the script's own changes to the weights
 
 
 class Trainer(NamedTuple):

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from otel_train._internal.core.anomalies import KINDS, Anomaly
-from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Devices, Memory, Parameter
-from otel_train._internal.core.forecast import forecast
-from otel_train._internal.core.mfu import mfu
+from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Devices, Memory, Parameter, Stages
+from otel_train._internal.core.forecast import Forecast, forecast
+from otel_train._internal.core.mfu import IMPOSSIBLE, is_impossible, mfu
 from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.rates import Rates
 from otel_train._internal.core.run import Run
+from otel_train._internal.core.trained import Role
+from otel_train._internal.schema.sources import estimates
 
 PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, compute type
+_DISPROVED = "the backward pass does not match the model calls that were counted"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Figures:
     saves: int
     samples: int | None
     tokens: int | None
+    generated_tokens: int | None
     flops: float | None
     why_no_flops: str | None
     health: Health
@@ -72,17 +76,20 @@ class Figures:
     checkpoint_size: int | None
     checkpoint_step: int | None
     sources: dict[str, str]
+    withdrawn: dict[str, str]  # for each figure that failed a check, the reason
+    role: Role | None
+    stages: Stages | None
     framework: str | None
     devices: Devices | None
     parameters: Parameter | None
     hyperparameters: dict[str, Attribute]
 
     def mfu(self, rates: Rates) -> float | None:
-        return mfu(rates.flops or None, self.peak)
+        return None if "mfu" in self.withdrawn else mfu(rates.flops or None, self.peak)
 
     def hfu(self, rates: Rates) -> float | None:
         share, factor = self.mfu(rates), self.hardware_factor or 1.0
-        return share * factor if share is not None and factor > 1 else None
+        return share * factor if share is not None and factor > 1 and share * factor <= 1 else None
 
     @property
     def device_time(self) -> float:
@@ -102,7 +109,9 @@ class Figures:
 class FigureReader:
     """Takes snapshots of a run."""
 
-    def __init__(self, run: Run, peak_table: PeakTable, time_limit: float | None = None) -> None:
+    def __init__(self, run: Run, peak_table: PeakTable, time_limit: float | None = None, rank: int = 0) -> None:
+        self._rank = rank
+        self._planned_steps: int | None = None  # the latest that were given out
         self._time_limit = time_limit
         self._device_count = 1
         self._run = run
@@ -116,15 +125,22 @@ class FigureReader:
         sources = dict(tally.sources)
         if sources.get("loss") == "backward":
             sources["loss"] = trained.loss_source
-        why_no_flops = trained.why_no_flops
+        why_no_flops, peak = trained.why_no_flops, self._peak()
+        withdrawn = {}
+        for figure, lacking in ("samples", totals.without_samples), ("tokens", totals.without_tokens):
+            if lacking and sources.get(figure, "declared") != "declared":
+                withdrawn[figure] = "some steps' could not be counted"
         if tally.flops_disproved:
+            withdrawn["flops"] = _DISPROVED
             recent, overall = recent._replace(flops=None), overall._replace(flops=None)
             sources.pop("flops", None)
         if tally.mismatches:
-            why_no_flops = why_no_flops or "the backward pass does not match the model calls that were counted"
+            why_no_flops = why_no_flops or _DISPROVED
+        if is_impossible(recent.flops, peak) or is_impossible(overall.flops, peak):
+            withdrawn["mfu"] = IMPOSSIBLE
         all_flops_known = "flops" in sources and totals.steps_with_flops == totals.steps
 
-        plan, remaining_time, epoch_remaining_time = forecast(run, now)
+        plan, remaining_time, epoch_remaining_time = self._forecast(now, withdrawn)
         if plan is not None:
             sources["planned_steps"] = plan.source
         if run.state == "running" and (run.watchdog.stall is not None or run.watchdog.left_loop):
@@ -151,8 +167,9 @@ class FigureReader:
             epochs=run.epochs.count,
             evaluations=run.pauses.evaluations,
             saves=run.pauses.saves,
-            samples=self._whole(totals.samples) if "samples" in sources else None,
-            tokens=self._whole(totals.tokens) if "tokens" in sources else None,
+            samples=self._whole(totals.samples) if "samples" in sources.keys() - withdrawn else None,
+            tokens=self._whole(totals.tokens) if "tokens" in sources.keys() - withdrawn else None,
+            generated_tokens=None if totals.generated_tokens is None else self._whole(totals.generated_tokens),
             flops=totals.flops if all_flops_known else None,
             why_no_flops=why_no_flops,
             health=self._health(now),
@@ -164,7 +181,7 @@ class FigureReader:
             phases=run.phase_times.totals(),
             recent=recent,
             overall=overall,
-            peak=self._peak(),
+            peak=peak,
             planned_steps=plan.last_step if plan else None,
             remaining_time=remaining_time,
             epoch_remaining_time=epoch_remaining_time,
@@ -178,11 +195,27 @@ class FigureReader:
             checkpoint_size=save.size if save else None,
             checkpoint_step=save.step_number if save else None,
             sources=sources,
+            withdrawn=withdrawn,
+            role=trained.role(self._rank),
+            stages=trained.stages,
             framework=run.fits.trainer.framework if run.fits.trainer else trained.framework,
             devices=trained.devices,
             parameters=trained.parameters,
             hyperparameters=dict(itertools.islice(trained.hyperparameters.items(), MAX_HYPERPARAMETERS)),
         )
+
+    def _forecast(self, now: float, withdrawn: dict[str, str]) -> Forecast:
+        run = self._run
+        ahead, step = forecast(run, now), run.steps.number
+        if (plan := ahead.plan) is None:
+            if step > (run.tally.settings.total_steps or self._planned_steps or step):
+                withdrawn["planned_steps"] = "the run went past them"
+        elif run.state == "completed" and step < plan.last_step and estimates({"planned_steps": plan.source}):
+            withdrawn["planned_steps"] = "the run completed before them"
+            return Forecast()
+        else:
+            self._planned_steps = plan.last_step
+        return ahead
 
     def _health(self, now: float) -> Health:
         run = self._run

@@ -82,12 +82,15 @@ class Step(Interval):
     loss: Value | None = None
     reported_loss: Value | None = None
     loss_source: str = "backward"
+    loss_weight: float = 0.0  # the share of a whole accumulation that its micro-batches make, where a library divides
     skipped: Value | None = None  # updates that a gradient scaler left out
     samples: Value | None = None
     batch_samples: Value | None = None
     input_rows: Value | None = None
+    batch_was_cut: bool = False  # the model was given fewer rows than a loader's batch had
     tokens: Value | None = None
     declared_tokens: Value | None = None
+    generated_tokens: Value | None = None
 
     lead_model: int | None = None
     flops: Value | None = None
@@ -110,6 +113,7 @@ class Step(Interval):
         self.skipped = add(self.skipped, later.skipped)
         self.flops = add(self.flops, later.flops)
         self.batch_samples = add(self.batch_samples, later.batch_samples)
+        self.generated_tokens = add(self.generated_tokens, later.generated_tokens)
         self.graph_operations += later.graph_operations
         if later.reported_loss is not None:
             self.reported_loss = replace_unless_nonfinite(self.reported_loss, later.reported_loss)

@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
+from otel_train._internal.core.batches import ModelInput, take_batch
 from otel_train._internal.core.facts import Call, Pass
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.pending import UNKNOWN, Value, add
+from otel_train._internal.core.rollouts import Rollouts
 
 _MAX_UNDECIDED = 2048
+_MAX_CALLS = 16_384  # more than most rollouts make
 _MAX_WAITING_PASSES = 64
 _REGULAR_MICRO_STEPS = 3
 _PROMPT_SECONDS = 0.05
@@ -26,6 +29,7 @@ _Seen: TypeAlias = tuple[float, float, Call, Value | None, bool, Pass | None]
 class LoopListener(Protocol):
     def evaluated(self, start: float, end: float, data: Pass | None) -> None: ...
     def evaluation_ended(self, data: Pass, end: float | None) -> None: ...
+    def rolled_out(self, start: float, end: float) -> None: ...
     def trains_on(self, data: Pass) -> None: ...
     def trains(self, call: Call) -> None: ...
 
@@ -38,10 +42,11 @@ class Loop:
         self.feeding: list[Pass] = []  # passes with a batch that nothing has trained on yet
         self.fetched = False  # since the last micro-step
         self.in_fit = False
+        self.rollouts = Rollouts()
+        self.generated: Value | None = None  # tokens, by the undecided calls
         self._listener = listener
         self._current: Pass | None = None
-        self._first: Call | None = None  # of this micro-step
-        self._first_rows = 0
+        self._input: ModelInput | None = None  # of this micro-step
         self._last_known: Call | None = None
         self._micro_step = 0
         self._untrained: dict[int, tuple[int, int]] = {}  # the last two micro-steps in which each was called
@@ -96,8 +101,15 @@ class Loop:
                 data.learning = True
         self.calls.append((start, end, call, tokens, repeat, data))
         self.busy_until = end
-        if len(self.calls) > _MAX_UNDECIDED:
+        if len(self.calls) > _MAX_CALLS:
             self._sort_calls()
+
+    def correct_tokens(self, tokens: Value) -> None:
+        for at in reversed(range(len(self.calls))):
+            start, end, call, earlier, repeat, data = self.calls[at]
+            if earlier is not None:
+                self.calls[at] = start, end, call, tokens, repeat, data
+                return
 
     def phase(self, start: float, end: float, name: str) -> None:
         work = self.work
@@ -131,36 +143,36 @@ class Loop:
         call = self.calls[-1][2]
         return self.is_evaluating() or (call.optimized and not call.grad and not fetching)
 
-    def training_begins(self) -> None:
+    def training_begins(self, found: int | None = None) -> None:
         """Count the undecided batches and model calls as training, except those that look like an evaluation."""
         feeding = self.feeding
         if len(feeding) > 1 or (feeding and not feeding[0].training):
             latest = self.calls[-1][5] if self.calls else self._current
             for data in [data for data in feeding if data is not latest and _left_behind(data, latest)]:
                 self._judge(data, over=True)
-            self._sort_calls()
+            self._sort_calls(found)
             candidates = [data for data in feeding if data.training is not False] or feeding[-1:]
             for data in candidates:
                 if not data.training:
                     self._claim(data)
         elif self.calls:
-            self._sort_calls()
+            self._sort_calls(found)
 
-    def micro_step(self, repeat: bool = False) -> None:
+    def micro_step(self, repeat: bool = False, found: int | None = None) -> None:
         """A backward pass has run, so the undecided batches and model calls were its input."""
         calls, feeding = self.calls, self.feeding
         if len(calls) == 1 == len(feeding) and feeding[0].training and calls[0][2].grad and calls[0][2].train_mode:
             self._take(calls.pop())  # the usual case: one batch and one model call
         else:
-            self.training_begins()
-        work, first = self.work, self._first
+            self.training_begins(found)
+        work, given = self.work, self._input
         if feeding and not repeat:
             self._use_batches(work)
         # A GAN's later backward passes start from another model, and bring no new samples.
-        if first is not None and first.model == work.lead_model and not repeat:
-            rows = UNKNOWN if first.rows is None else first.rows
+        if given is not None and given.first.model == work.lead_model and not repeat:
+            rows = given.samples()
             work.input_rows = rows if work.input_rows is None else add(work.input_rows, rows)
-        self._first = None
+        self._input = None
         self._micro_step += 1
         self.fetched = False
 
@@ -179,7 +191,7 @@ class Loop:
             return
         used = [seen for seen in self.calls if seen[5] is data] if not data.training else []
         if used:
-            self.calls = [seen for seen in self.calls if seen[5] is not data]
+            self.calls, self.generated = [seen for seen in self.calls if seen[5] is not data], None
             # A single batch through a model in training mode is only a check of the shapes.
             if not data.learning or data.exhausted or len(used) > 1:
                 self._evaluated(used[0][0], used[-1][1], data)
@@ -211,37 +223,42 @@ class Loop:
         self._release(data)
 
     def _use_batches(self, work: Step) -> None:
-        rows = self._first_rows if self._first is not None else None
+        given = self._input
+        rows = 0 if given is None else given.total_rows
         for data in tuple(self.feeding):
             if not data.training:
                 continue
-            batches = data.batches
-            samples = batches.popleft()
-            if batches and rows and samples != rows:
-                if None not in batches and sum(filter(None, [samples, *batches])) == rows:
-                    samples = rows  # several batches, joined for one backward pass
-                    batches.clear()
-                elif rows in batches:  # the script skipped some
-                    while samples != rows:
-                        samples = batches.popleft()
-            if not batches:
+            samples = take_batch(data.batches, rows)
+            if not data.batches:
                 self.feeding.remove(data)
+            if samples != rows and samples and given is not None:
+                work.batch_was_cut = work.batch_was_cut or given.is_part_of(samples)
+                if self.rollouts.seen:  # the loader gives prompts, and what is trained on was made from them
+                    samples = None
             size = UNKNOWN if samples is None else samples
             work.batch_samples = size if work.batch_samples is None else add(work.batch_samples, size)
             work.fetched = work.fetched or self.fetched
             self._listener.trains_on(data)
 
-    def _sort_calls(self) -> None:
+    def _sort_calls(self, found: int | None = None) -> None:
         calls, self.calls = self.calls, []
         if len(calls) == 1 and calls[0][2].grad and calls[0][2].train_mode:
             self._take(calls[0])
             return
-        with_grad = [seen for seen in calls if seen[2].grad]
+        fed = any(seen[5] is not None for seen in calls[-1:])
+        unused, is_rollout = self.rollouts.find([seen[2] for seen in calls], self._micro_step, fed, found)
+        generated, self.generated = self.generated, None
+        with_grad = [seen for at, seen in enumerate(calls) if seen[2].grad and at not in unused]
         lead = next((seen for seen in with_grad if seen[2].train_mode), with_grad[0] if with_grad else None)
         in_forward = False
-        for seen in calls:
+        for at, seen in enumerate(calls):
             start, end, call, _, _, data = seen
             in_forward = in_forward or seen is lead
+            if at in unused:
+                if at == unused.start and is_rollout:
+                    self._listener.rolled_out(start, calls[unused[-1]][1])
+                    self.work.generated_tokens = add(self.work.generated_tokens, generated)
+                continue
             if data is not None and data.training is False and not call.grad:
                 self._evaluated(start, end, data)
                 self._drop(data)
@@ -258,6 +275,8 @@ class Loop:
         same_model = call.optimized if lead is None else call.model == lead.model
         if call.grad:
             return same_model and not call.train_mode
+        if lead is not None and self.rollouts.is_target(call):
+            return False
         if call.optimized or same_model:
             return (same_model and not fed) or (not call.train_mode and (same_model or not fed))
         # A teacher runs in every step; an averaged copy is evaluated now and then.
@@ -280,16 +299,15 @@ class Loop:
             self._last_known = call
             self._listener.trains(call)
         if not call.grad:
-            if self._first is None and call.optimized and work.lead_model not in (None, call.model):
-                self._first, self._first_rows = call, 0  # a generator, making this micro-step's input
+            if self._input is None and call.optimized and work.lead_model not in (None, call.model):
+                self._input = ModelInput(call)  # a generator, making this micro-step's input
             return
         work.graph_operations += call.graph_operations
         if work.lead_model is None:
             work.lead_model = call.model
-        if self._first is None:
-            self._first, self._first_rows = call, 0
-        if call.model == self._first.model:
-            self._first_rows += call.rows or 0
+        if (given := self._input) is None:
+            given = self._input = ModelInput(call)
+        given.add(call)
         if tokens is not None and not repeat:
             work.tokens = add(work.tokens, tokens)
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
-
-_Rate = TypeVar("_Rate", bound=Any)  # a number, or an array of them
+IMPOSSIBLE = "it came out over 100%, so the peak or the FLOPs are wrong"
 
 
-def mfu(flops_per_second: _Rate | None, peak: float | None) -> _Rate | None:
+def mfu(flops_per_second: float | None, peak: float | None) -> float | None:
     """`peak` is the FLOP/s of all the rank's devices together. One below 1 comes from a damaged record."""
-    return None if flops_per_second is None or peak is None or peak < 1 else flops_per_second / peak
+    if flops_per_second is None or peak is None or peak < 1 or is_impossible(flops_per_second, peak):
+        return None
+    return flops_per_second / peak
+
+
+def is_impossible(flops_per_second: float | None, peak: float | None) -> bool:
+    return flops_per_second is not None and peak is not None and flops_per_second > peak

@@ -48,6 +48,15 @@ class PhaseTimes:
             pauses.appendleft((oldest[0], second[1], oldest[2] + second[2]))
         self.last_pause_end = max(self.last_pause_end, end)
 
+    def unpaused(self, start: float, end: float) -> float:
+        """The seconds between two moments of the step under way, less its pauses."""
+        paused = sum(
+            min(seconds, min(end, to) - max(start, since))
+            for since, to, seconds in self._pauses
+            if since < end and to > start
+        )
+        return max(0.0, end - start - paused)
+
     def stall(self, start: float, until: float) -> None:
         """Count a stall as far as it has lasted."""
         if not self._stalls or self._stalls[-1].start != start:

@@ -14,7 +14,7 @@ from otel_train._internal.core.fits import Fits
 from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Scope, Stage
 from otel_train._internal.core.numerics import Numerics
 from otel_train._internal.core.pauses import Pauses
-from otel_train._internal.core.pending import Value
+from otel_train._internal.core.pending import Value, add
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.core.plans import Plans
 from otel_train._internal.core.steps import Steps
@@ -24,9 +24,11 @@ from otel_train._internal.core.watchdog import Activity, Watchdog
 from otel_train._internal.schema.settings import Settings
 
 _Arguments = ParamSpec("_Arguments")
-_IGNORED_WHILE_EVALUATING = {
-    Emitter.fetch,
-    Emitter.forward,
+_IGNORED_IN_ANY_BLOCK = frozenset({Emitter.fetch, Emitter.data_wait, Emitter.forward})  # a save or a rollout, too
+_IGNORED_WHILE_EVALUATING = _IGNORED_IN_ANY_BLOCK | {
+    Emitter.tokens,
+    Emitter.generated,
+    Emitter.loss_divided,
     Emitter.backward,
     Emitter.update,
     Emitter.phase,
@@ -59,6 +61,8 @@ class Run:
         self.pauses = Pauses(self.phase_times, self._pause_finished)
         self.steps = steps = Steps(self.phase_times, self.trained, self.plans, self.pauses, self.tally)
         self.epochs, self._loop = steps.epochs, steps.loop
+        self._rollouts: list[float] = []  # when each of those that are open began
+        self._ignored: frozenset[object] = frozenset()
         self._handlers: dict[object, Callable[..., None]] = {}
         self._add_routes()
 
@@ -66,13 +70,19 @@ class Run:
         route, steps, loop = self._route, self.steps, self._loop
         route(Emitter.fetch, loop.fetch)
         route(Emitter.pass_end, loop.pass_ended)
+        route(Emitter.data_wait, steps.data_wait)
         route(Emitter.forward, loop.forward)
+        route(Emitter.tokens, loop.correct_tokens)
+        route(Emitter.generated, self._generated)
+        route(Emitter.pipeline, self.trained.set_stages)
         route(Emitter.backward, steps.backward)
+        route(Emitter.loss_divided, steps.loss_divided)
         route(Emitter.update, steps.update)
         route(Emitter.phase, loop.phase)
         route(Emitter.scaled_update, self._scaled_update)
         route(Emitter.gradient_norm, self._gradient_norm)
         route(Emitter.resumed, steps.resumed)
+        route(Emitter.restored, steps.restored)
         route(Emitter.checkpoint, self._checkpoint)
         route(Emitter.stage_saves, lambda: setattr(self.pauses, "staging", True))
         route(Emitter.scalar, self._scalar)
@@ -87,6 +97,8 @@ class Run:
         route(Emitter.log, self._log)
         route(Emitter.scope_begin, self._scope_begin)
         route(Emitter.scope_end, self._scope_end)
+        route(Emitter.rollout_begin, self._rollout_begin)
+        route(Emitter.rollout_end, self._rollout_end)
         route(Emitter.fit_begin, self._fit_begin)
         route(Emitter.fit_plan, lambda plan: self.fits.plan(plan, steps.done()))
         route(Emitter.fit_step_begin, steps.trainer_begin)
@@ -120,12 +132,12 @@ class Run:
         self.numerics.configure(settings)
 
     def take(self, batch: Sequence[Fact]) -> None:
-        handlers, pauses = self._handlers, self.pauses
+        handlers = self._handlers
         smooth = self.watchdog.note_progress(batch)
         for fact in batch:
             if not smooth:
                 self.watchdog.follow(fact, self.activity)
-            if not (pauses.evaluating and fact[0] in _IGNORED_WHILE_EVALUATING):
+            if fact[0] not in self._ignored:
                 handlers[fact[0]](*fact[1:])
         self.tally.advance()
 
@@ -139,6 +151,8 @@ class Run:
     def finish(self, now: float, state: str, error: str | None = None) -> None:
         self.watchdog.close(now)
         self.pauses.close_declared(now)
+        if self._rollouts:
+            self.steps.rolled_out(self._rollouts[0], now)
         self.steps.close(now, error)
         if self.epochs.open is not None and self.epochs.at(now):
             self.epochs.open.error = error
@@ -164,6 +178,8 @@ class Run:
         """`hook` is the phase of the hook that the training thread is in, if any."""
         steps, declared = self.steps, self.pauses.declared
         phase = declared[-1].phase if declared and hook != Checkpoint.phase else hook or "other"
+        if self._rollouts and not declared and hook != Checkpoint.phase:
+            phase = "rollout"
         just_evaluated = phase == "other" and self.pauses.inferred_until >= self.watchdog.last_progress
         if just_evaluated or (phase in ("data", "other") and self._loop.seems_to_evaluate(fetching=phase == "data")):
             phase = Evaluation.phase
@@ -171,7 +187,7 @@ class Run:
             number = (steps.start_step or 0) + steps.done()
         else:
             number = steps.number_under_way
-        between_steps = not (hook or declared or steps.open_marks)
+        between_steps = not (hook or declared or steps.open_marks or self._rollouts)
         first = steps.number_under_way == (steps.start_step or 0) + 1 or self.fits.is_starting(steps.done())
         return Activity(phase, number, first, between_steps, self.fits.is_over(steps.done()))
 
@@ -210,6 +226,7 @@ class Run:
                 self.pauses.close_inferred()
             self._place(scope)
             self.pauses.begin(scope)
+            self._choose_ignored()
 
     def _scope_end(self, scope: Scope, at: float) -> None:
         if isinstance(scope, Stage):
@@ -219,8 +236,34 @@ class Run:
             self.epochs.close(at)
         elif not isinstance(scope, Epoch):
             self.pauses.end(scope, at)
+            self._choose_ignored()
             if isinstance(scope, Evaluation) and self.epochs.open is None:
                 self.tally.waiting.append(None)
+
+    def _rollout_begin(self, at: float) -> None:
+        if not self._rollouts:
+            self._loop.generated = None
+        self._rollouts.append(at)
+        self._choose_ignored()
+
+    def _rollout_end(self, at: float, generated_tokens: Value | None) -> None:
+        if not self._rollouts:  # it began in the run before this one
+            return
+        start, loop = self._rollouts.pop(), self._loop
+        loop.generated = loop.generated if generated_tokens is None else generated_tokens
+        if not self._rollouts and not self.pauses.evaluating:
+            self.steps.rolled_out(start, at)
+            loop.work.generated_tokens = add(loop.work.generated_tokens, loop.generated)
+        if not self._rollouts:
+            loop.generated = None
+        self._choose_ignored()
+
+    def _generated(self, tokens: Value) -> None:
+        self._loop.generated = add(self._loop.generated, tokens)
+
+    def _choose_ignored(self) -> None:
+        in_block = _IGNORED_IN_ANY_BLOCK if self._rollouts or self.pauses.declared else frozenset()
+        self._ignored = _IGNORED_WHILE_EVALUATING if self.pauses.evaluating else in_block
 
     def _checkpoint(self, checkpoint: Checkpoint) -> None:
         self._place(checkpoint)

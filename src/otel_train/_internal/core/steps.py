@@ -14,13 +14,14 @@ from otel_train._internal.core.grouping import UpdateGroups
 from otel_train._internal.core.intervals import Epoch, Stage, Step, add_found, did_its_work
 from otel_train._internal.core.loop import Loop
 from otel_train._internal.core.pauses import Pauses
-from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
+from otel_train._internal.core.pending import Value, add, divide, replace_unless_nonfinite
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.core.plans import Plans
 from otel_train._internal.core.tally import LateLoss, Tally
 from otel_train._internal.core.trained import Trained
 
 _REMEMBERED_ENDS = 3
+_MAX_WAITS = 1024
 
 
 class Steps:
@@ -43,6 +44,9 @@ class Steps:
         self._mark_began = 0.0
         self._shortest_body = float("inf")
         self._last: Step | None = None
+        self._restored = False  # `start_step` is only that of an optimizer that may never step
+        self._unconfirmed: Step | None = None  # the work up to the first change of the weights by hand
+        self._waits: deque[tuple[float, float]] = deque(maxlen=_MAX_WAITS)  # for training data, or an evaluation's
         self._updated_until = self._trained_until = phase_times.start
 
     @property
@@ -106,6 +110,20 @@ class Steps:
     def evaluation_ended(self, data: Pass, end: float | None) -> None:
         self._pauses.evaluation_ended(data, end)
 
+    def rolled_out(self, start: float, end: float) -> None:
+        self._pauses.close_inferred()
+        self.loop.rollouts.seen = True
+        self._add_time("rollout", start, end)
+
+    def data_wait(self, start: float, end: float) -> None:
+        self._waits.append((start, end))
+
+    def _add_time(self, phase: str, start: float, end: float) -> None:
+        work = self.loop.work
+        if seconds := self._phase_times.unpaused(start, end):
+            work.seconds[phase] += seconds
+            work.began = start if work.began is None else min(start, work.began)
+
     def trains_on(self, data: Pass) -> None:
         epochs = self.epochs
         if data is not epochs.lead:
@@ -120,9 +138,11 @@ class Steps:
     def backward(self, start: float, end: float, loss: Value | None, found: int | None, repeat: bool) -> None:
         loop = self.loop
         after_forward = bool(loop.calls)
-        loop.micro_step(repeat)
+        loop.micro_step(repeat, found)
         if self._pauses.inferred is not None:
             self._pauses.close_inferred()
+        while self._waits:
+            self._add_time("data", *self._waits.popleft())
         work = loop.work
         if work.began is None:
             work.began = start
@@ -135,6 +155,9 @@ class Steps:
             work.found_operations = add_found(work.found_operations, found)
         work.micro_steps += 1
         loop.busy_until = self._trained_until = end
+
+    def loss_divided(self, micro_batches: int) -> None:
+        self.loop.work.loss_weight += 1 / micro_batches
 
     def update(self, start: float, end: float, optimizer: Optimizer, existing: int, rates: list[Value | None]) -> None:
         loop, work = self.loop, self.loop.work
@@ -152,6 +175,12 @@ class Steps:
         loop.busy_until = self._updated_until = self._trained_until = end
         if not self._explicit:
             self._close_work(end)
+            if optimizer.by_hand and first_update:  # one change may be a pruning, or a load
+                self._unconfirmed = work
+                return
+            if optimizer.by_hand and self._unconfirmed is not None:
+                self._groups.add(self._unconfirmed, optimizer, existing, True)
+                self._unconfirmed, self._tally.sources["steps"] = None, "weights"
             self._groups.add(work, optimizer, existing, first_update)
             self.epochs.updated(work.parent, end)
 
@@ -165,6 +194,10 @@ class Steps:
         work, epochs = self.loop.work, self.epochs
         self.loop.work = Step()
         work.end, work.profile = end, self.profile
+        if work.loss is not None and 0 < work.loss_weight < 1 - 1e-6:
+            work.loss = divide(work.loss, work.loss_weight)
+        if self._restored:
+            self._restored, self.start_step, self.start_source = False, None, None
         if work.parent is None and epochs.open is not None:
             work.parent = epochs.at(end)
         if work.parent is None:
@@ -287,9 +320,14 @@ class Steps:
         self._tally.waiting.append(epoch)
 
     def resumed(self, steps: int, source: str) -> None:
-        overrides = source == TRAINER and self.start_source is not None
+        overrides = self._restored or (source == TRAINER and self.start_source is not None)
         if (self.start_step is None or overrides) and not self.count and not self._groups.parts:
-            self.start_step, self.start_source = steps, source
+            self.start_step, self.start_source, self._restored = steps, source, False
+
+    def restored(self, steps: int) -> None:
+        if self.start_step is None:
+            self.resumed(steps, "optimizer")
+            self._restored = self.start_step is not None
 
     def device_times(self, times: facts.DeviceTimes) -> None:
         work = self.loop.work

@@ -104,22 +104,33 @@ class Tally:
             elif not math.isfinite(value):
                 self._numerics.nonfinite_loss(value, item.step.number, item.step.end)
 
+    def _samples(self, step: Step) -> tuple[Value | None, str]:
+        if step.samples is not None:
+            return step.samples, "declared"
+        if self.settings.samples_per_step:
+            return self.settings.samples_per_step * step.count, "declared"
+        fetched, rows = step.batch_samples, step.input_rows
+        if not self._trained.sees_batch:
+            return None, "loader"
+        if fetched is None or isinstance(fetched, Pending):
+            return rows, "model_input"
+        if step.batch_was_cut and rows is not None and (isinstance(rows, Pending) or rows < fetched):
+            return rows, "model_input"
+        return fetched, "loader"
+
+    def _tokens(self, step: Step) -> tuple[Value | None, str]:
+        if step.declared_tokens is not None:
+            return step.declared_tokens, "declared"
+        if self.settings.tokens_per_step:
+            return self.settings.tokens_per_step * step.count, "declared"
+        return step.tokens if self._trained.sees_batch else None, "embedding_input"
+
     def _step(self, step: Step, wait: bool) -> bool:
-        settings = self.settings
         loss = step.loss if step.reported_loss is None else step.reported_loss
-        samples, samples_source = step.samples, "declared"
-        if samples is None and settings.samples_per_step:
-            samples = settings.samples_per_step * step.count
-        if samples is None:
-            samples, samples_source = step.batch_samples, "loader"
-            if samples is None or isinstance(samples, Pending):
-                samples, samples_source = step.input_rows, "model_input"
-        tokens, tokens_source = step.declared_tokens, "declared"
-        if tokens is None and settings.tokens_per_step:
-            tokens = settings.tokens_per_step * step.count
-        if tokens is None:
-            tokens, tokens_source = step.tokens, "embedding_input"
+        (samples, samples_source), (tokens, tokens_source) = self._samples(step), self._tokens(step)
+        has_tokens = tokens is not None
         rare = step.device_times or step.reported_loss is not None or step.skipped is not None
+        rare = rare or step.generated_tokens is not None
         if wait and (rare or isinstance(step.flops, Pending)) and not _has_arrived(step):
             return False
         if isinstance(loss, Pending) or isinstance(samples, Pending) or isinstance(tokens, Pending):
@@ -138,11 +149,19 @@ class Tally:
         if step.device_times:
             self._device.settle(step)
 
-        sources = self.sources
+        sources, totals, rollout = self.sources, self.totals, step.seconds["rollout"]
+        if rollout:
+            totals.begin_cycle()
         if samples is not None:
             sources["samples"] = samples_source
+        else:
+            totals.without_samples += 1
         if tokens is not None:
             sources["tokens"] = tokens_source
+        elif has_tokens:  # a step with none may be another task's
+            totals.without_tokens += 1
+        if (generated := step.generated_tokens) is not None and (amount := _amount(generated)) is not None:
+            totals.generated_tokens = (totals.generated_tokens or 0.0) + amount / (share.ranks if share else 1)
         if loss is not None:
             sources["loss"] = step.loss_source
             self.loss = loss
@@ -153,14 +172,14 @@ class Tally:
             if loss is not None:
                 epoch.loss_sum += loss
                 epoch.losses += 1
-        self.totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
+        totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
 
         duration, typical = step.duration, self.typical_duration
         if self.totals.calls <= WARM_UP_STEPS:
             self.typical_duration = max(0.0, duration - step.stalled)
         else:
             if duration > typical * SLOW_STEP_FACTOR and duration > typical + SLOW_STEP_MIN_SECONDS:
-                step.slow = True
+                step.slow = duration - rollout > max(typical * SLOW_STEP_FACTOR, typical + SLOW_STEP_MIN_SECONDS)
                 duration = typical * SLOW_STEP_FACTOR
             self.typical_duration = typical + (duration - typical) * 0.05
         return True
@@ -177,8 +196,9 @@ class Tally:
         # Decided at the first step, so that a run's total is never of two kinds.
         if flops is None and step.trainer_flops and (self._by_trainer or not self.totals.steps):
             self._by_trainer, self.sources["flops"] = True, "total_flos"
-            return step.trainer_flops
-        return flops
+            flops = step.trainer_flops
+        share = self._trained.share  # each tensor-parallel rank has counted the whole model
+        return flops if flops is None or share is None else flops / share.ranks
 
     def _counted_flops(self, step: Step) -> float | None:
         flops, found = step.flops, step.found_operations
@@ -197,7 +217,7 @@ class Tally:
 
 
 def _has_arrived(step: Step) -> bool:
-    return all(map(is_ready, (step.flops, step.loss, step.skipped, *step.device_times)))
+    return all(map(is_ready, (step.flops, step.loss, step.skipped, step.generated_tokens, *step.device_times)))
 
 
 def _amount(reading: Value | None) -> float | None:

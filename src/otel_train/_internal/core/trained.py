@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from otel_train._internal.core.facts import Attribute, Call, Devices, Memory, Optimizer, Parameter, Share
+from otel_train._internal.core.facts import Attribute, Call, Devices, Memory, Optimizer, Parameter, Share, Stages
 from otel_train._internal.core.pending import Value
 
 MAX_OPTIMIZERS = 4
 MAX_GROUPS = 8
 _MAX_RATES = 16
 _MAX_REMEMBERED = 1024
+
+
+class Role(NamedTuple):
+    """A rank's coordinates in the mesh."""
+
+    data: int
+    pipeline: Share | None
+    tensor: Share | None
 
 
 class Trained:
@@ -22,7 +31,8 @@ class Trained:
         self.compute_type: str | None = None
         self.why_no_flops: str | None = None
         self.declared_parameters: Parameter | None = None
-        self.share: Share | None = None
+        self.share: Share | None = None  # among tensor-parallel ranks
+        self.stages: Stages | None = None
         self.memory: Memory | None = None
         self.optimizer_created = 0.0  # the first to make an update
         self.hyperparameters: dict[str, Attribute] = {}
@@ -30,13 +40,36 @@ class Trained:
         self._parameters: dict[int, Parameter] = {}
         self._latest: dict[int, Mapping[int, Parameter]] = {}  # by model; one may be a part of another
         self._total: Parameter | None = None
+        self._updated_by_hand = False
         self._most_flops = -1.0
 
     @property
     def parameters(self) -> Parameter | None:
         if self._total is None and self._parameters:
-            self._total = Parameter(*map(sum, zip(*self._parameters.values(), strict=True)))
+            found = dict(self._parameters)
+            # A model whose layers are called one by one may have more, such as a policy's log of its deviation.
+            for optimizer in self._rates if self.stages is None else ():
+                if not found.keys().isdisjoint(optimizer.parameters):
+                    found = {**optimizer.parameters, **found}
+            self._total = Parameter(*map(sum, zip(*found.values(), strict=True)))
         return self.declared_parameters or self._total
+
+    @property
+    def sees_batch(self) -> bool:
+        """In a pipeline only the first stage counts samples and tokens, so that the ranks' counts add up."""
+        return self.stages is None or self.stages.has_first
+
+    def role(self, rank: int) -> Role | None:
+        """None unless the model is split over ranks."""
+        pipeline = self.stages.share if self.stages else None
+        if not (splits := [each for each in (pipeline, self.share) if each is not None]):
+            return None
+        for split in sorted(splits, key=lambda each: -each.stride):  # take its digit out of the rank's number
+            rank = rank // (split.stride * split.ranks) * split.stride + rank % split.stride
+        return Role(rank, pipeline, self.share)
+
+    def set_stages(self, stages: Stages) -> None:
+        self.stages, self._total = stages, None
 
     def add_call(self, call: Call) -> None:
         self.why_no_flops = call.why_no_flops or self.why_no_flops
@@ -56,8 +89,12 @@ class Trained:
 
     def add_update(self, optimizer: Optimizer, rates: list[Value | None]) -> bool:
         """Note the rates that an update used, and say whether it was that optimizer's first."""
+        if optimizer.by_hand:  # it has no rates, and takes no index from a later optimizer
+            first, self._updated_by_hand, self.framework = not self._updated_by_hand, True, optimizer.framework
+            return first
         first = optimizer not in self._rates
         if first:
+            self._total = None
             index = len(self._rates)
             if index >= _MAX_REMEMBERED:
                 return False

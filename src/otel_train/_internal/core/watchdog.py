@@ -16,6 +16,7 @@ from otel_train._internal.schema import thresholds
 _TIMED = {
     Emitter.fetch: "data",
     Emitter.pass_end: "data",
+    Emitter.data_wait: "data",
     Emitter.forward: "forward",
     Emitter.backward: "backward",
     Emitter.update: "optimizer",
@@ -24,6 +25,8 @@ _TIMED = {
 _MOMENTS = {
     Emitter.step_begin,
     Emitter.step_end,
+    Emitter.rollout_begin,
+    Emitter.rollout_end,
     Emitter.fit_begin,
     Emitter.fit_step_begin,
     Emitter.fit_step_end,

@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from time import perf_counter
 from typing import Any, Literal
 
@@ -40,6 +40,9 @@ def starting(operation: str, path: str | None) -> Checkpoint:
 
 
 def _shown(path: str) -> str:
+    if "://" not in path:
+        with contextlib.suppress(OSError):  # the working directory is gone
+            path = str(Path(path).absolute())
     safe = redacted(path)
     return without_credentials(path) if safe != path and is_allowed(catalog.PATH, runs.settings().allow) else safe
 

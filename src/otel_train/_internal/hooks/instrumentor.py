@@ -115,7 +115,7 @@ class Instrumentor(BaseInstrumentor):
 
     def _attached(self, remove: Callable[[], None]) -> None:
         attach(self)
-        self._removals += _end_inferred_run, remove
+        self._removals += remove, _end_inferred_run
 
     def _after_import(self, name: str, action: Callable[[ModuleType], None]) -> None:
         register_post_import_hook(functools.partial(self._imported, self._generation, action), name)

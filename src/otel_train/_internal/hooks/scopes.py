@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter
+from typing import SupportsFloat
 
 from otel_train._internal.core.intervals import Evaluation, Scope
 from otel_train._internal.host.endings import error_name
+from otel_train._internal.readers import read
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema.phases import IN_STEP
 
@@ -31,6 +33,25 @@ def evaluation() -> AbstractContextManager[None]:
     """Report the block as an evaluation. Any inside it are part of it."""
     background = runs.active_run is not None and local.thread is not runs.training_thread
     return marked(Evaluation(perf_counter(), background=background))
+
+
+class Rollout:
+    """Set `generated_tokens` in the block, if it generates any other than through Transformers' `generate`."""
+
+    generated_tokens: SupportsFloat | None = None
+
+
+@contextlib.contextmanager
+def rollout() -> Iterator[Rollout]:
+    """Mark acting or generating for the steps that follow. Its time counts in theirs, and its model calls do not."""
+    thread, marked = local.thread, Rollout()
+    thread.emit.rollout_begin(perf_counter())
+    try:
+        yield marked
+    finally:
+        thread.emit.rollout_end(perf_counter(), read(marked.generated_tokens))
+        if thread.must_check_in:
+            runs.check_in(thread)
 
 
 @contextlib.contextmanager

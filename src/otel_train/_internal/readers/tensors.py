@@ -10,7 +10,7 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -42,6 +42,16 @@ class _Copied(Pending):
     def arrive(self) -> None:
         self.value, self.ready = value_of(read(self._copy)), True
         del self.event, self._copy
+
+
+class _Computed(Pending):
+    def __init__(self, event: Any, function: Callable[..., float], copies: list[torch.Tensor]) -> None:
+        self.event, self._function, self._copies = event, function, copies
+
+    def arrive(self) -> None:
+        with unseen_by_modes():
+            self.value, self.ready = self._function(*self._copies), True
+        del self.event, self._copies
 
 
 # These belong to the process, not to a run: a run may end on another thread, which must not free an event.
@@ -101,6 +111,23 @@ def _read(tensor: torch.Tensor) -> Value | None:
     if copy is None:
         return UNKNOWN
     in_flight.append(value := _Copied(*copy))
+    return value
+
+
+def computed(function: Callable[..., float], *tensors: torch.Tensor) -> Value:
+    """The function's result on the host. From an accelerator that takes one copy each, and no kernel."""
+    if capturing() or not _CAN_READ or not all(map(is_plain, tensors)):
+        return UNKNOWN
+    with unseen_by_modes():
+        if all(each.is_cpu for each in tensors):
+            return function(*tensors)
+        collect()
+        if is_backed_up() or len({each.device for each in tensors}) > 1:
+            return UNKNOWN
+        copies = [copy for each in tensors if (copy := start_copy(each)) is not None]
+    if not copies:
+        return UNKNOWN
+    in_flight.append(value := _Computed(copies[-1][0], function, [copy for _, copy in copies]))
     return value
 
 

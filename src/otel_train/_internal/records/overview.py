@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from operator import attrgetter
 from typing import Any
@@ -10,11 +10,18 @@ from typing import Any
 import msgspec
 
 from otel_train._internal.core.mfu import mfu
+from otel_train._internal.records import provenance
 from otel_train._internal.records.arithmetic import across_ranks, total
 from otel_train._internal.records.ranks import Rank, value_in
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema.record_format import Rates
+
+_KEYS_OF = {
+    "samples": ("samples", "samples_per_second"),
+    "tokens": ("tokens", "tokens_per_second"),
+    "mfu": ("mfu",),
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Overview:
     remaining_seconds: float | None
     projected_seconds: float | None
     projected_cost: float | None
+    generated_tokens: int | None
+    generated_tokens_per_second: float | None
 
 
 def overview(run: RecordedRun) -> Overview:
@@ -72,7 +81,9 @@ def overview(run: RecordedRun) -> Overview:
     nonfinite = any(rank.latest.loss is None and rank.value(catalog.NONFINITE_STEPS) for rank in ranks)
     percentiles = lead.reading.step_time if lead.reading else None
     by_phase = {name: across_ranks(catalog.PHASE_TIME, map(attrgetter(name), latest)) for name in phases.NAMES}
-    return Overview(
+    generated = across_ranks(catalog.GENERATED_TOKENS, (rank.value(catalog.GENERATED_TOKENS) for rank in ranks))
+    generated_rate = across_ranks(catalog.GENERATED_TOKEN_THROUGHPUT, (each.generated_tokens for each in rates))
+    figures = Overview(
         id=lead.header.run_id,
         name=lead.header.name,
         path=str(run.folder),
@@ -84,7 +95,7 @@ def overview(run: RecordedRun) -> Overview:
         devices=sum(rank.devices for rank in ranks),
         ranks=len(ranks),
         world_size=run.world_size,
-        parameters=_of_type(int, lead.info(catalog.PARAMETERS)),
+        parameters=_parameters(run),
         step=run.step,
         steps=across_ranks(catalog.STEPS, (each.steps for each in latest)),
         planned_steps=int(planned) if planned else None,
@@ -107,7 +118,20 @@ def overview(run: RecordedRun) -> Overview:
         remaining_seconds=remaining,
         projected_seconds=total([run.elapsed, remaining]),
         projected_cost=total([cost, None if price is None or remaining is None else price * remaining / 3600]),
+        generated_tokens=None if generated is None else int(generated),
+        generated_tokens_per_second=generated_rate if all_have_rates else None,
     )
+    # Without the rank that withdrew a figure, the others' would pass for the job's.
+    absent: dict[str, Any] = {key: None for each in provenance.withdrawn(run) for key in _KEYS_OF.get(each, ())}
+    return replace(figures, **absent)
+
+
+def _parameters(run: RecordedRun) -> int | None:
+    if (size := _of_type(int, run.lead.info(catalog.PIPELINE_SIZE))) is None:
+        return _of_type(int, run.lead.info(catalog.PARAMETERS))  # type: ignore[no-any-return]
+    counts = {rank.info(catalog.ROLE_PIPELINE): _of_type(int, rank.info(catalog.PARAMETERS)) for rank in run.ranks}
+    known = [count for place, count in counts.items() if place is not None and count is not None]
+    return sum(known) if len(known) == size else None
 
 
 def _cost(rank: Rank, seconds: float) -> float | None:

@@ -54,8 +54,9 @@ class Series:
         return self._combined(_THROUGHPUTS[unit], [self._rate(rank, unit) for rank in self._run.ranks])
 
     def mfu(self) -> Curve:
-        each = [mfu(self._rate(rank, "flops"), rank.reading.peak_flops) for rank in self._run.ranks if rank.reading]
-        return self._combined(catalog.MFU, [values for values in each if values is not None])
+        peaks = {rank: rank.reading.peak_flops for rank in self._run.ranks if rank.reading}
+        shares = [[mfu(rate, peak) for rate in self._rate(rank, "flops").tolist()] for rank, peak in peaks.items()]
+        return self._combined(catalog.MFU, [np.array(each, dtype=float) for each in shares])
 
     def outside_backward(self) -> Array:
         """By rank and bin: seconds a step outside the backward pass, which is where ranks wait for each other."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -33,6 +34,7 @@ class RunControl(Protocol):
     providers: Providers  # an instrumentor's, for runs with none of their own
     assignment: Assignment | None  # a driver's, for this worker
     unseen_steps: str | None  # what to add to the script, said at exit if no run has begun
+    before_end: Callable[[], None] | None  # emits what only a later hook would have seen
 
     def settings(self) -> Settings:
         """The settings that a run would get if it began now."""

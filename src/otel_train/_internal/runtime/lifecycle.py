@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import isfinite
 from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
@@ -60,6 +60,7 @@ class Runs(Intake):
         super()._reset()
         self.started = 0
         self.unseen_steps: str | None = None
+        self.before_end: Callable[[], None] | None = None
         self._shared_ids: SharedIds = {}
         self._wait_left: float | None = None  # for the export at exit; None while there is nothing to export
         self._exit_deadline: float | None = None
@@ -155,6 +156,7 @@ class Runs(Intake):
         return True
 
     def begin(self, options: RunOptions) -> None:
+        self.unseen_steps = None
         self.finish()
         with self._guarded() as free:
             if free:
@@ -314,6 +316,8 @@ class Runs(Intake):
         """Returns the deadline for the flush, or None with no active run. No `device_wait`: no device is touched."""
         if self.profiling is not None:
             self.profiling.close()
+        if self.before_end is not None:
+            self.before_end()
         if ending.out_of_memory:
             self.out_of_memory(ending.out_of_memory)
         with self._guarded() as free:

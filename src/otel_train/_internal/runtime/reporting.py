@@ -41,7 +41,7 @@ class Reporting:
         self.rank = identity.rank
         self.folder: Path | None = None  # the run's own
         left = seconds_to_limit(os.environ)
-        self._reader = FigureReader(run, peak_flops, None if left is None else now + left)
+        self._reader = FigureReader(run, peak_flops, None if left is None else now + left, self.rank)
         self._flushed_as = False, False  # with a step, stalled
         self._figures_due = now
         self._clock = WallClock()

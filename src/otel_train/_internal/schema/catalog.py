@@ -11,6 +11,7 @@ Kind = Literal["counter", "updowncounter", "gauge", "histogram"]
 AcrossRanks = Literal[
     "sum", "mean", "maximum", "minimum",
     "one for each rank", "once for each `hw.id`", "the same for the ranks of one machine",
+    "once for each `training.role.pipeline`",
 ]  # fmt: skip
 
 
@@ -51,10 +52,14 @@ _PER_HOST: AcrossRanks = "the same for the ranks of one machine"
 
 # fmt: off
 STEPS = _metric("training.steps", "counter", "{step}", "maximum", "Steps finished in this run.")
-SAMPLES = _metric("training.samples", "counter", "{sample}", "sum", "Samples trained on.")
+SAMPLES = _metric("training.samples", "counter", "{sample}", "sum", "Samples that a gradient was taken on.")
 TOKENS = _metric("training.tokens", "counter", "{token}", "sum", "Tokens trained on, without padding.")
+GENERATED_TOKENS = _metric("training.generated_tokens", "counter", "{token}", "sum",
+    "Tokens generated in rollouts, without prompts and padding.")
 FLOPS = _metric("training.flops", "counter", "{flop}", "sum",
-    "Model FLOPs: matrix work, forward and backward. Absent once any step's are unknown.")
+    "Model FLOPs: matrix work, forward and backward, without rollouts. Absent once any step's are unknown.")
+MODEL_PARAMETERS = _metric("training.model.parameters", "gauge", "{parameter}",
+    "once for each `training.role.pipeline`", "Parameters of the models being trained, or of this rank's stages.")
 NONFINITE_STEPS = _metric("training.nonfinite_steps", "counter", "{step}", "maximum",
     "Steps whose loss was NaN or infinite.")
 NONFINITE_VALUES = _metric("training.nonfinite_values", "counter", "{value}", "maximum",
@@ -84,10 +89,12 @@ SAMPLE_THROUGHPUT = _metric("training.sample.throughput", "gauge", "{sample}/s",
     "Samples a second over the same steps.")
 TOKEN_THROUGHPUT = _metric("training.token.throughput", "gauge", "{token}/s", "sum",
     "Tokens a second over the same steps.")
+GENERATED_TOKEN_THROUGHPUT = _metric("training.generated_token.throughput", "gauge", "{token}/s", "sum",
+    "Generated tokens a second over the same steps.")
 FLOP_THROUGHPUT = _metric("training.flop.throughput", "gauge", "{flop}/s", "sum",
     "Model FLOPs a second over the same steps.")
 MFU = _metric("training.mfu", "gauge", "1", "mean",
-    "FLOP throughput over the dense peak of this rank's devices.")
+    "FLOP throughput over the dense peak of this rank's devices. Withdrawn if it is over 1.")
 HFU = _metric("training.hfu", "gauge", "1", "mean",
     "Hardware FLOPs utilisation: MFU with recomputation counted in. Only from a `TransformerFlops` that has some.")
 RUN_STATUS = _metric("training.run.status", "updowncounter", "{run}", "maximum",
@@ -96,7 +103,7 @@ RUN_INFO = _metric("training.run.info", "updowncounter", "{run}", "one for each 
     "Always 1. Its attributes describe the run.")
 RUN_STEP = _metric("training.run.step", "gauge", "{step}", "maximum", "The latest step's number.")
 PLANNED_STEPS = _metric("training.run.planned_steps", "gauge", "{step}", "maximum",
-    "The step number at which the run will end. Withdrawn if the run goes past it.")
+    "The step number at which the run will end. Withdrawn if the run proves it wrong.")
 ELAPSED_TIME = _metric("training.run.elapsed_time", "gauge", "s", "maximum", "Time since the run began.")
 IDLE_TIME = _metric("training.run.idle_time", "gauge", "s", "maximum",
     "Time since the last progress of any kind. Keeps growing while the loop hangs.")
@@ -195,9 +202,9 @@ STEP_PHASE = _attribute("training.step.time.<phase>", "Seconds of the step spent
 EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
 MEAN_LOSS = _attribute("training.epoch.mean_loss", "Mean of the losses of the epoch's steps.")
 EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduction, over this epoch.")
-HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, the trainer, and the optimizers' defaults.")
+HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, the trainer, and the optimizers' groups.")
 OPERATION = _attribute("training.checkpoint.operation", "save or load.")
-PATH = _attribute("training.checkpoint.path", "As the script gave it, less a URL's credentials and query.")
+PATH = _attribute("training.checkpoint.path", "The absolute path, or a URL less its credentials and query.")
 CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after which that checkpoint was saved.")
 PROFILE_PATH = _attribute("training.profile.path", "The Chrome trace that a step is in, on that rank's machine.")
 PROFILE_TRIGGER = _attribute("training.profile.trigger", "step, signal or slow.")
@@ -215,6 +222,10 @@ WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
 LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
 NODE_RANK = _attribute("training.node_rank", "Info: the machine's number in the job.")
 RESTARTS = _attribute("training.restart_count", "Info: restarts so far, by torchrun's count or else Slurm's.")
+ROLE_DATA = _attribute("training.role.data", "Info: which replica of a split model the rank belongs to, from 0.")
+ROLE_PIPELINE = _attribute("training.role.pipeline", "Info: its index among the ranks of its pipeline.")
+ROLE_TENSOR = _attribute("training.role.tensor", "Info: its index among its tensor-parallel ranks.")
+PIPELINE_SIZE = _attribute("training.pipeline.size", "Info: the number of ranks in its pipeline.")
 DEVICE_NAME = _attribute("training.device.name", "Info: the device that holds the model.")
 PARAMETERS = _attribute("training.parameters", "Info: parameters of the models being trained.")
 TRAINABLE_PARAMETERS = _attribute("training.trainable_parameters", "Info: those of them that have needed a gradient.")
@@ -225,7 +236,9 @@ JOB_ARRAY_TASK = _attribute("training.job.array.task", "Info: the job's index in
 JOB_PARTITION = _attribute("training.job.partition", "Info: the Slurm partition.")
 JOB_ACCOUNT = _attribute("training.job.account", "Info: the Slurm account.")
 SOURCE = _attribute("training.source.<figure>",
-    "Info: where loss, samples, tokens, flops, planned_steps and start_step came from.")
+    "Info: where loss, samples, tokens, flops, planned_steps and start_step came from; and steps, with no optimizer.")
+ESTIMATES = _attribute("training.estimates", "Info: those of the figures that are estimates, with commas between.")
+WITHDRAWN = _attribute("training.withdrawn.<figure>", "Info: why a figure that failed a check is absent.")
 ERROR_TYPE = _attribute("error.type",
     "On a failed span: the exception's class, the signal's name, or nonfinite_loss. "
     "On hw.errors: corrected or uncorrected.")

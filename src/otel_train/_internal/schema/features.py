@@ -89,9 +89,12 @@ FLOPS = _feature(
         " DispatchKeySet _is_fwd_grad_enabled _autograd._get_sequence_nr _autograd._profiler_enabled"
         " _functions.AccumulateGrad._sequence_nr",
         "torch._ops": "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _higher_order_ops OpOverload._schema",
-        "torch._dynamo.eval_frame": "set_eval_frame|_maybe_set_eval_frame",
     },
     MODEL_CALLS,
+)
+FLOPS_BESIDE_DYNAMO = _feature(
+    "counted FLOPs, once the script has imported Dynamo, as making an optimizer does",
+    {"torch._dynamo.eval_frame": "set_eval_frame|_maybe_set_eval_frame"},
 )
 COMPILED_GRAPHS = _feature(
     "the FLOPs of compiled models, and the forward time of compiled functions",
@@ -118,6 +121,15 @@ LOSS_SCALE = _feature(
 SCHEDULES = _feature(
     "the planned and resumed steps that a learning-rate schedule gives",
     {"torch.optim.lr_scheduler": "SequentialLR._schedulers SequentialLR._milestones ChainedScheduler._schedulers"},
+)
+PIPELINES = _feature(
+    "the samples, loss and parameters of a pipeline as a whole",
+    {
+        "torch.distributed.pipelining.schedules": "_PipelineSchedule._compute_loss _PipelineSchedule._n_microbatches"
+        " _PipelineStageBase.forward_one_chunk _PipelineStageBase.backward_one_chunk"
+        " PipelineScheduleSingle._stage PipelineScheduleMulti._stages"
+    },
+    BACKWARD,
 )
 PROFILES = _feature(
     "profiles",
@@ -148,6 +160,7 @@ for _package in "lightning.pytorch", "pytorch_lightning":
 _feature("the Trainer's evaluations, where a subclass replaces evaluate", {"transformers": "Trainer._evaluate"})
 _feature("the Trainer's saves", {"transformers": "Trainer._save_checkpoint Trainer._get_output_dir"})
 _feature("the Trainer's checkpoint loads", {"transformers": "Trainer._load_from_checkpoint"})
+_feature("the whole of GRPO's rollouts", {"trl.trainer.grpo_trainer": "GRPOTrainer._generate_and_score_completions"})
 _feature("leaving out the model call with which Keras builds a model", {"keras": "Model._symbolic_build"})
 _feature(
     "reports from Ray Train's workers",

@@ -18,6 +18,7 @@ PHASES = (
     Phase("forward", "step", "Model calls, and computing the loss.", on_device=True),
     Phase("backward", "step", "Backward passes, with any wait for other ranks inside them.", on_device=True),
     Phase("optimizer", "step", "Optimizer updates.", on_device=True),
+    Phase("rollout", "step", "Acting or generating: model calls with no gradient whose results are then trained on."),
     Phase("evaluation", "pause", "Evaluations on the training thread."),
     Phase("checkpoint", "pause", "Saves and loads, while they block the training thread."),
     Phase("stalled", "derived", "Time with no progress that made a stall."),

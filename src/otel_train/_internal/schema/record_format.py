@@ -95,6 +95,7 @@ class Rates(Struct, omit_defaults=True):
     samples: Amount | None = None
     tokens: Amount | None = None
     flops: Amount | None = None
+    generated_tokens: Amount | None = None
 
 
 class Percentiles(Struct):

@@ -13,6 +13,7 @@ SUPPORTED = {
     "keras": ("3.12", "4"),
     "jax": ("0.7", "1"),
     "ray": ("2.51", "3"),
+    "stable_baselines3": ("2.0", "3"),
     "dmlcloud": ("0.5", "0.6"),
 }
 

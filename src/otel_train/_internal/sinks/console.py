@@ -41,7 +41,7 @@ class Console:
         if update.end is not None or figures.elapsed > _UNMATCHED_SECONDS:
             _warn_of_unmatched_patterns(figures.health)
         if update.end is not None and self._settings.summary:
-            say(summary(identity.name, figures, self._report_command()))
+            say(summary(identity.name, figures, self._report_command(), identity.world_size))
 
     def _report_command(self) -> str | None:
         settings, record = self._settings, self._record

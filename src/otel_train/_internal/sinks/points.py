@@ -10,6 +10,7 @@ from otel_train._internal.core.figures import Figures
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
+from otel_train._internal.schema.sources import estimates
 
 if TYPE_CHECKING:
     from otel_train._internal.hardware.gpus import GpuSample
@@ -27,6 +28,7 @@ def common_attributes(identity: Identity) -> Attributes:
 
 
 def info_attributes(identity: Identity, figures: Figures) -> Attributes:
+    role = figures.role
     return known(
         {
             catalog.HOST: identity.host,
@@ -35,6 +37,10 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
             catalog.LOCAL_RANK: identity.local_rank,
             catalog.NODE_RANK: identity.node_rank,
             catalog.RESTARTS: identity.restarts,
+            catalog.ROLE_DATA: role.data if role else None,
+            **_pipeline_attributes(figures),
+            catalog.ROLE_TENSOR: role.tensor.place if role and role.tensor else None,
+            catalog.PIPELINE_SIZE: role.pipeline.ranks if role and role.pipeline else None,
             catalog.DEVICE_NAME: figures.devices.name if figures.devices else None,
             catalog.PARAMETERS: figures.parameters.size if figures.parameters else None,
             catalog.TRAINABLE_PARAMETERS: figures.parameters.trainable if figures.parameters else None,
@@ -45,8 +51,14 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
             catalog.JOB_PARTITION: identity.job.partition,
             catalog.JOB_ACCOUNT: identity.job.account,
             **{catalog.filled(catalog.SOURCE, figure): source for figure, source in figures.sources.items()},
+            catalog.ESTIMATES: ",".join(estimates(figures.sources)) or None,
+            **{catalog.filled(catalog.WITHDRAWN, figure): reason for figure, reason in figures.withdrawn.items()},
         }
     )
+
+
+def _pipeline_attributes(figures: Figures) -> Attributes:
+    return {catalog.ROLE_PIPELINE: figures.stages.share.place} if figures.stages else {}
 
 
 def points(identity: Identity, figures: Figures) -> Iterator[Point]:
@@ -56,6 +68,7 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.STEPS, figures.steps),
         (catalog.SAMPLES, figures.samples),
         (catalog.TOKENS, figures.tokens),
+        (catalog.GENERATED_TOKENS, figures.generated_tokens),
         (catalog.FLOPS, figures.flops),
         (catalog.NONFINITE_STEPS, health.nonfinite_steps),
         (catalog.SKIPPED_STEPS, health.skipped_steps),
@@ -66,6 +79,7 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.STEP_THROUGHPUT, recent.steps),
         (catalog.SAMPLE_THROUGHPUT, recent.samples),
         (catalog.TOKEN_THROUGHPUT, recent.tokens),
+        (catalog.GENERATED_TOKEN_THROUGHPUT, recent.generated_tokens),
         (catalog.FLOP_THROUGHPUT, recent.flops),
         (catalog.MFU, figures.mfu(recent)),
         (catalog.HFU, figures.hfu(recent)),
@@ -86,6 +100,11 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.CHECKPOINT_SIZE, figures.checkpoint_size),
     ):
         yield metric, value, {}
+    yield (
+        catalog.MODEL_PARAMETERS,
+        figures.parameters.size if figures.parameters else None,
+        _pipeline_attributes(figures),
+    )
     yield catalog.RUN_INFO, 1, info_attributes(identity, figures)
     for state in catalog.STATES:
         yield catalog.RUN_STATUS, int(state == figures.state), {catalog.RUN_STATE: state}

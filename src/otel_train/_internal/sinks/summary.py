@@ -6,33 +6,11 @@ from collections.abc import Iterator
 
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.schema.settings import variable
+from otel_train._internal.schema.sources import SOURCES, described, estimates, named
 from otel_train._internal.util.wording import counted, duration, flop_rate, money, number, share
 
-_INFERENCES = {
-    ("samples", "loader"): "samples from the loader's batch size",
-    ("samples", "model_input"): "samples from the shape of the model's input",
-    ("tokens", "embedding_input"): "tokens from the embedding's input",
-    ("planned_steps", "lr_schedule"): "planned steps from the learning-rate schedule",
-    ("planned_steps", "progress_bar"): "planned steps from the progress bar",
-    ("start_step", "lr_schedule"): "first step number from the learning-rate schedule",
-    ("start_step", "optimizer"): "first step number from the optimizer's state",
-}
-_LOSS_SOURCES = {
-    "backward": "as passed to backward()",
-    "returned": "as the step gave it",
-    "trainer": "as the trainer had it",
-    "log": "as logged",
-}
-_FLOP_SOURCES = {
-    "counted": "counted",
-    "flops_per_step": "declared per step",
-    "flops_per_token": "declared per token",
-    "transformer_formula": "by the transformer formula",
-    "total_flos": "the Trainer's total_flos, which leaves out attention",
-}
 
-
-def summary(name: str, figures: Figures, report_command: str | None = None) -> str:
+def summary(name: str, figures: Figures, report_command: str | None = None, world_size: int = 1) -> str:
     counts = [counted(figures.steps, "step")]
     if figures.step_number != figures.steps:
         counts[0] += f" (to step {figures.step_number:,})"
@@ -45,8 +23,9 @@ def summary(name: str, figures: Figures, report_command: str | None = None) -> s
             counts.append(counted(amount, noun))
     cause = f" ({why})" if (why := figures.error or figures.stop_reason) else ""
     lines = [f"{name} {figures.state}{cause} after {duration(figures.elapsed)}: {', '.join(counts)}"]
+    whose = [("figures", f"rank 0's alone, of {world_size:,} ranks; the report has the job's")] * (world_size > 1)
     previous = None
-    for label, text in [*_rows(figures), *([("report", report_command)] if report_command else [])]:
+    for label, text in [*whose, *_rows(figures), *([("report", report_command)] if report_command else [])]:
         lines.append(f"  {'' if label == previous else label:<12}{text}")
         previous = label
     return "\n".join(lines)
@@ -55,17 +34,18 @@ def summary(name: str, figures: Figures, report_command: str | None = None) -> s
 def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     rates, sources = figures.overall, figures.sources
     units = ((rates.steps, "steps"), (rates.samples, "samples"), (rates.tokens, "tokens"))
-    throughput = [f"{number(rate)} {unit}/s" for rate, unit in units if rate]
+    generated = (rates.generated_tokens, "generated tokens")
+    throughput = [f"{number(rate)} {unit}/s" for rate, unit in (*units, generated) if rate]
     if rates.flops:
-        throughput.append(f"{flop_rate(rates.flops)} ({_FLOP_SOURCES[sources['flops']]})")
+        throughput.append(f"{flop_rate(rates.flops)} ({described('flops', sources)})")
     yield "throughput", ", ".join(throughput) or "unknown: it takes two steps"
     if (mfu := figures.mfu(rates)) is not None and figures.peak:
-        doubt = "; over 100%, so the peak or the FLOPs are wrong" if mfu > 1 else ""
+        doubt = " (an estimate)" * ("flops" in estimates(sources))
         yield "MFU", f"{number(mfu * 100)}% of {flop_rate(figures.peak)}{doubt}"
     if (hfu := figures.hfu(rates)) is not None:
         yield "MFU", f"hardware utilisation, with rematerialisation: {number(hfu * 100)}%"
 
-    loss = [] if figures.loss is None else [f"{figures.loss:.4g} {_LOSS_SOURCES[sources['loss']]}"]
+    loss = [] if figures.loss is None else [f"{figures.loss:.4g} {described('loss', sources)}"]
     if figures.health.nonfinite_steps:
         loss.append(f"not finite in {counted(figures.health.nonfinite_steps, 'step')}")
     if loss:
@@ -91,21 +71,25 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     planned, projected = figures.planned_steps, figures.projected_device_time
     if planned is not None and projected is not None and planned > figures.step_number and not figures.stop_reason:
         whole = duration(projected / figures.device_count)
-        yield "projected", f"{whole} and {_spent(figures, projected)} to step {planned:,}"
+        doubt = " (an estimate)" * ("planned_steps" in estimates(sources))
+        yield "projected", f"{whole} and {_spent(figures, projected)} to step {planned:,}{doubt}"
 
-    if inferred := [text for (figure, source), text in _INFERENCES.items() if sources.get(figure) == source]:
+    if inferred := [each.words for key, each in SOURCES.items() if each.inferred and key in sources.items()]:
         yield "inferred", "; ".join(inferred)
+    for figure, reason in figures.withdrawn.items():
+        if figure != "flops":  # they have a line below, with the setting
+            yield "withdrawn", f"{named(figure)}: {reason}"
     for text in _missing(figures):
         yield "missing", text
 
 
 def _missing(figures: Figures) -> Iterator[str]:
-    sources = figures.sources
-    if "loss" not in sources:
+    sources, stages = figures.sources, figures.stages
+    if "loss" not in sources and (stages is None or stages.has_last):
         yield "loss: call otel_train.log(loss=...)"
-    if "samples" not in sources:
+    if figures.samples is None:
         yield f"samples: set {variable('samples_per_step')}"
-    if "tokens" not in sources:
+    if figures.tokens is None:
         yield f"tokens, if the model has any: set {variable('tokens_per_step')}"
     if figures.flops is None:
         what = "total FLOPs" if figures.overall.flops else "FLOPs and MFU"

@@ -21,4 +21,6 @@ class TransformersInstrumentor(Instrumentor):
         "transformers.trainer": f"{__name__}._automatic:CallbackProbe",
         "transformers.modeling_utils": "otel_train._internal.adapters.transformers.checkpoints:PretrainedProbe",
         "accelerate.accelerator": "otel_train._internal.adapters.transformers.checkpoints:AccelerateProbe",
+        "trl.trainer.grpo_trainer": "otel_train._internal.adapters.transformers.trl:RolloutProbe",
+        "trl.trainer.rloo_trainer": "otel_train._internal.adapters.transformers.trl:RolloutProbe",
     }

@@ -8,11 +8,14 @@ from typing import Any, TypeAlias
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
+from otel_train._internal.adapters.torch.flops.watch import abandon_backward_watches
+from otel_train._internal.adapters.torch.hand_updates import NO_STEPS
 from otel_train._internal.adapters.torch.models import leave_model_call
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core.pending import UNKNOWN, Value, add, divide
+from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers.tensors import dispatch_modes, function_mode_is_on, read
 from otel_train._internal.runtime import ThreadState, local, runs
@@ -33,6 +36,7 @@ class BackwardProbe(Probe):
     def install(self) -> None:
         # `Tensor.backward` goes through this.
         original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
+        hand = training.hand
         timer, audits, running_graph_task = training.timer, training.supervisor.audits, torch._C._current_graph_task_id
 
         @dynamo.transparent
@@ -43,8 +47,11 @@ class BackwardProbe(Probe):
                 return original(tensors, *args, **kwargs)
             entered, thread = perf_counter(), local.thread
             seen: _Seen | None = None
+            if hand.weights and not thread.inside:
+                hand.look(last_chance=True)
             # The usual case on a CPU, inline: each further call costs microseconds on cold caches.
-            unusual = thread.inside or training.scaling or audits or function_mode_is_on() or dispatch_modes()
+            unusual = thread.inside or training.scaling or training.unlabelled or audits
+            unusual = unusual or function_mode_is_on() or dispatch_modes()
             if not unusual and type(tensors) is _Tensor and tensors.is_cpu:
                 try:  # noqa: SIM105
                     seen = float(tensors.item()), None
@@ -54,12 +61,13 @@ class BackwardProbe(Probe):
                 return original(tensors, *args, **kwargs)
             if timer.on:
                 timer.mark("backward")
-            start = perf_counter()
+            start = training.backward_began = perf_counter()
             spent.seconds += start - entered
             try:
                 thread.inside, training.in_backward = "backward", True
                 result = original(tensors, *args, **kwargs)
             except BaseException as error:
+                abandon_backward_watches()
                 wrapping.passing(error)
                 raise
             finally:
@@ -67,8 +75,8 @@ class BackwardProbe(Probe):
             thread.emit.backward(start, perf_counter(), seen[0], seen[1], training.repeating)
             if timer.on:
                 timer.mark("other")
-            if thread.must_check_in or training.updated_in_backward:
-                self._after(thread)
+            if thread.must_check_in or training.updated_in_backward or not training.optimizers:
+                self._after(thread, tensors)
             if runs.raising:
                 wrapping.stop_if_nonfinite(seen[0])
             return result
@@ -87,14 +95,12 @@ class BackwardProbe(Probe):
             if thread.inside and not leave_model_call(thread):
                 return None
             training = self._training
-            if isinstance(tensors, _Tensor):
-                loss = self._unscaled(tensors) if training.scaled_losses else read(tensors)
-                roots = [tensors]
-            else:
-                given = tensors if isinstance(tensors, list | tuple) else ()
-                loss, roots = None, [tensor for tensor in given if isinstance(tensor, torch.Tensor)]
-                for tensor in roots:
-                    loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
+            loss, roots = None, _roots(tensors)
+            for tensor in roots:
+                loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
+            unlabelled, training.unlabelled = training.unlabelled, None
+            if unlabelled is not None and roots and (tokens := unlabelled.tokens_under(roots[0])) is not None:
+                thread.emit.tokens(tokens)
             found = training.supervisor.check(thread, roots) if training.supervisor.audits else None
             return UNKNOWN if training.scale_unknown else loss, found
         except Exception as error:
@@ -110,14 +116,23 @@ class BackwardProbe(Probe):
         return None if scaled is None else divide(scaled, training.loss_scale or UNKNOWN)
 
     @dynamo.hidden
-    def _after(self, thread: ThreadState) -> None:
+    def _after(self, thread: ThreadState, tensors: Any) -> None:
         try:
             training = self._training
             known, training.updated_in_backward = training.updated_in_backward, None
             if known is not None and (optimizer := known.reference()) is not None:
                 now = perf_counter()
                 self._optimizers.report(optimizer, now, now)
-            else:
+                return
+            if not training.optimizers and current.fit is None and not thread.ignored:
+                training.hand.after_backward(thread, _roots(tensors), perf_counter())
+            runs.unseen_steps = runs.unseen_steps or NO_STEPS
+            if thread.must_check_in:
                 runs.check_in(thread)
         except Exception as error:
             self.fail(error)
+
+
+def _roots(tensors: Any) -> list[torch.Tensor]:
+    given = tensors if isinstance(tensors, list | tuple) else [tensors]
+    return [tensor for tensor in given if isinstance(tensor, _Tensor)]

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
+from otel_train._internal.adapters.torch.hand_updates import HandUpdates
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
@@ -46,8 +47,9 @@ class _Transfer:
 class CheckpointProbe(Probe):
     name = "watching checkpoints"
 
-    def __init__(self) -> None:
+    def __init__(self, hand: HandUpdates) -> None:
         super().__init__()
+        self._hand = hand
         self._saving: dict[str | None, _Transfer] = {}  # asynchronous saves, by path
 
     def install(self) -> None:
@@ -114,6 +116,8 @@ class CheckpointProbe(Probe):
         # A dataset that loads its samples is no checkpoint, and neither are PyTorch's own caches and shards.
         if not self.on or local.thread.inside or str(caller.get("__name__")).startswith("torch."):
             return None
+        if self._hand.weights:
+            self._hand.look()
         try:
             given = signature.bind(*args, **kwargs).arguments
         except TypeError:

@@ -160,7 +160,7 @@ class CompiledProbe(Probe):
             compiled.generation, compiled.entries = training.generation, {}
         if (entry := compiled.entries.get(sizes)) is None:
             parameters = [each for each in args if isinstance(each, torch.nn.Parameter)]
-            call = described_call(compiled.number, grad, grad, parameters, training.optimized_ids())
+            call = described_call(compiled.number, grad, grad, parameters, training.optimized_among)
             entry = compiled.entries[sizes] = Entry(call, None, sizes)
         if not entry.settled and compiled.flop_cache.wants_count(entry):
             count = self._count(compiled, sizes)

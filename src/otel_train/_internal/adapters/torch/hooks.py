@@ -15,9 +15,12 @@ from otel_train._internal.adapters.torch.backward import BackwardProbe
 from otel_train._internal.adapters.torch.checkpoints import CheckpointProbe
 from otel_train._internal.adapters.torch.clipping import ClippingProbe
 from otel_train._internal.adapters.torch.compiled import CompiledProbe
+from otel_train._internal.adapters.torch.engines import EngineProbe
+from otel_train._internal.adapters.torch.generation import GenerationProbe
 from otel_train._internal.adapters.torch.loaders import LoaderProbe
 from otel_train._internal.adapters.torch.models import ModelProbe
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
+from otel_train._internal.adapters.torch.pipelines import PipelineProbe
 from otel_train._internal.adapters.torch.samplers import SamplerProbe
 from otel_train._internal.adapters.torch.scalers import ScalerProbe
 from otel_train._internal.adapters.torch.schedules import ScheduleProbe
@@ -39,11 +42,13 @@ class Hooks:
         self._compiled = CompiledProbe(training)
         self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(training, optimizers)
-        self._checkpoints = CheckpointProbe()
+        self._checkpoints = CheckpointProbe(training.hand)
+        self._engines = EngineProbe(training, optimizers)
+        self._pipelines, self._generation = PipelineProbe(training), GenerationProbe(training)
         # Each with the feature whose private names it needs, if any.
         self._probes: dict[Probe, features.Feature | None] = {
             samplers: features.BATCHES,
-            LoaderProbe(training.timer, samplers): features.BATCHES,
+            LoaderProbe(training, samplers): features.BATCHES,
             ModelProbe(training): features.MODEL_CALLS,
             BackwardProbe(training, optimizers): features.BACKWARD,
             optimizers: None,
@@ -53,6 +58,9 @@ class Hooks:
             schedules: features.SCHEDULES,
             self._compiled: None,
             self._bars: None,
+            self._engines: None,
+            self._pipelines: None,
+            self._generation: None,
         }
         if not dynamo.CAN_SKIP_FRAMES:
             self._probes[_CompileGuard(self.remove)] = None
@@ -71,12 +79,17 @@ class Hooks:
             ("safetensors.torch", self._checkpoints, self._checkpoints.watch_safetensors),
             ("torch.distributed.checkpoint", self._checkpoints, self._checkpoints.watch_distributed),
             ("torch.distributed.fsdp.sharded_grad_scaler", self._scalers, self._scalers.watch_sharded),
+            ("torch.distributed.pipelining.schedules", self._pipelines, self._pipelines.watch),
+            ("accelerate.accelerator", self._engines, self._engines.watch_accelerate),
+            ("deepspeed.runtime.engine", self._engines, self._engines.watch_deepspeed),
+            ("transformers.generation.utils", self._generation, self._generation.watch),
         ):
             after_import(module, functools.partial(_unless_removed, probe, watch))
 
     def remove(self) -> None:
         for probe in self._probes:
             probe.remove()
+        runs.before_end = None
 
 
 def _unless_removed(probe: Probe, watch: Callable[[ModuleType], None], module: ModuleType) -> None:

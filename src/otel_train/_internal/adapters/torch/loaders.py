@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader, default_co
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.inputs import named_tensors
-from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.adapters.torch.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
+from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.compat.prefetching import Prefetching
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hooks.probe import Probe
@@ -81,10 +82,11 @@ class _Opening(threading.local):
 class LoaderProbe(Probe):
     name = "watching data loaders"
 
-    def __init__(self, timer: PhaseTimer, samplers: SamplerProbe) -> None:
+    def __init__(self, training: Training, samplers: SamplerProbe) -> None:
         super().__init__()
         self._samplers = samplers
-        self._timer = timer
+        self._timer, self._hand = training.timer, training.hand
+        self._prefetching = Prefetching(_waited)
         self._watching_draws = False
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
@@ -93,6 +95,7 @@ class LoaderProbe(Probe):
 
     def install(self) -> None:
         iterate, advance = DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__
+        hand = self._hand
         feeds, opening, timer, is_tracing = self._feeds, self._opening, self._timer, dynamo.is_tracing
 
         @dynamo.transparent
@@ -118,6 +121,8 @@ class LoaderProbe(Probe):
         def __next__(iterator: Any) -> Any:
             if is_tracing() or not self.on or (thread := local.thread).inside:
                 return advance(iterator)
+            if hand.weights:
+                hand.look()
             if timer.on:
                 timer.mark("data")
             start = perf_counter()
@@ -191,6 +196,8 @@ class LoaderProbe(Probe):
     @dynamo.private
     def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:
         try:
+            if thread is not runs.training_thread and runs.enabled:
+                self._prefetching.add_this_thread()
             feed = self._feeds.get(id(iterator))
             if feed is None:  # made before our hooks were installed, or by a subclass's own `__iter__`
                 feed = _Feed(facts.Pass(next(self._numbers), start), thread)
@@ -213,3 +220,8 @@ class LoaderProbe(Probe):
 
 def _single_indices(indices: Any) -> Any:
     return indices.sampler if type(indices) is torch_data.BatchSampler else indices
+
+
+def _waited(start: float, end: float) -> None:
+    if (thread := local.thread) is runs.training_thread and not thread.inside:
+        thread.emit.data_wait(start, end)

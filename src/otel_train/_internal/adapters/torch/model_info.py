@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +11,11 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch import devices, inputs
+from otel_train._internal.adapters.torch import devices, tokens
+from otel_train._internal.adapters.torch.copies import Copy, frozen_copies
 from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
 from otel_train._internal.adapters.torch.flops.watch import OperatorWatch
-from otel_train._internal.adapters.torch.inputs import TokenInput
+from otel_train._internal.adapters.torch.padding import PaddingId
 from otel_train._internal.adapters.torch.parameters import batch_share, layers_of, sizes
 from otel_train._internal.core.facts import Call
 
@@ -23,10 +25,14 @@ _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """The script's own module, inside what `torch.compile` and data parallelism put around it."""
-    while (name := "module" if isinstance(model, _WRAPPERS) else "_orig_mod") in model._modules:
+    """The script's own module, inside what `torch.compile`, data parallelism and DeepSpeed put around it."""
+    while (name := "module" if isinstance(model, _WRAPPERS) or _is_engine(model) else "_orig_mod") in model._modules:
         model = getattr(model, name)
     return model
+
+
+def _is_engine(model: torch.nn.Module) -> bool:
+    return type(model).__name__ == "DeepSpeedEngine"
 
 
 def described_call(
@@ -34,11 +40,11 @@ def described_call(
     grad: bool,
     train_mode: bool,
     parameters: Sequence[Any],
-    optimized: set[int],
+    optimized: Callable[[Sequence[Any]], set[int]],
     layers: Iterable[Any] = (),
 ) -> Call:
     call = Call(number, grad, train_mode)
-    call.optimized = not optimized.isdisjoint(map(id, parameters))
+    call.optimized = bool(optimized(parameters))
     call.devices = devices.describe(each.device for each in parameters)
     call.parameters = sizes(parameters, layers)
     if parameters:
@@ -57,7 +63,7 @@ class Shape(Entry):
         super().__init__(call, mode, tuple(size for part in key if type(part) is torch.Size for size in part))
         self.key = key
         self.names = names
-        self.token_inputs: list[TokenInput] = []
+        self.token_inputs: list[tokens.TokenInput] = []
 
 
 class ModelInfo:
@@ -79,6 +85,10 @@ class ModelInfo:
         self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
         self.batch_first = _batch_first(layers)
         embeddings = [layer for layer in layers if isinstance(layer, torch.nn.Embedding)]
+        self._searched = False  # for copies
+        self._copies: list[Copy] = []  # each is one unless a watched call runs it
+        self._left_out: set[int] = set()  # the parameters of copies
+        self._pad = functools.cache(PaddingId)
         self._has_embedding = bool(embeddings)
         self._padding_id = embeddings[0].padding_idx if embeddings else None
 
@@ -95,18 +105,18 @@ class ModelInfo:
         key: list[Any],
         names: list[str],
         tensors: list[torch.Tensor],
-        optimized_ids: Callable[[], set[int]],
+        optimized: Callable[[Sequence[Any]], set[int]],
     ) -> Shape:
         if len(self.shapes) >= MAX_SHAPES:
             del self.shapes[next(iter(self.shapes))]
         shape = self.shapes[tuple(key)] = Shape(Call(self.number, False, False), key, names)
-        like = self._described.get(shape.mode) or self._describe(model, shape.mode, optimized_ids())
+        like = self._described.get(shape.mode) or self._describe(model, shape.mode, optimized)
         shape.call = dataclasses.replace(like)
         embedded = self.embedded.get(tuple(shape.names))
         if embedded is None:
             embedded = self._first_input_as_tokens(shape.names, tensors)
         fitting = {at: padding for at, padding in embedded.items() if tensors[at].dim() == 2}
-        shape.token_inputs = inputs.token_inputs(shape.names, tensors, fitting)
+        self._set_token_inputs(shape, tensors, fitting)
         return shape
 
     def learn(self, model: torch.nn.Module, shape: Shape, watch: OperatorWatch, tensors: list[torch.Tensor]) -> Call:
@@ -123,22 +133,42 @@ class ModelInfo:
         if not embedded and watch.met_compiled_code:
             embedded = self._first_input_as_tokens(shape.names, tensors)
         self.embedded[tuple(shape.names)] = embedded
-        shape.token_inputs = inputs.token_inputs(shape.names, tensors, embedded)
+        self._set_token_inputs(shape, tensors, embedded)
+        if call.grad and call.parameters and not watch.met_compiled_code:
+            for copy in self._copies:
+                if copy.layers.isdisjoint(watch.layers):
+                    self._left_out |= copy.parameters
+            self._copies = []
+            for each in call, self._described.get(shape.mode, call):
+                self._leave_out_copies(each)
         flops = count.value if count.poll() else count
         return dataclasses.replace(call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected)
 
-    def _describe(self, model: torch.nn.Module, mode: Any, optimized_ids: set[int]) -> Call:
+    def _set_token_inputs(self, shape: Shape, tensors: list[torch.Tensor], embedded: dict[int, int | None]) -> None:
+        shape.token_inputs = found = tokens.token_inputs(shape.names, tensors, embedded, self._pad, self.batch_first)
+        shape.call.length = tensors[found[0].position].shape[self.batch_first is not False] if found else None
+
+    def _describe(self, model: torch.nn.Module, mode: Any, optimized: Callable[[Sequence[Any]], set[int]]) -> Call:
         parameters, layers = self.parameters(), layers_of(model)
-        call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized_ids, layers)
+        call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized, layers)
         call.share = batch_share(parameters, layers)
+        if call.grad and call.optimized and call.parameters is not None:
+            if not self._searched:
+                self._searched, self._copies = True, frozen_copies(layers, optimized(parameters))
+                self._left_out = {key for copy in self._copies if copy.named_so for key in copy.parameters}
+            self._leave_out_copies(call)
         if call.parameters is not None and len(self._described) < MAX_SHAPES:
             self._described[mode] = call
         return call
 
+    def _leave_out_copies(self, call: Call) -> None:
+        if call.parameters and not self._left_out.isdisjoint(call.parameters):
+            call.parameters = {key: each for key, each in call.parameters.items() if key not in self._left_out}
+
     def _first_input_as_tokens(self, names: list[str], tensors: list[torch.Tensor]) -> dict[int, int | None]:
         """For a model whose operators we can't watch."""
         at = names.index("input_ids") if "input_ids" in names else 0
-        if self._has_embedding and tensors and inputs.could_be_tokens(names[at], tensors[at]):
+        if self._has_embedding and tensors and tokens.could_be_tokens(names[at], tensors[at]):
             return {at: self._padding_id}
         return {}
 

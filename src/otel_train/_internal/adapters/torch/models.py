@@ -6,6 +6,7 @@ on the model would be saved and copied with it. A layer inside a model pays one 
 
 from __future__ import annotations
 
+import sys
 import weakref
 from time import perf_counter
 from typing import Any
@@ -19,12 +20,14 @@ from otel_train._internal.adapters.torch.flops.operators import next_node
 from otel_train._internal.adapters.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, call_layer, can_watch
 from otel_train._internal.adapters.torch.model_info import ModelInfo, Shape, unwrapped
 from otel_train._internal.adapters.torch.token_paths import TokenPaths
+from otel_train._internal.adapters.torch.tokens import Unlabelled, could_be_tokens, count_tokens
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
 from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.host.stacks import frames_up_to
 from otel_train._internal.readers import tensors as tensor_readings
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.schema import features
@@ -107,10 +110,14 @@ class ModelProbe(Probe):
             return None
         try:
             entered, training = perf_counter(), self._training
+            if training.hand.weights:
+                training.hand.look()
             info = self._models.get(id(model))
             if info is None or info.generation != training.generation:
                 info = self._inspect(model)
-            if info is None or not info.parameter_tables or self._jit_tracing():
+            if info is None or not info.parameter_tables:
+                return None
+            if (self._jit_tracing() or training.has_traced) and self._is_for_a_trace():
                 return None
             if training.in_backward and torch._C._current_graph_task_id() != -1:
                 return None
@@ -143,11 +150,25 @@ class ModelProbe(Probe):
                 training.timer.mark("forward")
             if examined:
                 return shape.call, None, examined
-            counted = shape.token_inputs and shape.call.grad
-            return shape.call, inputs.count_tokens(shape.token_inputs, tensors) if counted else None, None
+            return shape.call, self._tokens(shape, tensors) if shape.token_inputs else None, None
         except Exception as error:
             self.fail(error)
             return None
+
+    def _is_for_a_trace(self) -> bool:
+        """`torch.jit.trace` also calls the model with no gradients, to check what it has traced."""
+        if self._jit_tracing():
+            self._training.has_traced = True
+            return True
+        frames = () if _grad_enabled() else frames_up_to(sys._getframe())
+        return any(frame.f_globals.get("__name__") == "torch.jit._trace" for frame in frames)
+
+    def _tokens(self, shape: Shape, tensors: list[torch.Tensor]) -> Value | None:
+        if not shape.call.grad:
+            return None
+        if self._training.optimizers:
+            self._training.unlabelled = Unlabelled.of(shape.token_inputs, tensors)
+        return count_tokens(shape.token_inputs, tensors)
 
     def _inspect(self, model: torch.nn.Module) -> ModelInfo | None:
         # A module whose constructor has not run, or one with no parameters.
@@ -164,7 +185,7 @@ class ModelProbe(Probe):
             model, same.number if same else None, self._training.generation, FlopCache(self._training.supervisor)
         )
         info.reference = weakref.ref(model, lambda _: self._models.pop(key, None))
-        self._models[key] = info
+        self._models[key], self._training.hand.saw_model = info, True
         return info
 
     def _check_in(self, thread: ThreadState) -> None:
@@ -182,11 +203,13 @@ class ModelProbe(Probe):
         tensors: list[torch.Tensor],
     ) -> Shape:
         inner = unwrapped(model)
-        shape = info.new_shape(
-            model, key, inputs.input_names(inner, args, kwargs), tensors, self._training.optimized_ids
-        )
-        shape.call.rows = inputs.rows(tensors, args, info.batch_first)
-        if shape.call.grad and shape.call.optimized:
+        arguments = inputs.named_arguments(inner, args, kwargs)
+        shape = info.new_shape(model, key, inputs.tensor_names(arguments), tensors, self._training.optimized_among)
+        call = shape.call
+        call.rows = inputs.rows(shape.names, tensors, arguments, info.batch_first)
+        call.sizes, call.chained = inputs.possible_batch_sizes(tensors), any(each.requires_grad for each in tensors)
+        call.micro_batch = self._training.in_pipeline
+        if call.grad and call.optimized:
             self._training.trained_models[info.number] = inner
         return shape
 
@@ -201,14 +224,15 @@ class ModelProbe(Probe):
                     call.flops = 0.0
         elif info.flop_cache.wants_count(shape):
             named = enumerate(zip(shape.names, tensors, strict=True))
-            tokens = TokenPaths({at: each for at, (name, each) in named if inputs.could_be_tokens(name, each)})
+            tokens = TokenPaths({at: each for at, (name, each) in named if could_be_tokens(name, each)})
             audit = supervisor.audit_for(thread) if call.grad else None
-            watch = OperatorWatch(supervisor, audit, tokens if self._follows_tokens else None)
+            watch = OperatorWatch(supervisor, audit, tokens if self._follows_tokens else None, call.share)
             return _Examined(info, shape, tensors, watch)
         return _Examined(info, shape, tensors, None) if thread in supervisor.audits else None
 
     def _why_unwatchable(self, call: facts.Call) -> str | None:
-        if not self._training.optimizers and current.fit is None:  # Keras has optimizers of its own
+        # Keras has optimizers of its own.
+        if not (self._training.optimizers or self._training.hand.active) and current.fit is None:
             return "no optimizer was seen"
         if call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
             return "operators can't be watched on this device"
@@ -229,7 +253,7 @@ class ModelProbe(Probe):
                 supervisor.charge(perf_counter() - began, call.grad)
             else:
                 supervisor.exempt(thread, examined.first_node)
-            return call, inputs.count_tokens(shape.token_inputs, examined.tensors) if call.grad else None
+            return call, self._tokens(shape, examined.tensors) if shape.token_inputs else None
         except Exception as error:
             self.fail(error)
             return shape.call, None

@@ -12,7 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from otel_train._internal.adapters.torch import devices, dynamo, wrapping
-from otel_train._internal.adapters.torch.parameters import layers_of
+from otel_train._internal.adapters.torch.groups import hyperparameters_of
+from otel_train._internal.adapters.torch.parameters import layers_of, sizes
 from otel_train._internal.adapters.torch.schedules import ScheduleProbe
 from otel_train._internal.adapters.torch.training import OptimizerInfo, Training, parameters_of
 from otel_train._internal.compat.wrappers import skipped_by_warnings
@@ -23,8 +24,6 @@ from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read, tensors
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
-
-_HYPERPARAMETERS = ("lr", "momentum", "weight_decay", "betas", "eps")
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -89,13 +88,17 @@ class OptimizerProbe(Probe):
             thread = local.thread
             if (described := known.described) is None or thread.must_check_in or known.run != runs.active_run:
                 described = self._check_in(thread, known, optimizer)
-            groups = optimizer.param_groups
+            groups, began = optimizer.param_groups, start or known.update_began or end
+            first = groups[0]["params"] if groups else ()
+            if (not first or id(first[0]) != known.first_parameter) and self._is_later_part(known, optimizer):
+                thread.emit.phase(began, end, "optimizer")
+                return
+            known.updated_at, known.first_of_later_part = end, 0
             # One rate that has not changed is the usual case, and needs no new list.
             if len(groups) != 1 or groups[0].get("lr") is not known.rates[0] or len(known.rates) != 1:
                 known.rates = [read(group.get("lr")) for group in groups[:MAX_GROUPS]] or [None]
             if known.places:
                 training.timer.updated(thread, known.places, training.updates_in_step)
-            began = start or known.update_began or end
             thread.emit.update(began, end, described, len(training.optimizers), known.rates)
             training.scaled_losses = 0
             thread.steps += 1
@@ -109,6 +112,18 @@ class OptimizerProbe(Probe):
                 runs.profiling.step_ended(1, in_update=True)
         except Exception as error:
             self.fail(error)
+
+    def _is_later_part(self, known: OptimizerInfo, optimizer: Any) -> bool:
+        """Whether it was called again after the same backward pass, for other parameters, as DeepSpeed does."""
+        first = id(next(parameters_of(optimizer), None))
+        if self._training.backward_began < known.updated_at and first not in (
+            known.first_parameter,
+            known.first_of_later_part,
+        ):
+            known.first_of_later_part = first
+            return True
+        known.first_parameter = first
+        return False
 
     @dynamo.hidden
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
@@ -131,9 +146,8 @@ class OptimizerProbe(Probe):
         if runs.enabled and not self._training.in_backward:
             tensors.collect()
             counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
-            most = max((count for count in map(value_of, counts) if count is not None), default=math.nan)
-            if 1 <= most < 2**53:
-                runs.emit.resumed(int(most), "optimizer")
+            if (steps := _most(counts)) is not None:
+                runs.emit.resumed(steps, "optimizer")
             self._check_in(local.thread, known, optimizer)
             self._schedules.report_start(optimizer)
 
@@ -143,6 +157,9 @@ class OptimizerProbe(Probe):
         try:
             if self.on and (known := self._training.optimizers.get(id(optimizer))) is not None:
                 known.restored_steps = _step_counts(optimizer, on_device=1)
+                known.hyperparameters, known.groups = hyperparameters_of(optimizer), len(optimizer.param_groups)
+                if runs.active_run is None and (steps := _most(known.restored_steps)) is not None:
+                    runs.emit.restored(steps)
         except Exception as error:
             self.fail(error)
 
@@ -150,8 +167,14 @@ class OptimizerProbe(Probe):
         if known.described is None:
             with tensors.unseen_by_modes():
                 places = {each.device for each in parameters_of(optimizer)}
-            where = devices.describe(places)
-            known.described = facts.Optimizer("torch", known.created, where, _hyperparameters(optimizer))
+                own = [
+                    each for each in parameters_of(optimizer) if type(each) is torch.nn.Parameter and each.requires_grad
+                ]
+                # As it was made, unless it has gained groups: a warm-up by hand has changed the rate by now.
+                if len(optimizer.param_groups) > known.groups:
+                    known.hyperparameters = hyperparameters_of(optimizer)
+                where, held = devices.describe(places), sizes(own) or {}
+            known.described = facts.Optimizer("torch", known.created, where, known.hyperparameters, parameters=held)
             known.places = devices.accelerators_among(places)
         runs.check_in(thread, training=True)
         known.run = runs.started
@@ -183,12 +206,17 @@ class OptimizerProbe(Probe):
             return
         try:
             training = self._training
+            if training.hand.weights:
+                training.hand.look(last_chance=True)
+                training.hand.weights = []
             if self._may_split and runs.is_inferred() and self._is_for_another_model(optimizer):
                 ending, self._may_split = runs.started, runs.split()
                 if self._may_split:
                     self._split_at = ending
                     training.trained_models.clear()
-            training.register(optimizer).created = perf_counter()
+            known = training.register(optimizer)
+            known.created, known.groups = perf_counter(), len(optimizer.param_groups)
+            known.hyperparameters = hyperparameters_of(optimizer)
             runs.expect_training()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
                 training.generation += 1
@@ -214,12 +242,6 @@ def _step_counts(optimizer: Any, on_device: int = 0) -> list[Value | None]:
     return [read(step) for step in on_host or steps[:on_device]]
 
 
-def _hyperparameters(optimizer: Any) -> dict[str, facts.Attribute]:
-    found: dict[str, facts.Attribute] = {"name": type(optimizer).__name__}
-    for name in _HYPERPARAMETERS:
-        value = getattr(optimizer, "defaults", {}).get(name)
-        if isinstance(value, int | float):
-            found[name] = float(value)
-        elif isinstance(value, tuple | list) and all(isinstance(item, float) for item in value):
-            found[name] = str(list(value))
-    return found
+def _most(counts: list[Value | None]) -> int | None:
+    most = max((count for count in map(value_of, counts) if count is not None), default=math.nan)
+    return int(most) if 1 <= most < 2**53 else None

@@ -11,6 +11,7 @@ import torch
 from otel_train._internal.core.facts import Parameter, Share
 
 _TENSOR_PARALLEL = re.compile(r"tp|tensor.*|mp|model.*", re.IGNORECASE)  # names of a mesh's dimensions
+_OTHER_PARALLEL = re.compile(r"([dce]p|[fh]sdp|data|expert|context|shard|replica).*", re.IGNORECASE)
 
 
 def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -36,7 +37,8 @@ def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Pa
             trainable = sum(size for size, part in zip(each._numels, originals, strict=True) if part.requires_grad)
             found[id(each)] = Parameter(sum(each._numels), trainable)
         elif not hasattr(each, "_fsdp_flattened"):
-            found[id(each)] = Parameter(each.numel(), each.numel() * each.requires_grad)
+            size = getattr(each, "ds_numel", each.numel())  # ZeRO's third stage leaves the parameter empty
+            found[id(each)] = Parameter(size, size * each.requires_grad)
         elif not flat:  # a part of a sharded model, called by itself
             return None
     return found
@@ -44,16 +46,24 @@ def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Pa
 
 def batch_share(parameters: Iterable[Any], layers: Iterable[Any]) -> Share | None:
     """This rank's index among the tensor-parallel ranks, which all get the same batch."""
-    meshes = {each.device_mesh for each in parameters if hasattr(each, "device_mesh")}
-    data_parallel = bool(meshes) and any(hasattr(type(layer), "_get_fsdp_state") for layer in layers)
-    for mesh in meshes:
+    sharded = {(each.device_mesh, each.placements[0].is_shard()) for each in parameters if hasattr(each, "device_mesh")}
+    with_fsdp = bool(sharded) and any(hasattr(type(layer), "_get_fsdp_state") for layer in layers)
+    for mesh, sharded_first in sharded:
         names = mesh.mesh_dim_names or ()
         dimension = next((at for at, name in enumerate(names) if _TENSOR_PARALLEL.fullmatch(name)), None)
-        if dimension is None and not names and mesh.ndim == 1 and not data_parallel:
-            dimension = 0
-        if dimension is not None and (place := mesh.get_coordinate()) is not None:
-            return Share(place[dimension], mesh.size(dimension))
+        # FSDP's own dimensions come first: one that shards, after at most one that replicates.
+        beyond_fsdp = mesh.ndim == (1 if not with_fsdp else 2 if sharded_first else 3)
+        if dimension is None and beyond_fsdp and not (names and _OTHER_PARALLEL.fullmatch(names[-1])):
+            dimension = mesh.ndim - 1
+        if dimension is not None and mesh.get_coordinate() is not None:
+            return share_in(mesh.get_group(dimension))
     return None
+
+
+def share_in(group: Any) -> Share:
+    distributed: Any = torch.distributed
+    ranks = distributed.get_process_group_ranks(group or distributed.group.WORLD)
+    return Share(distributed.get_rank(group), len(ranks), abs(ranks[1] - ranks[0]) if ranks[1:] else 1)
 
 
 def _flat_parameter(layer: Any) -> Any:

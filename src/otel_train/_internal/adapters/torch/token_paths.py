@@ -26,6 +26,8 @@ class TokenPaths:
 
     def _source_of(self, tensor: Any) -> int | None:
         """The position of the input that this tensor is, views or copies."""
+        if hasattr(type(tensor), "placements"):  # a tensor-parallel embedding is given a DTensor
+            tensor = tensor._local_tensor
         if not is_plain(tensor):
             return None
         share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]

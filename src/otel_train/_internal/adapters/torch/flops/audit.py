@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Audit:
     def __init__(self) -> None:
         self.unreached: set[int] = set()
         self.idle_updates = 0
+        self.on_reaching: dict[int, Callable[[Any], None]] = {}  # by a node's number: what to call with that node
         self._since = next_node()
         self._starts: list[int] = []
         self._ends: list[int] = []
@@ -48,10 +49,12 @@ class Audit:
         while pending:
             node = pending.pop()
             number = node._sequence_nr()
+            if number in self.on_reaching:
+                self.on_reaching.pop(number)(node)
             at = bisect.bisect(self._starts, number) - 1
             if at >= 0 and number < self._ends[at]:
                 reached.add(self._starts[at])
-            elif number >= self._since and MATRIX_NAME.search(node.name()):
+            elif number >= self._since and (MATRIX_NAME.search(node.name()) or _joins_weights_and_input(node)):
                 stray = True
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in visited:
@@ -59,3 +62,13 @@ class Audit:
                     pending.append(earlier)
         self.unreached -= reached
         return UNCOUNTABLE if stray else len(reached & self._expected)
+
+
+def _joins_weights_and_input(node: Any) -> bool:
+    """Whether it is another library's autograd function of a weight matrix and an activation, whatever its name."""
+    if getattr(getattr(node, "_forward_cls", None), "__module__", "torch.").startswith("torch."):
+        return False
+    leaves = [getattr(earlier, "variable", None) for earlier, _ in node.next_functions if earlier is not None]
+    return any(leaf is None for leaf in leaves) and any(
+        type(leaf) is torch.nn.Parameter and leaf.dim() == 2 for leaf in leaves
+    )

@@ -15,7 +15,7 @@ class Count(Pending):
         self.closed = False  # nothing more will be added
         self.typical = True  # other calls of this shape can be expected to cost the same
         self.masked_out: list[tuple[float, Value]] = []  # FLOPs for each pair of positions, and pairs
-        self.recomputed: list[Count] = []  # each holds the backward cost of a reentrant checkpoint
+        self.recomputed: list[Count] = []  # each holds the backward cost of a reentrant checkpoint or a custom function
 
     def add(self, other: Count, times: int = 1) -> None:
         for kind, flops in other.forward.items():

@@ -64,12 +64,15 @@ def _cudnn_recurrent(args: tuple[Any, ...], _: Any) -> Cost:
     return _recurrent(args[0], matrices, 1 + bidirectional, 2 + projected)
 
 
+_ADDING = ("addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv")
+# Plain products, with the place of the first of their two operands.
+PRODUCTS = {**dict.fromkeys(["mm", "bmm", "mv", "dot"], 0), **dict.fromkeys(_ADDING, 1)}
 ATTENTION = "scaled_dot_product_attention"
 PACKED_ATTENTION = "_varlen_attn"  # of shape (positions, heads, size), with the documents' offsets
 
 FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Cost]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot"], lambda args, _: _product(args[0], args[1])),
-    **dict.fromkeys(["addmm", "baddbmm", "addbmm", "addmv"], lambda args, _: _product(args[1], args[2])),
+    **dict.fromkeys(_ADDING, lambda args, _: _product(args[1], args[2])),
     "linear": lambda args, _: _product(args[0], args[1].t()),
     **dict.fromkeys(["_grouped_mm", "grouped_mm", "grouped_mm_fallback"], _grouped_product),
     **dict.fromkeys(["convolution", "_convolution"], _convolution),

@@ -20,7 +20,8 @@ from otel_train._internal.adapters.torch.devices import compute_type
 from otel_train._internal.adapters.torch.flops import operators
 from otel_train._internal.adapters.torch.flops.count import Count
 from otel_train._internal.adapters.torch.flops.formulas import FORMULAS, MATRIX_NAME
-from otel_train._internal.adapters.torch.flops.watch import CUSTOM_FUNCTION, SPECIAL_TENSORS
+from otel_train._internal.adapters.torch.flops.functions import CUSTOM_FUNCTION
+from otel_train._internal.adapters.torch.flops.watch import SPECIAL_TENSORS
 from otel_train._internal.adapters.torch.token_paths import TOKEN_OPERATORS
 
 _MAY_BE_MATRIX_WORK = re.compile(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -25,7 +24,9 @@ def begin(watch: object) -> None:
         watches.add(watch)
         if _originals:
             return
-        frames = importlib.import_module("torch._dynamo.eval_frame")
+        frames = sys.modules.get(
+            "torch._dynamo.eval_frame"
+        )  # without it nothing is compiled, and its import takes long
         for name in "set_eval_frame", "_maybe_set_eval_frame":
             if hasattr(frames, name):
                 _replace(frames, name, _pausing(getattr(frames, name)))

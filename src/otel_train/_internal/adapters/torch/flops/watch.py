@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,19 +21,23 @@ from otel_train._internal.adapters.torch.flops.formulas import (
     LAYER_FORMULAS,
     MATRIX_OPERATOR,
     PACKED_ATTENTION,
+    PRODUCTS,
 )
+from otel_train._internal.adapters.torch.flops.functions import CUSTOM_FUNCTION, FunctionCount, Origins
+from otel_train._internal.adapters.torch.flops.shards import Shards
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.inputs import named_tensors
 from otel_train._internal.adapters.torch.token_paths import TOKEN_OPERATORS, TokenPaths
 from otel_train._internal.compat.wrappers import skipped_by_warnings
-from otel_train._internal.core.facts import UNCOUNTABLE
+from otel_train._internal.core.facts import UNCOUNTABLE, Share
 from otel_train._internal.core.pending import UNKNOWN, Value
 from otel_train._internal.readers.tensors import is_plain, read
+from otel_train._internal.schema import features
 from otel_train._internal.util.diagnostics import fault
 
 SPECIAL_TENSORS = "the model has sharded, sparse or other special tensors"
 UNWATCHABLE_RELEASE = "operators can't be watched in this release of PyTorch"
-CUSTOM_FUNCTION = "the model does matrix work inside a custom autograd function"
+_COPIES = ("_to_copy", "clone")
 
 
 def _is_watched(name: str) -> bool:
@@ -39,13 +45,21 @@ def _is_watched(name: str) -> bool:
 
 
 def can_watch() -> bool:
-    return operators.prepare(_is_watched)
+    beside_dynamo = "torch._dynamo.eval_frame" not in sys.modules or _can_pause_for_dynamo()
+    return beside_dynamo and operators.prepare(_is_watched)
+
+
+@functools.cache
+def _can_pause_for_dynamo() -> bool:
+    return features.is_available(features.FLOPS_BESIDE_DYNAMO)
 
 
 class OperatorWatch:
     """Counts the FLOPs of one model call. `audit` is None for a call with gradients off."""
 
-    def __init__(self, supervisor: Supervisor, audit: Audit | None, tokens: TokenPaths | None = None) -> None:
+    def __init__(
+        self, supervisor: Supervisor, audit: Audit | None, tokens: TokenPaths | None = None, share: Share | None = None
+    ) -> None:
         self.count = Count()
         self.tokens = tokens
         self.expected = 0  # ranges of autograd nodes that a backward pass should reach
@@ -54,6 +68,10 @@ class OperatorWatch:
         self.paused_by: object = None  # the frame that entered compiled code
         self.met_compiled_code = False
         self.compiled_parts = 0
+        self.layers: set[int] = set()  # that were called
+        self.shards = Shards(1 if share is None else share.ranks)
+        self._origins = Origins()
+        self._functions: dict[int, FunctionCount] = {}  # by the number of the autograd node
         self._supervisor = supervisor
         self._audit = audit
         self._counts_forward = True
@@ -90,6 +108,9 @@ class OperatorWatch:
                 self._count(name, args, result, first_node)
             elif name not in TOKEN_OPERATORS:
                 self.count.unknown = f"the cost of aten::{name} is unknown"
+            elif name in _COPIES and is_plain(args[0]) and result.is_floating_point():
+                if self._inside_custom_function():
+                    self._origins.copied(args[0], result)
             elif self.tokens is not None:
                 self.tokens.follow(name, args, result)
         except Exception as error:
@@ -124,19 +145,19 @@ class OperatorWatch:
             later = Count()
             self.count.recomputed.append(later)
             self._supervisor.await_recomputation(later)
-            context.run_function = _recounted(context.run_function, later, self._supervisor)
+            context.run_function = _recounted(context.run_function, later, self._supervisor, self.shards.ranks)
 
     def _count(self, name: str, args: tuple[Any, ...], result: Any, first_node: int) -> None:
         count = self.count
-        if not all(is_plain(each) for each in args if isinstance(each, torch.Tensor)):
+        output = result[0] if isinstance(result, tuple) else result
+        if (factor := self.shards.factor(name, args, output)) is None:
             count.unknown = SPECIAL_TENSORS
             return
-        if self._inside_custom_function():
-            count.unknown = CUSTOM_FUNCTION
-            return
-        output = result[0] if isinstance(result, tuple) else result
         forward, backward = FORMULAS[name](args, output)
-        backward *= output.requires_grad
+        forward, backward = forward * factor, backward * factor * output.requires_grad
+        if self._audit is not None and self._inside_custom_function():
+            backward = 0
+            self._follow_function(self._audit, name, args, first_node - 1)
         count.forward[compute_type(output.dtype, output.device, by_cudnn="conv" in name or "rnn" in name)] += forward
         count.backward += backward
         self._cover(first_node, backward > 0)
@@ -147,6 +168,21 @@ class OperatorWatch:
             count.masked_out.append((flops / (pairs or 1), apart))
         elif name == ATTENTION and len(args) > 3 and args[3] is not None and documents.could_separate(*args[:4]):
             count.masked_out.append((flops / math.prod(args[3].shape), self._kept_apart(args[3])))
+
+    def _follow_function(self, audit: Audit, name: str, args: tuple[Any, ...], node: int) -> None:
+        """A function's node is made just before its forward pass, which makes no others."""
+        if name not in PRODUCTS or self.shards.ranks > 1:
+            self.count.unknown = CUSTOM_FUNCTION
+            return
+        if (function := self._functions.get(node)) is None:
+            function = self._functions[node] = FunctionCount(self._origins)
+            audit.cover(node, expected=False, end=node + 1)
+        awaited = function.needs_gradient
+        function.add_forward(name, args)
+        if function.needs_gradient and not awaited:
+            self.count.recomputed.append(function)
+            self._supervisor.await_recomputation(function)
+            audit.on_reaching[node] = _BackwardWatch(self._supervisor, function).attach
 
     def _kept_apart(self, mask: torch.Tensor) -> Value:
         key = mask.data_ptr(), mask.shape, mask.stride()
@@ -163,6 +199,53 @@ class OperatorWatch:
         return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or self.checkpoints)
 
 
+class _BackwardWatch(OperatorWatch):
+    """Counts the backward pass of one call of a custom autograd function, on whichever thread runs it."""
+
+    def __init__(self, supervisor: Supervisor, function: FunctionCount) -> None:
+        super().__init__(supervisor, Audit())
+        self._function, self._countable = function, True
+
+    def attach(self, node: Any) -> None:
+        if not getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
+            node.register_prehook(self._begin)
+            node.register_hook(self._end)
+
+    @dynamo.transparent
+    def _begin(self, _: Any) -> None:
+        if not self._function.closed:
+            self.start()
+
+    @dynamo.hidden
+    def _end(self, *_: Any) -> None:
+        if operators.watching.observer is self:
+            self.stop()
+            self._function.close(self._countable and not self.met_compiled_code)
+
+    def observe(self, name: str, args: tuple[Any, ...], result: Any, first_node: int) -> None:
+        try:
+            # Reading a saved tensor may make an activation checkpoint run its part again.
+            if torch.is_grad_enabled() or self._inside_custom_function():
+                return
+            if name in PRODUCTS and self.shards.factor(name, args, result):
+                self._function.add_backward(name, args, FORMULAS[name](args, result).forward)
+            elif name in _COPIES and is_plain(args[0]):
+                self._function.origins.copied(args[0], result)
+            elif name not in TOKEN_OPERATORS:
+                self._countable = False
+        except Exception as error:
+            self._countable = False
+            fault("counting FLOPs", error)
+
+
+@dynamo.hidden
+def abandon_backward_watches() -> None:
+    """After an exception, which skips a node's second hook."""
+    for watch in [each for each in interceptions.watches if isinstance(each, _BackwardWatch)]:
+        watch.stop()
+        interceptions.end(watch)
+
+
 def _read(compute: Callable[..., torch.Tensor], *args: Any) -> Value:
     with operators.unseen_by_the_script():
         reading = read(compute(*args))
@@ -173,23 +256,26 @@ def _read(compute: Callable[..., torch.Tensor], *args: Any) -> Value:
 @skipped_by_warnings
 def call_layer(call: Callable[..., Any], layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     watch = operators.watching.observer
-    if type(watch) is not OperatorWatch or watch.paused_by is None:
+    if type(watch) is not OperatorWatch:
         return call(layer, *args, **kwargs)
-    parts, first_node = watch.compiled_parts, operators.next_node()
+    watch.layers.add(id(layer))
+    paused, parts, first_node = watch.paused_by is not None, watch.compiled_parts, operators.next_node()
     output = call(layer, *args, **kwargs)
-    if watch.compiled_parts == parts:
+    if paused and watch.compiled_parts == parts:
         watch.add_layer(layer, args, output, first_node)
+    elif not paused and watch.shards.ranks > 1:
+        watch.shards.layer_returned(output)
     return output
 
 
-def _recounted(function: Callable[..., Any], later: Count, supervisor: Supervisor) -> Callable[..., Any]:
+def _recounted(function: Callable[..., Any], later: Count, supervisor: Supervisor, ranks: int) -> Callable[..., Any]:
     @dynamo.transparent
     @skipped_by_warnings
     def recompute(*args: Any) -> Any:
         if later.closed:
             return function(*args)
         audit = Audit()
-        watch = OperatorWatch(supervisor, audit)
+        watch = OperatorWatch(supervisor, audit, share=Share(0, ranks))
         watch.count, watch._counts_forward = later, False
         try:
             watch.start()

@@ -1,0 +1,1 @@
+"""Hooks for Stable-Baselines3."""

@@ -1,0 +1,56 @@
+"""Matches a loader's batches with the model calls of one backward pass, to count the samples that it trained on."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from otel_train._internal.core.facts import Call
+from otel_train._internal.core.pending import UNKNOWN, Value
+
+_MAX_VIEWS = 3  # calls of one model on the same samples, such as a triplet's
+
+
+class ModelInput:
+    """What the first model that is called with gradients was given."""
+
+    __slots__ = ("calls", "chained", "first", "sizes", "total_rows")
+
+    def __init__(self, first: Call) -> None:
+        self.first, self.sizes = first, first.sizes
+        self.calls = self.total_rows = 0
+        self.chained = False
+
+    def add(self, call: Call) -> None:
+        if call is not self.first:
+            self.sizes = self.sizes | call.sizes
+        if call.model == self.first.model:
+            self.calls += 1
+            self.total_rows += call.rows or 0
+            self.chained = self.chained or call.chained
+
+    def samples(self) -> Value:
+        first = self.first
+        if first.rows is None:
+            return UNKNOWN
+        if first.micro_batch:
+            return self.total_rows
+        if self.calls <= _MAX_VIEWS or self.chained:
+            return first.rows
+        # One row at a time is an episode. Larger calls may be parts of a batch, or the same batch again.
+        return self.calls if self.total_rows == self.calls else UNKNOWN
+
+    def is_part_of(self, samples: int) -> bool:
+        """Whether it is only some of a batch of that size. One row may hold a whole batch, packed."""
+        return 1 < self.total_rows < samples and samples not in self.sizes
+
+
+def take_batch(waiting: deque[int | None], rows: int) -> int | None:
+    """Remove the batch that was trained on from those that a loader has given, and give its size."""
+    samples = waiting.popleft()
+    if waiting and rows and samples != rows:
+        if None not in waiting and sum(filter(None, [samples, *waiting])) == rows:
+            waiting.clear()  # several batches, joined for one backward pass
+            return rows
+        while rows in waiting and samples != rows:  # the script skipped some
+            samples = waiting.popleft()
+    return samples
