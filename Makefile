@@ -6,20 +6,23 @@ BIN := $(VENV)/bin
 # An environment is reused for as long as the requirements and this folder's path stay the same.
 READY := $(VENV)/.ready-$(shell (pwd; cat pyproject.toml requirements/*.txt) | cksum | cut -d' ' -f1)
 DEMO_READY := $(READY)-demo
+CORPUS_VENV := $(VENV)-corpus
+CORPUS_READY := $(CORPUS_VENV)/$(notdir $(READY))
+CORPUS ?= corpus
 
 # Other tests' load would rightly fire its alerts for a slow run.
 ALONE := tests/stack/test_whole_path.py
 
 BENCHMARKS ?= overhead breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults report scale
 
-.PHONY: demo check test test-install lint benchmark keep-release reference stack dashboards rules
+.PHONY: demo check test test-install corpus lint benchmark keep-release reference stack dashboards rules
 
 demo: $(DEMO_READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
 	$(BIN)/otel-train report --html report.html
 
 check: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not subprocess'
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not subprocess and not corpus'
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore $(ALONE)
@@ -27,6 +30,9 @@ test: $(READY)
 
 test-install: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m install
+
+corpus: $(CORPUS_READY)
+	PATH="$(abspath $(CORPUS_VENV))/bin:$$PATH" python -m pytest -q -n auto --maxprocesses 4 -m '$(CORPUS)' tests/corpus
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -64,3 +70,12 @@ $(READY): | $(BIN)/pip
 	$(BIN)/pip install --upgrade -r $(REQUIREMENTS) -e .
 	rm -f $(VENV)/.ready-*
 	touch $@ $(DEMO_READY)
+
+# It sees the main environment's packages, so that PyTorch is not installed twice, and changes none of them.
+$(CORPUS_READY): $(READY)
+	$(BIN)/python -m venv $(CORPUS_VENV)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(CORPUS_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(CORPUS_VENV)/bin/pip install --upgrade -r requirements/corpus.txt
+	cp $(BIN)/opentelemetry-instrument $(CORPUS_VENV)/bin
+	touch $@

@@ -217,3 +217,38 @@ def test_any_script_has_every_step_counted_and_every_second_booked_once(script):
     assert figures.phases.get("data", 0) == approx(spent["step"])
     assert figures.phases.get("evaluation", 0) == approx(spent["validate"] + spent["evaluate"])
     assert figures.phases.get("checkpoint", 0) == approx(spent["save"])
+
+
+@pytest.mark.parametrize("steps", [30, 33, 200, 205])
+def test_rates_and_the_eta_take_in_whole_rollouts(steps):
+    fake = FakeRun(total_steps=1000)
+    for number in range(steps):
+        if number % 10 == 0:
+            fake.emit.rollout_begin(fake.now)
+            fake.emit.rollout_end(fake.spend(4)[1], 50)
+        fake.step(0.1)
+    figures = fake.figures()
+    assert [figures.overall.steps, figures.recent.steps] == pytest.approx([2, 2])
+    assert figures.recent.generated_tokens == pytest.approx(10)
+    assert figures.remaining_time == pytest.approx((1000 - steps) / 2)
+    assert figures.phases["rollout"] == pytest.approx(4 * -(-steps // 10))
+    assert not any(step.slow for step in fake.records(Step))
+
+
+def test_rates_follow_the_steps_once_the_rollouts_have_stopped():
+    fake = FakeRun()
+    for number in range(500):
+        if number in (0, 10, 20):
+            fake.emit.rollout_begin(fake.now)
+            fake.emit.rollout_end(fake.spend(4)[1], None)
+        fake.step(0.1)
+    assert fake.figures().recent.steps == pytest.approx(10)
+
+
+def test_an_mfu_over_one_is_withdrawn():
+    fake = FakeRun(flops_per_step=2e12, peak_flops=1e12)
+    for _ in range(4):
+        fake.step(1)
+    figures = fake.figures()
+    assert (figures.mfu(figures.recent), figures.recent.flops) == (None, pytest.approx(2e12))
+    assert "over 100%" in figures.withdrawn["mfu"]

@@ -1,7 +1,12 @@
-"""Two real ranks on the CPU, which train one model after another in each way of sharing the work."""
+"""Real ranks on the CPU, which train one model after another in each way of sharing the work."""
+
+import json
+from pathlib import Path
 
 import pytest
 import torch
+from support.fake_record import command
+from support.frameworks import torchrun
 
 SCRIPT = """
     import sys, torch, otel_train
@@ -34,12 +39,21 @@ SCRIPT = """
 """
 
 
+LAYOUTS = {
+    "tensor": {"tensor": 4},
+    "tensor_data": {"tensor": 2, "data": 2},
+    "pipeline": {"pipeline": 4},
+    "pipeline_data": {"pipeline": 2, "data": 2, "schedule": "Schedule1F1B"},
+    "pipeline_tensor": {"pipeline": 2, "tensor": 2},
+    "interleaved": {"pipeline": 2, "tensor": 2, "schedule": "ScheduleInterleaved1F1B", "stages_each": 2},
+    "zero_bubble": {"pipeline": 2, "data": 2, "schedule": "ScheduleInterleavedZeroBubble", "stages_each": 2},
+}
+
+
 def test_ranks_add_up_to_the_job(run_script, receiver):
     # The second FSDP of PyTorch 2.4 needs a GPU.
     ways = ["ddp", "fsdp", "fsdp_original", *(["fsdp2"] if torch.__version__ >= "2.6" else [])]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    run_script(SCRIPT, *ways, launcher=launcher, GLOO_SOCKET_IFNAME="lo", **receiver.variables)
+    run_script(SCRIPT, *ways, launcher=torchrun(2), GLOO_SOCKET_IFNAME="lo", **receiver.variables)
 
     def ranks(name):
         return [receiver.telemetry.where("training.run.name", name).where("training.rank", rank) for rank in (0, 1)]
@@ -51,4 +65,21 @@ def test_ranks_add_up_to_the_job(run_script, receiver):
             assert seen.value("training.mfu") == pytest.approx(seen.value("training.step.throughput") * 1536 / 1e12)
     shared = ranks("tensor")
     assert [sum(seen.value(f"training.{name}") for seen in shared) for name in ("tokens", "samples")] == [25, 5]
-    assert [(seen.info["training.parameters"], seen.value("training.flops")) for seen in shared] == [(200, None)] * 2
+    assert [(seen.info["training.parameters"], seen.value("training.flops")) for seen in shared] == [
+        (200, 5 * 3 * 1280 / 2)
+    ] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the script uses later schedules, and FSDP on a CPU")
+def test_a_split_model_has_the_figures_of_the_whole_one_and_each_rank_its_role(run_script, receiver, tmp_path):
+    script, options = Path(__file__).with_name("split_models.py"), {"launcher": torchrun(4), **receiver.variables}
+    outcome = run_script(script, json.dumps(LAYOUTS), GLOO_SOCKET_IFNAME="lo", **options)
+    (whole, roles), got = outcome.said, {}
+    for name in LAYOUTS:
+        report = json.loads(command("report", name, "--dir", str(tmp_path), "--json")[0])
+        got[name] = {figure: report[figure] for figure in whole}
+        for rank in range(4):
+            info = receiver.telemetry.where("training.run.name", name).where("training.rank", rank).info
+            assert [info.get(f"training.role.{each}") for each in ("data", "pipeline", "tensor")] == roles[rank][name]
+    assert got == dict.fromkeys(LAYOUTS, pytest.approx(whole))
+    assert "rank 0's alone, of 4 ranks" in outcome.stderr

@@ -96,7 +96,9 @@ def test_backward_passes_with_no_update_do_not_pile_up(finish, work, live, monke
             model(torch.ones(4, 8)).sum().backward()
         live()
         gc.collect()
-        objects.append(len(gc.get_objects()))
+        # Not the SDK's: its first export may come at any moment.
+        kinds = [type(each) for each in gc.get_objects()]
+        objects.append(sum(issubclass(kind, Event) or str(kind.__module__).startswith("otel_train") for kind in kinds))
     assert objects[1] - objects[0] < 500
     optimizer.step()
     assert finish().step_values("training.loss") == [0.5, 0.5 * 3000]
@@ -119,3 +121,14 @@ def test_steps_and_phases_are_timed_by_the_devices_events(finish, work):
     ]
     assert [seen.value(f"training.memory.{name}") for name in ("allocated", "reserved", "peak")] == [1, 3, 2]
     assert sum(seen.phases.values()) == pytest.approx(seen.value("training.run.elapsed_time"))
+
+
+def test_a_count_from_whole_tensors_waits_for_their_copies(monkeypatch):
+    event = Event()
+    monkeypatch.setattr(tensors, "start_copy", lambda each: (event, torch.ones(each.shape)))
+    value = tensors.computed(lambda left, right: float((left + right).sum()), *torch.empty(2, 3, device="meta"))
+    tensors.collect()
+    assert not value.poll()
+    event.done = True
+    tensors.collect()
+    assert (value.poll(), value.value) == (True, 6)

@@ -127,3 +127,28 @@ def test_a_failed_save_raises_as_ever_and_is_an_error_span(finish, model, tmp_pa
         torch.save(model, tmp_path / "missing" / "a")
     seen = finish()
     assert (seen.span("training.checkpoint").failed, seen.value("training.checkpoint.age")) == (True, None)
+
+
+def test_a_relative_path_is_recorded_as_where_it_led(finish, tmp_path, monkeypatch):
+    model, optimizer = model_and_optimizer()
+    step(model, optimizer)
+    monkeypatch.chdir(tmp_path)
+    torch.save(model.state_dict(), "last.pt")
+    monkeypatch.chdir("/")
+    assert finish().span("training.checkpoint")["training.checkpoint.path"] == str(tmp_path / "last.pt")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("marked", [True, False])
+def test_the_model_calls_of_an_export_are_no_evaluation(finish, tmp_path, marked):
+    if not marked and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch no longer traces")
+    model, optimizer = model_and_optimizer()
+    for _ in range(2):
+        step(model.train(), optimizer)
+        if marked:
+            with otel_train.checkpoint(tmp_path), torch.no_grad():
+                model.eval()(torch.ones(4, 8))
+        else:
+            torch.jit.trace(model.eval(), torch.ones(4, 8))
+    assert finish().spans("training.evaluation") == []

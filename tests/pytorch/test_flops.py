@@ -253,7 +253,7 @@ def test_the_scripts_own_dispatch_mode_meets_no_operator_of_ours(finish, instrum
 def test_a_stray_call_costs_only_its_own_step(finish):
     model = linear()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    model(torch.randn(1, 8))
+    model(torch.randn(4, 8))
     for _ in range(12):
         learn(optimizer, model(torch.randn(4, 8)).sum())
     seen = finish()

@@ -1,4 +1,4 @@
-"""The planned total, as the script's own schedules and progress bars state it."""
+"""The planned total, as the script's own schedules and progress bars give it."""
 
 import functools
 import io
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Sampler
 from tqdm import tqdm, trange
 
 import otel_train
+from otel_train._internal.runtime import runs
 
 bar = functools.partial(tqdm, file=io.StringIO())
 
@@ -32,6 +33,12 @@ def train():
     one_step.model, one_step.optimizer = model_and_optimizer()
     one_step.steps, one_step.stop = 0, None
     return one_step
+
+
+def cut_short(finish):
+    """A run that completed there would prove its plan wrong."""
+    runs.finish(Stop())
+    return finish()
 
 
 def planned(seen):
@@ -68,7 +75,7 @@ def from_transformers(name):
         (lambda optimizer: lr_scheduler.LinearLR(optimizer, total_iters=100), None),
         (lambda optimizer: lr_scheduler.StepLR(optimizer, 100), None),
         (lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 100), None),
-        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 7), None),  # outlived
+        (lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 7), None),  # the run goes past it
     ],
 )
 def test_a_schedule_with_an_end_gives_the_total(finish, train, schedule, total):
@@ -76,7 +83,7 @@ def test_a_schedule_with_an_end_gives_the_total(finish, train, schedule, total):
     for _ in range(8):
         train()
         scheduler.step()
-    assert planned(finish()) == (total, total and "lr_schedule")
+    assert planned(cut_short(finish)) == (total, total and "lr_schedule")
 
 
 def schedule_by_epoch(train):
@@ -156,7 +163,7 @@ def test_forty_steps_are_foreseen_however_the_script_counts_them(finish, capsys,
     train.stop = stop
     with pytest.raises(Stop):
         loop(train)
-    seen = finish()
+    seen = cut_short(finish)
     assert planned(seen)[0] == 40
     assert "device-hours to step 40" in capsys.readouterr().err
 
@@ -190,6 +197,26 @@ def test_a_bar_around_a_sweep_is_not_a_bar_around_epochs(finish):
     assert [run.value("training.run.planned_steps") for run in finish().runs()] == [10, 10, 10]
 
 
+def test_an_inferred_plan_is_withdrawn_when_the_run_completes_short_of_it(finish, live, capsys, train):
+    scheduler = lr_scheduler.CosineAnnealingLR(train.optimizer, 24)
+    for _ in range(12):
+        train()
+        scheduler.step()
+    assert (live().planned_steps, live().withdrawn) == (24, {})
+    seen = finish().newest()
+    assert planned(seen) == (None, None)
+    assert seen.info["training.withdrawn.planned_steps"] == "the run completed before them"
+    assert "withdrawn   planned steps: the run completed before them" in capsys.readouterr().err
+
+
+def test_a_plan_is_withdrawn_when_the_run_goes_past_it(finish, train, monkeypatch):
+    monkeypatch.setenv("OTEL_TRAIN_TOTAL_STEPS", "3")
+    for _ in range(4):
+        train()
+    seen = finish().newest()
+    assert (planned(seen), seen.info["training.withdrawn.planned_steps"]) == ((None, None), "the run went past them")
+
+
 def test_the_setting_overrides(finish, train, monkeypatch):
     monkeypatch.setenv("OTEL_TRAIN_TOTAL_STEPS", "1k")
     bar_around_steps(train)
@@ -204,7 +231,7 @@ def test_a_restored_schedule_gives_the_step_number_where_the_optimizer_has_none(
         train(batch)
         if every == "step":
             scheduler.step()
-    seen = finish()
+    seen = cut_short(finish)
     assert seen.step_values("training.step.number") == [101, 102, 103]
     assert (planned(seen), seen.info["training.source.start_step"]) == ((200, "lr_schedule"), "lr_schedule")
 

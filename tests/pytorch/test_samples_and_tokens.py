@@ -1,3 +1,7 @@
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -122,3 +126,129 @@ def test_with_no_loader_a_layer_says_which_dimension_is_the_batch(finish, model,
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     learn(optimizer, model(torch.randn(5, 3, 8))[0].mean())
     assert finish().value("training.samples") == samples
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, padding_idx=None):
+        super().__init__()
+        self.words, self.head = nn.Embedding(10, 4, padding_idx), nn.Linear(4, 10)
+
+    def forward(self, ids, labels=None):
+        logits = self.head(self.words(ids))
+        return logits if labels is None else nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+PACKED = torch.tensor([[1, 2, 0, 3, 4, 0, 5, 6], [7, 0, 8, 9, 1, 2, 3, 0]])
+IGNORED = IDS.masked_fill(IDS == 0, -100)
+
+
+def shifted(labels):
+    return nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["loss in the model", "loss in the script"])
+@pytest.mark.parametrize(
+    ("ids", "labels", "padding_idx", "tokens"),
+    [
+        pytest.param(PACKED, PACKED, 0, 16, id="the padding id parts documents"),
+        pytest.param(PACKED, shifted(PACKED), 0, 16, id="packed and shifted"),
+        pytest.param(IDS, IGNORED, None, 11, id="ignored tail"),
+        pytest.param(IDS, IGNORED, 0, 11, id="ignored tail and a padding id"),
+        pytest.param(IDS, shifted(IGNORED), None, 11, id="shifted"),
+        pytest.param(IDS, IGNORED.masked_fill(torch.arange(8) < 2, -100), None, 11, id="an ignored prompt"),
+        pytest.param(PACKED, IGNORED, None, 11, id="any ids under the tail"),
+        pytest.param(PACKED, PACKED.masked_fill(torch.arange(8) % 4 != 1, -100), None, 16, id="masked"),
+        pytest.param(IDS.flip(1), IDS.flip(1), 0, 11, id="padded on the left"),
+    ],
+)
+def test_with_no_mask_labels_or_a_filled_end_show_the_padding(finish, inside, ids, labels, padding_idx, tokens):
+    model = LanguageModel(padding_idx)
+    if not inside and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        pytest.skip("this PyTorch does not tell whether a saved tensor can be read freely")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(6):
+        loss = model(ids, labels) if inside else nn.functional.cross_entropy(model(ids).transpose(1, 2), labels) / 2
+        learn(optimizer, loss)
+    assert finish().step_values("training.tokens") == [tokens] * 6
+
+
+def test_labels_that_the_script_offloads_are_left_alone(finish):
+    model, unpacked = LanguageModel(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: unpacked.append(each) or each):
+        loss = nn.functional.cross_entropy(model(IDS).flatten(0, 1), IGNORED.flatten())
+    learn(optimizer, loss)
+    assert sum(each.data_ptr() == IGNORED.data_ptr() for each in unpacked) == 1
+
+
+class OfAList(nn.Linear):
+    def forward(self, images=None, batch=None, x=None, edge_index=None):
+        first = x if x is not None else (images or batch["rows"])[0]
+        return super().forward(first["image"] if isinstance(first, dict) else first)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "samples"),
+    [
+        ({"images": [torch.ones(3, height, 8) for height in (5, 6, 7, 8)]}, 4),
+        ({"images": [{"image": torch.ones(3, 5, 8)}] * 2}, 2),
+        ({"images": [torch.ones(6, 3, 5, 8)] * 2}, 6),
+        ({"batch": {"rows": [torch.ones(5, 8), torch.ones(7, 8)]}}, None),
+        ({"x": torch.ones(30, 8), "edge_index": torch.zeros(2, 50, dtype=torch.long)}, None),
+    ],
+    ids=["images", "records", "views", "sequences", "nodes"],
+)
+def test_with_no_loader_an_input_with_no_rows_gives_its_count_or_none(finish, inputs, samples):
+    model = OfAList(8, 1)
+    learn(torch.optim.SGD(model.parameters(), lr=0.1), model(**inputs).mean())
+    assert finish().value("training.samples") == samples
+
+
+@pytest.mark.parametrize(("pieces", "samples"), [(lambda x: [x[:4]], 12), (lambda x: x.split(4), 48)])
+def test_only_the_part_of_a_batch_that_is_trained_on_counts(finish, pieces, samples):
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in DataLoader(torch.randn(48, 8), 16):
+        for piece in pieces(batch):
+            learn(optimizer, model(piece).mean())
+    assert finish().value("training.samples") == samples
+
+
+def test_a_total_that_lacks_some_steps_is_withdrawn(finish, capsys):
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for shape in (4, 8), (8,), (4, 8):
+        learn(optimizer, model(torch.ones(shape)).mean())
+    assert finish().value("training.samples") is None
+    assert "withdrawn   samples: some steps' could not be counted" in capsys.readouterr().err
+
+
+def through_a_queue(loader):
+    batches = queue.Queue(1)
+    threading.Thread(target=lambda: list(map(batches.put, loader))).start()
+    return (batches.get() for _ in loader.dataset[::4])
+
+
+def through_futures(loader):
+    with ThreadPoolExecutor(1) as pool:
+        batches = iter(loader)
+        yield from (pool.submit(next, batches).result() for _ in loader.dataset[::4])
+
+
+@pytest.mark.parametrize("prefetched", [through_a_queue, through_futures])
+def test_behind_a_prefetch_thread_the_wait_is_the_training_threads(finish, prefetched):
+    def slowly(rows):
+        threading.Event().wait(0.05)
+        return torch.stack(rows)
+
+    model, waits = nn.Linear(8, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    asked = time.perf_counter()
+    for batch in prefetched(DataLoader(torch.randn(40, 8), 4, collate_fn=slowly)):
+        waits.append(time.perf_counter() - asked)
+        learn(optimizer, model(batch).mean())
+        threading.Event().wait(0.02)  # a wait for something else, in which the next batch may be read
+        asked = time.perf_counter()
+    seen = finish()
+    assert seen.value("training.samples") == 40
+    assert 0.5 * sum(waits[1:]) <= sum(filter(None, seen.step_values("training.step.time.data")[1:])) <= sum(waits[1:])

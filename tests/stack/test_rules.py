@@ -253,3 +253,14 @@ def test_every_alert_is_tested_and_has_a_severity_a_summary_and_a_runbook():
         assert (anchor, alert["labels"]["severity"] in ("critical", "warning")) == (alert["alert"].lower(), True)
         assert f"### {alert['alert']}\n" in (DEPLOY.parent / page).read_text()
         assert "rank" in alert["annotations"]["summary"]
+
+
+def test_a_split_models_figures_are_the_whole_models(promtool):
+    """Two stages of 100 and 30 parameters, each on two ranks."""
+    series = []
+    for number, (stage, parameters) in enumerate([(0, 100), (0, 100), (1, 30), (1, 30)]):
+        own = {"training_samples_total": after(0, 48)} if stage == 0 else {"training_loss": after(0, 0.5)}
+        own[f'training_model_parameters,training_role_pipeline="{stage}"'] = after(0, parameters)
+        series += rank(number, until=5, training_flops_total=after(0, 1000), **own)
+    wanted = {"parameters:sum": 130, "samples:sum": 96, "flops:sum": 4000, "loss:mean": 0.5}
+    promtool(series, *((f"sum(run:training_{name})", 4, [{"labels": "{}", "value": x}]) for name, x in wanted.items()))

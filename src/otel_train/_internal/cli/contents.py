@@ -107,7 +107,7 @@ def subtitle(figures: Overview) -> str:
 def rows(report: Report) -> Iterator[tuple[str, str, str]]:
     """Each known figure's label, its main value, and more about it."""
     figures = report.figures
-    doubts = {figure: f"; {described(figure, report.sources)}" for figure in estimates(report.sources)}
+    doubts = {figure: f"; an estimate: {described(figure, report.sources)}" for figure in estimates(report.sources)}
     of = "" if figures.planned_steps is None else f" of {figures.planned_steps:,}"
     amounts = (figures.samples, "samples"), (figures.tokens, "tokens"), (figures.generated_tokens, "generated tokens")
     more = [f"{figures.steps:,} in this run"] * (figures.steps != figures.step)

@@ -42,8 +42,13 @@ class Check(NamedTuple):
 
 
 def doctor(options: Namespace) -> int:
-    sections = {"Frameworks": _frameworks, "GPUs": _gpus, "Settings": _settings, "Endpoint": _endpoint}
-    sections["Features"] = _features  # late, since importing the frameworks takes long
+    sections = {
+        "Frameworks": _frameworks,
+        "Features": _features,
+        "GPUs": _gpus,
+        "Settings": _settings,
+        "Endpoint": _endpoint,
+    }
     if options.measure_peak:
         sections["Measured peaks"] = _measured_peaks
     problems = 0

@@ -22,7 +22,7 @@ SOURCES = {
     ("flops", "flops_per_step"): Source("declared per step"),
     ("flops", "flops_per_token"): Source("declared per token"),
     ("flops", "transformer_formula"): Source("by the transformer formula", estimate=True),
-    ("flops", "total_flos"): Source("the Trainer's total_flos, which can be off by half", estimate=True),
+    ("flops", "total_flos"): Source("the Trainer's total_flos, which leaves out attention", estimate=True),
     ("samples", "loader"): Source("samples from the loader's batch size", inferred=True),
     ("samples", "model_input"): Source("samples from the shape of the model's input", inferred=True),
     ("tokens", "embedding_input"): Source("tokens from the embedding's input", inferred=True),
@@ -40,8 +40,7 @@ def estimates(sources: Mapping[str, str]) -> list[str]:
 
 
 def described(figure: str, sources: Mapping[str, str]) -> str:
-    source = SOURCES[figure, sources[figure]]
-    return f"an estimate: {source.words}" if source.estimate else source.words
+    return SOURCES[figure, sources[figure]].words
 
 
 def named(figure: str) -> str:

@@ -37,7 +37,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     generated = (rates.generated_tokens, "generated tokens")
     throughput = [f"{number(rate)} {unit}/s" for rate, unit in (*units, generated) if rate]
     if rates.flops:
-        throughput.append(f"{flop_rate(rates.flops)} ({described('flops', sources)})")
+        doubt = "an estimate of " * ("flops" in estimates(sources))
+        throughput.append(f"{doubt}{flop_rate(rates.flops)} ({described('flops', sources)})")
     yield "throughput", ", ".join(throughput) or "unknown: it takes two steps"
     if (mfu := figures.mfu(rates)) is not None and figures.peak:
         doubt = " (an estimate)" * ("flops" in estimates(sources))

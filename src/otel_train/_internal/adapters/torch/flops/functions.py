@@ -43,16 +43,17 @@ class FunctionCount(Count):
         self.unknown, self.origins = CUSTOM_FUNCTION, origins
         self.needs_gradient = False
         self._operands: set[Hashable] = set()
-        self._roles: dict[int, set[Hashable]] = {}  # by memory
+        self._roles: dict[Hashable, set[Hashable]] = {}  # by memory: its side in a product, and how it is turned
         self._backward_seen = False
 
     def add_forward(self, name: str, args: tuple[Any, ...]) -> None:
         operands = args[PRODUCTS[name] :][:2]
         self._operands.update(self._keys(operands))
-        for side, operand in enumerate(operands):
-            number, _, grad = self.origins.of(operand)
-            self.needs_gradient = self.needs_gradient or grad
-            self._roles.setdefault(number, set()).add((side, operand.stride(-1) == 1))
+        origins = [self.origins.of(each) for each in operands]
+        self.needs_gradient = self.needs_gradient or any(grad for _, _, grad in origins)
+        if origins[0][0] != origins[1][0]:
+            for side, (operand, origin) in enumerate(zip(operands, origins, strict=True)):
+                self._roles.setdefault(origin[:2], set()).add((side, operand.stride(-1) == 1))
 
     def add_backward(self, name: str, args: tuple[Any, ...], flops: int) -> None:
         if self._operands.isdisjoint(self._keys(args[PRODUCTS[name] :][:2])):

@@ -1,0 +1,61 @@
+"""Trainers that others wrote, each held to a count of its own and to the weights of a plain run."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support.fake_record import command
+from support.frameworks import torchrun
+
+pytestmark = pytest.mark.corpus
+
+HERE = Path(__file__).parent
+PAGE = HERE.parents[1] / "docs" / "corpus.md"
+# Each row of the page's table begins with the program, as `file:function`. Its last cells are the figures.
+ROWS = re.findall(r"^\| `(\w+):(\w+)` \|[^|]*\|(.*)\|$", PAGE.read_text(), re.MULTILINE)
+FIGURES = "steps", "samples", "tokens", "generated_tokens", "flops", "parameters", "loss", "evaluations", "saves"
+TOLERANCES = {"flops": {"rel": 0.01}, "loss": {"rel": 2e-3, "abs": 1e-4}}  # a trainer may round its loss
+QUICK = "grpo", "sft", "ppo", "geometric", "zero_3"
+OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
+
+
+def cell(figure, reported, counted):
+    if figure not in counted:
+        return "-" if reported is None or figure == "loss" else f"{reported}, though there are none"
+    if reported is None:
+        return "absent"
+    right = reported == pytest.approx(counted[figure], **TOLERANCES.get(figure, {"abs": 0}))
+    return "right" if right else f"{reported}, not {counted[figure]}"
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "cells"),
+    [pytest.param(*row, id=row[1], marks=[pytest.mark.quick] * (row[1] in QUICK)) for row in ROWS],
+)
+def test_each_figure_is_as_the_page_says(run_script, receiver, tmp_path, file, name, cells):
+    script, options = HERE / "programs" / f"with_{file}.py", {"launcher": torchrun(2) if file == "deepspeed" else ()}
+    counted = said(run_script(script, name, "--count", instrumented=False, **options, **OFFLINE))
+    ours = run_script(script, name, **options, **OFFLINE, **receiver.variables, OTEL_TRAIN_EXIT_TIMEOUT="60")
+    print(ours.stderr)
+    assert said(ours)["weights"] == counted["weights"]
+    report, seen = json.loads(command("report", "--dir", str(tmp_path), "--json")[0]), receiver.telemetry
+    seen = seen.where("training.rank", 0)
+    report["evaluations"] = len(seen.spans("training.evaluation"))
+    report["saves"] = len(seen.where("training.checkpoint.operation", "save").spans("training.checkpoint"))
+    listed = dict(zip(FIGURES, map(str.strip, cells.split("|")), strict=True))
+    assert {figure: cell(figure, report[figure], counted) for figure in FIGURES} == listed
+    assert (len(seen.runs()), "flops" in report["estimates"]) == (1, False)
+
+
+def said(outcome):
+    """A library may print after the program has."""
+    return json.loads(next(line for line in outcome.stdout.splitlines() if line.startswith('{"weights"')))
+
+
+@pytest.mark.quick
+def test_the_page_has_fifteen_programs_and_a_value_in_nine_cells_of_ten():
+    cells = [each.strip() for *_, row in ROWS for each in row.split("|")]
+    assert len(ROWS) >= 15
+    assert set(cells) <= {"right", "absent", "-"}
+    assert cells.count("right") >= 9 * cells.count("absent")
