@@ -139,6 +139,11 @@ def test_flops_that_cannot_be_counted_are_absent_and_the_summary_says_why(finish
     assert "FLOPs and MFU: set OTEL_TRAIN_FLOPS_PER_STEP (" in capsys.readouterr().err
 
 
+def test_a_small_branch_that_the_loss_leaves_out_does_not_cost_the_count(finish):
+    train(Around(lambda x, f, pooler: (pooler(x[:1]), f(x))[1], linear(), linear()), [torch.randn(400, 8)] * 8)
+    assert finish().value("training.flops") == pytest.approx(8 * 128 * (2 * 400 + 1), rel=0.005)
+
+
 def rows_above_zero(shifts):
     model = Around(lambda x, layer: layer(x[x[:, 0] > 0]), linear())
     train(model, [torch.arange(4.0)[:, None].expand(4, 8) - shift for shift in shifts])

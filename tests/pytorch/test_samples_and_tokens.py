@@ -1,3 +1,4 @@
+import itertools
 import queue
 import threading
 import time
@@ -252,3 +253,28 @@ def test_behind_a_prefetch_thread_the_wait_is_the_training_threads(finish, prefe
     seen = finish()
     assert seen.value("training.samples") == 40
     assert 0.5 * sum(waits[1:]) <= sum(filter(None, seen.step_values("training.step.time.data")[1:])) <= sum(waits[1:])
+
+
+@pytest.mark.parametrize("way", ["joined", "read ahead"])
+def test_two_waiting_batches_and_twice_the_rows_are_counted_once(finish, way):
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        batches = iter(DataLoader(torch.randn(24, 8), 4))
+        if way == "joined":
+            inputs = map(torch.cat, zip(batches, batches, strict=True))
+        else:
+            inputs = (batch.repeat(2, 1) for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
+        for x in inputs:
+            learn(optimizer, model(x).mean())
+    assert finish().value("training.samples") == 48
+
+
+def test_a_decoders_tokens_are_those_with_a_label(finish):
+    class WithDecoder(Embedder):
+        def forward(self, input_ids, attention_mask, decoder_input_ids, labels):
+            return self.words(input_ids).mean() + self.words(decoder_input_ids).mean()
+
+    model = WithDecoder()
+    learn(torch.optim.SGD(model.parameters(), lr=0.1), model(IDS, MASK, IDS.roll(1, 1), IGNORED))
+    assert finish().value("training.tokens") == 22

@@ -31,9 +31,10 @@ def texts(count=24):
     return [" " + " ".join(random.choices(WORDS, k=random.randint(3, 9))) for _ in range(count)]
 
 
-def llama(kind=transformers.LlamaForCausalLM, **more):
+def llama(count, kind=transformers.LlamaForCausalLM, **more):
     config = transformers.LlamaConfig(**SIZES, pad_token_id=0, eos_token_id=1, bos_token_id=None, **more)
     kind(config).save_pretrained("base")
+    count.figures.update(saves=1)
     return kind.from_pretrained("base")
 
 

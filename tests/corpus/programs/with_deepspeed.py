@@ -29,6 +29,7 @@ def zero(stage, count, dtype=torch.float32, **more):
     return [each for group in optimizer.param_groups for each in group["params"]] or losses
 
 
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # any CPU can, if slowly
 deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 run(
     {

@@ -5,6 +5,10 @@ from counting import run, size_of
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+# The newest PyTorch has no TorchScript, which fastai and PyTorch Geometric still use as they are imported.
+vars(torch.jit).setdefault("script", lambda original: original)
+vars(torch.jit).setdefault("script_if_tracing", lambda original: original)
+
 
 def classifier(count):
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
@@ -41,8 +45,9 @@ def skorch(count):
 
 
 def fastai(count):
-    from fastai.basics import DataLoaders, Learner
+    from fastai.basics import DataLoaders, Learner, set_seed
 
+    set_seed(0)  # its import has drawn random numbers
     model, data = classifier(count)
     learner = Learner(DataLoaders.from_dsets(data, data, bs=8, num_workers=0), model, loss_func=nn.CrossEntropyLoss())
     count.leave_out(learner, "_do_epoch_validate", "evaluations")

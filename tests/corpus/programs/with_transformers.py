@@ -40,14 +40,15 @@ def translation(count):
     return train(trainer, count, size_of(model))
 
 
-def saved_encoder(kind, **more):
+def saved_encoder(count, kind, **more):
     kind(transformers.BertConfig(**SIZES, **more)).save_pretrained("encoder")
     tokenizer().save_pretrained("encoder")
+    count.figures.update(saves=1)
     return "encoder"
 
 
 def sentence_pairs(count):
-    model = sentences.SentenceTransformer(saved_encoder(transformers.BertModel), device="cpu")
+    model = sentences.SentenceTransformer(saved_encoder(count, transformers.BertModel), device="cpu")
     data = Dataset.from_dict({"anchor": texts(), "positive": texts()})
     loss = sentences.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
     arguments = sentences.SentenceTransformerTrainingArguments(**ARGUMENTS)
@@ -58,7 +59,7 @@ def sentence_pairs(count):
 
 def cross_encoder(count):
     model = sentences.CrossEncoder(
-        saved_encoder(transformers.BertForSequenceClassification, num_labels=1), device="cpu"
+        saved_encoder(count, transformers.BertForSequenceClassification, num_labels=1), device="cpu"
     )
     data = Dataset.from_dict({"query": texts(), "answer": texts(), "label": random.choices([0.0, 1.0], k=24)})
     count.set(samples=2 * len(data))

@@ -29,7 +29,7 @@ def sft(count):
     options = {**OPTIONS, "gradient_accumulation_steps": 2, "eval_strategy": "epoch", "save_strategy": "epoch"}
     data = Dataset.from_dict({"prompt": texts(28), "completion": texts(28)})
     trainer = trl.SFTTrainer(
-        llama(),
+        llama(count),
         trl.SFTConfig(**options),
         train_dataset=data,
         eval_dataset=data,
@@ -44,7 +44,7 @@ def sft_packed(count):
         trl.SFTConfig(**OPTIONS, packing=True, packing_strategy="wrapped", max_length=16),
         {"text": texts(60)},
     )
-    trainer = trl.SFTTrainer(llama(), config, train_dataset=Dataset.from_dict(data), processing_class=tokenizer())
+    trainer = trl.SFTTrainer(llama(count), config, train_dataset=Dataset.from_dict(data), processing_class=tokenizer())
     return counted(trainer, count)
 
 
@@ -54,11 +54,11 @@ def preferences():
 
 def dpo(count):
     options = {"train_dataset": preferences(), "processing_class": tokenizer(), "peft_config": LoraConfig(**LORA)}
-    return counted(trl.DPOTrainer(llama(), args=trl.DPOConfig(**OPTIONS), **options), count, rows_in_a_sample=2)
+    return counted(trl.DPOTrainer(llama(count), args=trl.DPOConfig(**OPTIONS), **options), count, rows_in_a_sample=2)
 
 
 def reward(count):
-    model, options = llama(LlamaForSequenceClassification, num_labels=1), {"processing_class": tokenizer()}
+    model, options = llama(count, LlamaForSequenceClassification, num_labels=1), {"processing_class": tokenizer()}
     trainer = trl.RewardTrainer(model, trl.RewardConfig(**OPTIONS), train_dataset=preferences(), **options)
     return counted(trainer, count, rows_in_a_sample=2)
 
@@ -70,7 +70,7 @@ def online(kind, config, count):
 
     options = {**OPTIONS, "num_train_epochs": 1, "gradient_accumulation_steps": 4}
     trainer = kind(
-        llama(),
+        llama(count),
         completions_and_their_lengths,
         config(**options, num_generations=4, max_completion_length=8, beta=0.04),
         Dataset.from_dict({"prompt": texts()}),

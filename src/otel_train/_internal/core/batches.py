@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-
-from otel_train._internal.core.facts import Call
+from otel_train._internal.core.facts import Call, Pass
 from otel_train._internal.core.pending import UNKNOWN, Value
 
 _MAX_VIEWS = 3  # calls of one model on the same samples, such as a triplet's
@@ -44,12 +42,21 @@ class ModelInput:
         return 1 < self.total_rows < samples and samples not in self.sizes
 
 
-def take_batch(waiting: deque[int | None], rows: int) -> int | None:
-    """Remove the batch that was trained on from those that a loader has given, and give its size."""
+def take_batch(data: Pass, rows: int, may_join: bool) -> int | None:
+    """Remove the batch that was trained on from those that a loader has given, and give its size.
+
+    Two batches wait, and the model gets twice the rows. Either the script has joined them, or it reads ahead and makes
+    two rows of each sample, as of a chosen and a rejected answer. Only the next backward pass shows which.
+    """
+    waiting, joined, data.joined = data.batches, data.joined, 0
+    if joined and len(waiting) == 1 and waiting[0] != rows:
+        data.reads_ahead = True
+        waiting.extendleft([0] * joined)  # they have been counted
     samples = waiting.popleft()
-    if waiting and rows and samples != rows:
-        if None not in waiting and sum(filter(None, [samples, *waiting])) == rows:
-            waiting.clear()  # several batches, joined for one backward pass
+    if waiting and rows and samples != rows and samples != 0:
+        if may_join and not data.reads_ahead and None not in waiting and sum(filter(None, [samples, *waiting])) == rows:
+            data.joined = len(waiting)
+            waiting.clear()
             return rows
         while rows in waiting and samples != rows:  # the script skipped some
             samples = waiting.popleft()

@@ -139,6 +139,8 @@ class Pass:
         self.training: bool | None = None  # None until its batches show what they are for
         self.learning = False  # a model was called on it as in training
         self.ahead = False  # each batch is fetched before the one before it is used, as under Accelerate
+        self.joined = 0  # further batches that the latest backward pass was taken to have used
+        self.reads_ahead = False  # so that was wrong
         self.waited = 0.0
         self.fetched_at = start
         self.since: float | None = start  # start of its activity that is not counted in a phase yet

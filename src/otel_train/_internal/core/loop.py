@@ -228,7 +228,7 @@ class Loop:
         for data in tuple(self.feeding):
             if not data.training:
                 continue
-            samples = take_batch(data.batches, rows)
+            samples = take_batch(data, rows, may_join=not self.in_fit)
             if not data.batches:
                 self.feeding.remove(data)
             if samples != rows and samples and given is not None:

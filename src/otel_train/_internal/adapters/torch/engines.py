@@ -58,8 +58,8 @@ class EngineProbe(Probe):
             self._training.generation += 1
 
     def _backward(self, given: Arguments) -> AbstractContextManager[None]:
-        engine, training = given["self"], self._training
-        if engine.fp16_enabled() and (loss := read(given["loss"])) is not None:
+        given, training = _named(given, "self", "loss", "retain_graph", "scale_wrt_gas"), self._training
+        if (engine := given["self"]).fp16_enabled() and (loss := read(given["loss"])) is not None:
             micro_batches = engine.gradient_accumulation_steps() if given.get("scale_wrt_gas", True) else 1
             training.scaling, training.scaled_losses = True, 1
             training.loss_before_scaling = divide(loss, micro_batches)
@@ -68,13 +68,18 @@ class EngineProbe(Probe):
     @contextlib.contextmanager
     def _stepping(self, given: Arguments) -> Iterator[None]:
         """After an overflow the optimizer is not called, but the step counts."""
-        engine, start, thread = given["self"], perf_counter(), local.thread
+        engine, start, thread = _named(given, "self")["self"], perf_counter(), local.thread
         skipped, updates = engine.skipped_steps, thread.steps
         yield
         if engine.skipped_steps > skipped and thread.steps == updates:
             self._optimizers.report(engine.basic_optimizer, start, perf_counter())
         if engine.fp16_enabled() and thread.steps > updates and (scale := read(engine.optimizer.cur_scale)) is not None:
             thread.emit.scaled_update(scale, float(engine.skipped_steps > skipped))
+
+
+def _named(given: Arguments, *names: str) -> Arguments:
+    """DeepSpeed's decorators hide a method's signature."""
+    return given if "self" in given else {**dict(zip(names, given["args"], strict=False)), **given["kwargs"]}
 
 
 def _saving(given: Arguments) -> AbstractContextManager[None]:

@@ -38,10 +38,10 @@ def _items(value: Any) -> list[tuple[str, Any]]:
     return [(key if type(key) is str else "", item) for key, item in entries]
 
 
-def _stores_of_graph(held: dict[str, Any]) -> dict[Any, Any] | None:
-    if "_store" in held:
-        return stored.table(held["_store"])
-    return {**held.get("_node_store_dict", {}), **held.get("_edge_store_dict", {})}
+def _stores_of_graph(held: dict[str, Any]) -> dict[Any, Any]:
+    """Those of PyTorch Geometric: one, or one for each type of node and of edge."""
+    stores = {"": held.get("_store"), **held.get("_node_store_dict", {}), **held.get("_edge_store_dict", {})}
+    return {name: stored.attributes(store).get("_mapping") for name, store in stores.items()}
 
 
 def flat_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[Any]]:
@@ -89,13 +89,12 @@ def rows(
         return None
     if (found := next(filter(None, (_list_around(first, *each) for each in arguments)), None)) is not None:
         name, items = found
-        if all(stored.table(item) is not None for item in items[:_MAX_ITEMS]) or (
-            first.dim() == 3 and _IMAGES.search(name)
-        ):
+        is_image = first.dim() == 3 and first.shape[0] in _CHANNELS
+        if (is_image and stored.table(items[0]) is not None) or (first.dim() == 3 and _IMAGES.search(name)):
             return len(items)
         # Else its items are either samples, or several batches of the same samples.
-        leading = {each.shape[:1] for each in items if issubclass(type(each), torch.Tensor) and not each.is_nested}
-        if len(leading) > 1 or first.dim() == 1 or (first.dim() == 3 and first.shape[0] in _CHANNELS):
+        firsts = (next(named_tensors("", item), ("", first))[1] for item in items[:_MAX_ITEMS])
+        if is_image or first.dim() == 1 or len({each.shape[:1] for each in firsts if not each.is_nested}) > 1:
             return None
     if first.dim() == 1 and first.is_floating_point():
         return None  # as likely one sample's features as a batch

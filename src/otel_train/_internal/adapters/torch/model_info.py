@@ -142,7 +142,9 @@ class ModelInfo:
             for each in call, self._described.get(shape.mode, call):
                 self._leave_out_copies(each)
         flops = count.value if count.poll() else count
-        return dataclasses.replace(call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected)
+        return dataclasses.replace(
+            call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected_ranges()
+        )
 
     def _set_token_inputs(self, shape: Shape, tensors: list[torch.Tensor], embedded: dict[int, int | None]) -> None:
         shape.token_inputs = found = tokens.token_inputs(shape.names, tensors, embedded, self._pad, self.batch_first)

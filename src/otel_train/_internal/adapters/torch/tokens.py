@@ -37,6 +37,7 @@ class TokenInput(NamedTuple):
     mask_hides: bool
     labels: int | None
     batch_first: bool | None
+    decodes: bool  # it is a decoder's, with one position for each label
 
     def read(self, tensors: list[torch.Tensor]) -> Value | None:
         ids = tensors[self.position]
@@ -52,6 +53,8 @@ class TokenInput(NamedTuple):
             return read((mask == 0 if self.mask_hides else mask != 0).sum())
 
     def unpadded(self, ids: torch.Tensor, labels: torch.Tensor | None = None, ignore_index: int = -1) -> float:
+        if labels is not None and self.decodes:
+            return int((labels >= 0).sum())
         found = 0 if labels is None else padding.by_labels(ids[:, -labels.shape[1] :], labels, ignore_index)
         if not found and self.padding_id is not None:
             if self.batch_first is None:  # either dimension may be a row's
@@ -80,11 +83,11 @@ def token_inputs(
         if mask is not None:
             masks.remove(mask)
         hides = mask is not None and bool(_HIDES_WHERE_TRUE.search(names[mask]))
-        own = [
-            at for at in labels if tensors[at].shape == shape and at != position and batch_first and len(embedded) == 1
-        ]
+        decodes = names[position].startswith("decoder_")
+        own = [at for at in labels if tensors[at].shape == shape and at != position]
+        own = own if batch_first and (decodes or len(embedded) == 1) else []
         pad = None if number is None else padding_id(number)
-        found.append(TokenInput(position, pad, mask, hides, own[0] if own else None, batch_first))
+        found.append(TokenInput(position, pad, mask, hides, own[0] if own else None, batch_first, decodes))
     return found
 
 

@@ -42,6 +42,10 @@ class Audit:
             self.idle_updates = 0
         return expected
 
+    def excuse(self, start: int) -> None:
+        self._expected.discard(start)
+        self.unreached.discard(start)
+
     def check(self, roots: Iterable[torch.Tensor]) -> int:
         """How many expected ranges the graph reaches, or UNCOUNTABLE if it has matrix work outside them all."""
         pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]

@@ -37,6 +37,7 @@ from otel_train._internal.util.diagnostics import fault
 
 SPECIAL_TENSORS = "the model has sharded, sparse or other special tensors"
 UNWATCHABLE_RELEASE = "operators can't be watched in this release of PyTorch"
+_SKIPPABLE = 0.009  # of a call's FLOPs, which so stay within 1%
 _COPIES = ("_to_copy", "clone")
 
 
@@ -62,7 +63,7 @@ class OperatorWatch:
     ) -> None:
         self.count = Count()
         self.tokens = tokens
-        self.expected = 0  # ranges of autograd nodes that a backward pass should reach
+        self._expected: list[tuple[int, int]] = []  # each product's backward cost, and its first autograd node
         self.seconds = 0.0
         self.checkpoints = 0  # reentrant ones that the call is inside
         self.paused_by: object = None  # the frame that entered compiled code
@@ -122,7 +123,7 @@ class OperatorWatch:
             self.count.unknown = CUSTOM_FUNCTION
         self.compiled_parts += 1
         self.count.add(graph)
-        self._cover(first_node, graph.backward > 0)
+        self._cover(first_node, graph.backward)
 
     @dynamo.hidden
     def add_layer(self, layer: torch.nn.Module, args: tuple[Any, ...], output: Any, first_node: int) -> None:
@@ -160,7 +161,7 @@ class OperatorWatch:
             self._follow_function(self._audit, name, args, first_node - 1)
         count.forward[compute_type(output.dtype, output.device, by_cudnn="conv" in name or "rnn" in name)] += forward
         count.backward += backward
-        self._cover(first_node, backward > 0)
+        self._cover(first_node, backward)
         flops = backward + forward * self._counts_forward
         if name == PACKED_ATTENTION:
             pairs = len(args[0]) * len(args[1])
@@ -190,9 +191,17 @@ class OperatorWatch:
             self._masks = {key: (mask, _read(documents.pairs_kept_apart, mask))}
         return self._masks[key][1]
 
-    def _cover(self, first_node: int, expected: bool) -> None:
-        if self._audit is not None:
-            self.expected += self._audit.cover(first_node, expected)
+    def _cover(self, first_node: int, backward: int) -> None:
+        if self._audit is not None and self._audit.cover(first_node, backward > 0):
+            self._expected.append((backward, first_node))
+
+    def expected_ranges(self) -> int:
+        """How many ranges of autograd nodes a backward pass must reach. It may skip a small one, such as a pooler."""
+        allowed = _SKIPPABLE * (self.count.forward.total() + self.count.backward)
+        self._expected.sort(reverse=True)
+        while self._audit is not None and self._expected and (allowed := allowed - self._expected[-1][0]) >= 0:
+            self._audit.excuse(self._expected.pop()[1])
+        return len(self._expected)
 
     def _inside_custom_function(self) -> bool:
         # Only there, or under inference mode, is forward-mode differentiation off too.
