@@ -9,6 +9,21 @@ _GEVENT = "from gevent import monkey; monkey.patch_all()\n"
 _PATCH_BEFORE_THE_SDK = {"OTEL_PYTHON_AUTO_INSTRUMENTATION_EXPERIMENTAL_GEVENT_PATCH": "patch_all"}
 
 PROGRAMS = {
+    "a queue that a prefetch thread fills, with timeouts and a misuse": Program(
+        """
+        import queue, threading, traceback
+        batches = queue.Queue(1)
+        threading.Thread(target=lambda: list(map(batches.put, DataLoader(torch.ones(12, 4), 2)))).start()
+        for _ in range(6):
+            model(batches.get(timeout=60)).sum().backward()
+            optimizer.step()
+        for fail in lambda: batches.get(timeout=0.01), batches.not_empty.wait, batches.not_empty.notify:
+            try:
+                fail()
+            except (queue.Empty, RuntimeError):
+                print(traceback.format_exc())
+        """
+    ),
     "a SIGTERM that is blocked during a save": Program(
         """
         train()

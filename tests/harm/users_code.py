@@ -3,6 +3,22 @@
 from support.programs import Program
 
 PROGRAMS = {
+    "updates by hand, with a padded batch, under a mode that counts operators": Program(
+        """
+        class Counting(torch.overrides.TorchFunctionMode):
+            calls = 0
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                self.calls += 1
+                return function(*args, **(kwargs or {}))
+        words = nn.Sequential(nn.Embedding(5, 4, padding_idx=0), nn.Linear(4, 5))
+        with Counting() as mode:
+            for ids in torch.randint(5, (8, 2, 6)):
+                nn.functional.cross_entropy(words(ids).flatten(0, 1), ids.flatten(), ignore_index=0).backward()
+                for weight in words.parameters():
+                    weight.data -= 0.1 * weight.grad
+        print(mode.calls, words[1].weight.tolist())
+        """
+    ),
     "batches that draw random numbers when they are looked at": Program(
         """
         import collections, collections.abc, dataclasses

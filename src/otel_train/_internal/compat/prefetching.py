@@ -51,7 +51,11 @@ class Prefetching:
         def notify(condition: threading.Condition, *args: Any, **kwargs: Any) -> None:
             if self._thread.reads:
                 self._conditions.add(condition)
-            original_notify(condition, *args, **kwargs)
+            try:
+                original_notify(condition, *args, **kwargs)
+            except BaseException as error:
+                tracebacks.remove_our_frames(error)
+                raise
 
         CONDITIONS.replace(threading.Condition, "wait", wait)
         CONDITIONS.replace(threading.Condition, "notify", notify)
