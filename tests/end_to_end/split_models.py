@@ -49,7 +49,7 @@ def train(pipeline=1, data=1, tensor=1, schedule="ScheduleGPipe", stages_each=1)
     stages, place = pipeline * stages_each, mesh["pp"].get_local_rank()
     parts = {at: model[at * BLOCKS // stages : (at + 1) * BLOCKS // stages] for at in range(place, stages, pipeline)}
     for part in parts.values() if data > 1 else ():
-        fsdp.fully_shard(part, mesh=mesh["dp"])
+        fsdp.fully_shard(part, mesh=mesh["dp"], reshard_after_forward=False)
     optimizer = torch.optim.SGD(nn.ModuleList(parts.values()).parameters(), lr=0)
     if pipeline > 1:
         cpu, group = torch.device("cpu"), mesh["pp"].get_group()

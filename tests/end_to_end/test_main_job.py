@@ -24,7 +24,7 @@ SCRIPT = """
             return self.head(self.drop(self.embed(ids)))
 
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
-    rows = [{"ids": torch.randint(20, (6,))} for _ in range(22)]
+    rows = [{"ids": torch.randint(1, 20, (6,)) * (torch.arange(6) < 6 - 2 * (at % 3))} for at in range(22)]
     loader = torch.utils.data.DataLoader(rows, batch_size=4, shuffle=True, num_workers=int(sys.argv[1]))
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

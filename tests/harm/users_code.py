@@ -10,6 +10,7 @@ PROGRAMS = {
             def __torch_function__(self, function, types, args=(), kwargs=None):
                 self.calls += 1
                 return function(*args, **(kwargs or {}))
+        del optimizer
         words = nn.Sequential(nn.Embedding(5, 4, padding_idx=0), nn.Linear(4, 5))
         with Counting() as mode:
             for ids in torch.randint(5, (8, 2, 6)):

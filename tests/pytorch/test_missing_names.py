@@ -64,6 +64,7 @@ LOSSES = {
     features.MODEL_CALLS: {"parameters", "tokens", "flops"},
     features.TOKENS: {"tokens"},
     features.FLOPS: {"flops"},
+    features.FLOPS_BESIDE_DYNAMO: {"flops"},
     features.LOSS_SCALE: {"loss"},
     features.SCHEDULES: {"planned_steps"},
 }

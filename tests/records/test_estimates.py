@@ -5,7 +5,7 @@ from support.fake_record import command, report_of
 
 SCRIPT = """
     import sys, otel_train
-    formula = otel_train.TransformerFlops(parameters=1e3, layers=1, heads=1, head_size=4, sequence_length=8)
+    formula = otel_train.TransformerFlops(parameters=1e6, layers=1, heads=1, head_size=4, sequence_length=8)
     otel_train.init(flops_per_token=formula, peak_flops=float(sys.argv[1]))
     for _ in otel_train.step_iterator(range(20), tokens=8):
         pass
@@ -24,7 +24,7 @@ def everywhere(run_script, receiver, records, tmp_path):
 
 
 def test_an_estimate_is_marked_as_one(everywhere):
-    texts, report, seen = everywhere("1e15")
+    texts, report, seen = everywhere("1e16")
     assert ["an estimate" in each for each in texts] == [True] * 3
     assert (report["sources"]["flops"], report["estimates"], report["withdrawn"]) == (
         "transformer_formula",
@@ -35,7 +35,7 @@ def test_an_estimate_is_marked_as_one(everywhere):
 
 
 def test_an_impossible_mfu_is_withdrawn_with_the_reason(everywhere):
-    texts, report, seen = everywhere("1")
+    texts, report, seen = everywhere("1e6")
     assert ["over 100%" in each for each in texts] == [True] * 3
     assert (report["mfu"], seen.value("training.mfu")) == (None, None)
     assert report["withdrawn"] == {"mfu": seen.info["training.withdrawn.mfu"]}

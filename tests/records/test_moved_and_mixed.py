@@ -106,7 +106,7 @@ def test_nor_does_it_in_a_run_that_is_killed(start_script, records):
     running = start_script(script, instrumented=False)
     eventually(lambda: step_shown() == 5980 and any("step-5980" in each.read_text() for each in records.glob("*/*")))
     running.kill(), running.wait()
-    assert report_of()["verdict"]["checkpoint"] == "checkpoints/step-5980.pt"
+    assert report_of()["verdict"]["checkpoint"] == str(records.parent / "checkpoints/step-5980.pt")
 
 
 def test_a_record_that_is_deleted_is_begun_again_and_a_watch_ends(start_script, records):

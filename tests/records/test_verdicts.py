@@ -1,5 +1,6 @@
 import math
 import signal
+from pathlib import Path
 
 import pytest
 from support.fake_record import command, report_of
@@ -193,4 +194,6 @@ def test_real_endings(run_script, last_line, code, kind):
     """
     run_script(script, instrumented=False, code=code)
     assert verdict() == (kind,)
-    assert "The last checkpoint is saved, from step 4, with 0 steps after it" in command("report")[0]
+    assert (
+        f"The last checkpoint is {Path('saved').absolute()}, from step 4, with 0 steps after it" in command("report")[0]
+    )

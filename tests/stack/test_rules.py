@@ -168,9 +168,9 @@ INCIDENTS = {  # each rank's step; the phase and the ranks that are to blame
 
 
 def recorded(records, number, ranks, seconds=2, data=0, other=0, blocked=0, waiting=0, updating=0, saving=0):
-    """A rank's record of a quarter of an hour of such steps."""
+    """A rank's record of 18 minutes of such steps."""
     fake = FakeRank(records, rank=number, ranks=ranks)
-    while fake.now < fake.run.start + 15 * 60:
+    while fake.now < fake.run.start + 18 * 60:
         fake.spend(other), fake.fetch(fake.data, data), fake.forward(seconds / 4 + blocked)
         fake.backward(seconds / 2 + waiting), fake.update(seconds / 4 + updating)
         if saving:
@@ -187,7 +187,7 @@ def exported(record):
 
     series = {f'training_phase_time_seconds_total,training_phase_name="{phase}"': total(phase) for phase in PHASES}
     speed = record.reading.throughput.steps
-    return rank(record.number, until=14, training_step_throughput_per_second=lambda at: speed, **series)
+    return rank(record.number, until=17, training_step_throughput_per_second=lambda at: speed, **series)
 
 
 @pytest.mark.parametrize("incident", INCIDENTS)
@@ -210,7 +210,7 @@ def test_the_report_and_the_alert_agree_on_whether_a_run_is_input_bound(promtool
     assert report_of(folder)["verdict"]["kind"] == ("input_bound" if bound else "healthy")
     firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
     expected = [{"labels": '{alertname="TrainingInputBound"}', "value": 1}] * bound
-    promtool([series for record in records for series in exported(record)], (firing, 13, expected))
+    promtool([series for record in records for series in exported(record)], (firing, 16, expected))
 
 
 def test_neither_blames_a_rank_for_less_than_a_millisecond_a_step(promtool, tmp_path):

@@ -16,7 +16,7 @@ from otel_train._internal.core.pending import UNKNOWN, Value, add
 from otel_train._internal.core.rollouts import Rollouts
 
 _MAX_UNDECIDED = 2048
-_MAX_CALLS = 16_384  # more than most rollouts make
+_MAX_CALLS = 8192  # more than most rollouts make
 _MAX_WAITING_PASSES = 64
 _REGULAR_MICRO_STEPS = 3
 _PROMPT_SECONDS = 0.05

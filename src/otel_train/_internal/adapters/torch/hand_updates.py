@@ -34,10 +34,11 @@ class _Weight:
         self._version, self._address, self._values = tensor._version, tensor.data_ptr(), self._sample()
 
     def has_new_version(self) -> bool:
-        return self._tensor._version != self._version or self._tensor.data_ptr() != self._address
+        tensor = self._tensor
+        return _is_stored(tensor) and (tensor._version != self._version or tensor.data_ptr() != self._address)
 
     def has_new_values(self) -> bool:
-        return self._sample() != self._values
+        return _is_stored(self._tensor) and self._sample() != self._values
 
     def has_converged(self) -> bool:
         """Whether an update by its gradient could be too small to change it."""
@@ -132,9 +133,19 @@ def _weights_under(roots: Iterable[torch.Tensor], plain_tensors: bool) -> list[t
     while pending and len(leaves) < _WATCHED and len(visited) < _MAX_NODES:
         node = pending.popleft()
         leaf = node.variable if type(node).__name__ == "AccumulateGrad" else None
-        if leaf is not None and is_plain(leaf) and leaf.numel() and (plain_tensors or type(leaf) is torch.nn.Parameter):
+        if (
+            leaf is not None
+            and is_plain(leaf)
+            and _is_stored(leaf)
+            and (plain_tensors or type(leaf) is torch.nn.Parameter)
+        ):
             leaves.append(leaf)
         earlier = [each for each, _ in node.next_functions if each is not None and each not in visited]
         visited.update(earlier)
         pending.extend(earlier)
     return leaves
+
+
+def _is_stored(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory of a gathered weight, and to read it then would crash."""
+    return bool(tensor.numel() and tensor.untyped_storage().nbytes())

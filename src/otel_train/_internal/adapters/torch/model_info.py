@@ -16,7 +16,7 @@ from otel_train._internal.adapters.torch.copies import Copy, frozen_copies
 from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
 from otel_train._internal.adapters.torch.flops.watch import OperatorWatch
 from otel_train._internal.adapters.torch.padding import PaddingId
-from otel_train._internal.adapters.torch.parameters import batch_share, layers_of, sizes
+from otel_train._internal.adapters.torch.parameters import as_sharded, batch_share, layers_of, sizes
 from otel_train._internal.core.facts import Call
 
 MAX_SHAPES = 1024
@@ -151,12 +151,13 @@ class ModelInfo:
         shape.call.length = tensors[found[0].position].shape[self.batch_first is not False] if found else None
 
     def _describe(self, model: torch.nn.Module, mode: Any, optimized: Callable[[Sequence[Any]], set[int]]) -> Call:
-        parameters, layers = self.parameters(), layers_of(model)
+        layers = layers_of(model)
+        parameters = as_sharded(self.parameters(), layers)
         call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized, layers)
         call.share = batch_share(parameters, layers)
         if call.grad and call.optimized and call.parameters is not None:
             if not self._searched:
-                self._searched, self._copies = True, frozen_copies(layers, optimized(parameters))
+                self._searched, self._copies = True, frozen_copies(layers, optimized(self.parameters()))
                 self._left_out = {key for copy in self._copies if copy.named_so for key in copy.parameters}
             self._leave_out_copies(call)
         if call.parameters is not None and len(self._described) < MAX_SHAPES:

@@ -44,6 +44,19 @@ def sizes(parameters: Iterable[Any], layers: Iterable[Any] = ()) -> dict[int, Pa
     return found
 
 
+def as_sharded(parameters: Iterable[Any], layers: Iterable[Any]) -> list[Any]:
+    """The second FSDP may have put gathered weights in the place of those that the optimizer holds."""
+    states = [layer._get_fsdp_state() for layer in layers if hasattr(type(layer), "_get_fsdp_state")]
+    groups = [
+        group
+        for state in states
+        for group in vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]
+    ]
+    managed = [vars(each) for group in groups for each in getattr(group, "fsdp_params", ())]
+    sharded = {id(each.get("_unsharded_param")): each["sharded_param"] for each in managed if "sharded_param" in each}
+    return [sharded.get(id(each), each) for each in parameters]
+
+
 def batch_share(parameters: Iterable[Any], layers: Iterable[Any]) -> Share | None:
     """This rank's index among the tensor-parallel ranks, which all get the same batch."""
     sharded = {(each.device_mesh, each.placements[0].is_shard()) for each in parameters if hasattr(each, "device_mesh")}
