@@ -81,8 +81,8 @@ def test_the_instrumentor_and_the_callback_count_once_alone_or_together(finish, 
     assert (seen.step_values("training.loss"), seen.step_values("training.step.micro_steps")) == ([2, 6] * 2, [2] * 4)
     assert (seen.scalars["eval_loss"], seen.value("training.run.planned_steps")) == (4, 4)
     paths = [span["training.checkpoint.path"] for span in seen.spans("training.checkpoint")]
-    given = ["out/checkpoint-2", *["out/checkpoint-4"] * (1 + REPEATED_SAVES), "final"]
-    assert paths == [str(Path(each).absolute()) for each in given]
+    relative = ["out/checkpoint-2", *["out/checkpoint-4"] * (1 + REPEATED_SAVES), "final"]
+    assert paths == [str(Path(each).absolute()) for each in relative]
     assert seen.value("training.checkpoint.size") == sum(file.stat().st_size for file in Path("final").iterdir())
     run = seen.span("training.run")
     assert (run["training.hyperparameter.seed"], "hf_abc" in str(run.attributes)) == (7, False)

@@ -98,8 +98,9 @@ def test_gradients_from_a_kernel_of_its_own_leave_the_flops_absent(finish):
     assert flops_of(finish, Model(HiddenBackward.apply)) is None
 
 
-def test_a_function_outside_any_model_leaves_the_flops_absent(finish):
-    model = Model(lambda x, _: x)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_function_outside_any_model_leaves_the_flops_absent(finish, frozen):
+    model = Model(lambda x, _: x, frozen)
     assert flops_of(finish, model, lambda x: Early.apply(x, model.weight)) is None
 
 

@@ -51,7 +51,7 @@ def test_dqn_counts_the_replayed_batches(finish, policy, act, observation, doubl
     assert (seen.info["training.parameters"], "rollout" in seen.phases) == (8, True)
 
 
-@pytest.mark.parametrize("environments", [1, 4])
+@pytest.mark.parametrize("environments", [1, 4, 8])
 @pytest.mark.parametrize("act", [without_gradients, in_eval_mode])
 @pytest.mark.parametrize("batches", [lambda x: x.split(16), lambda x: DataLoader(x, 16)], ids=["slices", "loader"])
 def test_ppo_counts_its_minibatches_and_no_evaluation(finish, policy, act, environments, batches):
@@ -145,3 +145,19 @@ def test_a_sample_that_is_only_printed_is_no_rollout(finish, language_model):
             learn(optimizer, model.train()(ids).logits.mean())
     seen = finish()
     assert (counts(seen), seen.value("training.generated_tokens")) == ((6, 24, 0, 2), None)
+
+
+def test_as_many_environments_as_a_minibatch_has_rows(finish, policy):
+    for seen in torch.rand(3, 16, 8, 4):
+        for observations in seen:
+            without_gradients(policy, observations)
+        for batch in seen:
+            policy.learn(policy(batch))
+    assert counts(finish()) == (48, 384, 0, 0)
+
+
+def test_a_target_network_with_gradients_left_on_brings_no_samples(finish, policy):
+    target = copy.deepcopy(policy)
+    for _ in range(5):
+        policy.learn(target(torch.ones(20, 4)).detach().mean() - policy(torch.ones(32, 4)))
+    assert finish().value("training.samples") == 160

@@ -278,3 +278,21 @@ def test_a_decoders_tokens_are_those_with_a_label(finish):
     model = WithDecoder()
     learn(torch.optim.SGD(model.parameters(), lr=0.1), model(IDS, MASK, IDS.roll(1, 1), IGNORED))
     assert finish().value("training.tokens") == 22
+
+
+def test_a_frozen_teacher_with_gradients_left_on_brings_no_tokens(finish):
+    model, teacher = LanguageModel(), nn.Embedding(10, 10).requires_grad_(False)
+    learn(torch.optim.SGD(model.parameters(), lr=0.1), (teacher(PACKED) - model(PACKED)).mean())
+    assert finish().value("training.tokens") == 16
+
+
+def test_a_stream_of_dictionaries_of_lists_gives_their_lengths(finish):
+    class OfColumns(nn.Linear):
+        def forward(self, batch):
+            return super().forward(torch.tensor(batch["x"]))
+
+    model = OfColumns(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in DataLoader(Stream(), 4, collate_fn=lambda rows: {"x": [row.tolist() for row in rows]}):
+        learn(optimizer, model(batch).mean())
+    assert finish().step_values("training.samples") == [4, 4, 2]

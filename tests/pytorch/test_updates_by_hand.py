@@ -97,3 +97,14 @@ def test_an_optimizer_for_another_model_begins_a_new_run(finish):
     train(nn.Linear(4, 1), torch.randn(5, 2, 4))
     step(*model_and_optimizer())
     assert [run.value("training.steps") for run in finish().runs()] == [5, 1]
+
+
+def test_a_loop_on_autograd_grad_is_told_what_to_add(run_script):
+    script = """
+        import torch
+        weight = torch.ones(2, requires_grad=True)
+        for _ in range(3):
+            weight = weight - torch.autograd.grad(weight.square().sum(), weight)[0]
+    """
+    (line,) = run_script(script).stderr.splitlines()
+    assert "no steps were seen" in line

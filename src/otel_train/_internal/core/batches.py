@@ -42,6 +42,19 @@ class ModelInput:
         return 1 < self.total_rows < samples and samples not in self.sizes
 
 
+def side_calls(calls: list[Call]) -> set[Call]:
+    """Those of a target network or a teacher that runs with gradients left on. Its input is not what is trained on."""
+    if not (others := [call for call in calls if not call.optimized]):
+        return set()
+    trained = [call for call in calls if call.optimized]
+    sizes, reads_tokens = set(map(_size, trained)), any(call.length is not None for call in trained)
+    return {call for call in others if (reads_tokens and call.length is not None) or _size(call) in sizes - {None}}
+
+
+def _size(call: Call) -> int | None:
+    return sum(each.size for each in call.parameters.values()) if call.parameters else None
+
+
 def take_batch(data: Pass, rows: int, may_join: bool) -> int | None:
     """Remove the batch that was trained on from those that a loader has given, and give its size.
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-from otel_train._internal.core.batches import ModelInput, take_batch
+from otel_train._internal.core.batches import ModelInput, side_calls, take_batch
 from otel_train._internal.core.facts import Call, Pass
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.pending import UNKNOWN, Value, add
@@ -249,6 +249,7 @@ class Loop:
         unused, is_rollout = self.rollouts.find([seen[2] for seen in calls], self._micro_step, fed, found)
         generated, self.generated = self.generated, None
         with_grad = [seen for at, seen in enumerate(calls) if seen[2].grad and at not in unused]
+        aside = side_calls([seen[2] for seen in with_grad]) if len(with_grad) > 1 else set()
         lead = next((seen for seen in with_grad if seen[2].train_mode), with_grad[0] if with_grad else None)
         in_forward = False
         for at, seen in enumerate(calls):
@@ -263,7 +264,7 @@ class Loop:
                 self._evaluated(start, end, data)
                 self._drop(data)
             elif in_forward or not self._is_evaluation(call, data is not None, lead[2] if lead else None):
-                self._take(seen)
+                self._take(seen, is_input=call not in aside)
             elif data is not None and not data.training and len(self.feeding) > 1:
                 self._evaluated(start, end, data)
                 self._drop(data)
@@ -287,7 +288,7 @@ class Loop:
             self._untrained[call.model] = latest, before = self._micro_step, latest
         return not (fed or call.train_mode or latest - before <= _REGULAR_MICRO_STEPS)
 
-    def _take(self, seen: _Seen) -> None:
+    def _take(self, seen: _Seen, is_input: bool = True) -> None:
         start, end, call, tokens, repeat, _ = seen
         work = self.work
         if work.began is None or start < work.began:
@@ -303,6 +304,8 @@ class Loop:
                 self._input = ModelInput(call)  # a generator, making this micro-step's input
             return
         work.graph_operations += call.graph_operations
+        if not is_input:
+            return
         if work.lead_model is None:
             work.lead_model = call.model
         if (given := self._input) is None:

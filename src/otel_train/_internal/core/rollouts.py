@@ -46,6 +46,9 @@ class Rollouts:
         for call in before:
             if call.length is not None or self._is_small(call):
                 by_actor[call.model, call.train_mode].append(call)
+        wide = [call for call in before if call.train_mode and call.rows == rows and call.model == before[0].model]
+        if not by_actor and len(wide) >= _MANY_CALLS:
+            by_actor[wide[0].model, True] = wide  # as many environments as a minibatch has rows
         verdicts = {actor: self._acts(actor, own, micro_step, fed) for actor, own in by_actor.items()}
         acting = {call for actor, own in by_actor.items() if verdicts[actor] is not False for call in own}
         self._in_doubt = None in verdicts.values()

@@ -82,11 +82,37 @@ class BackwardProbe(Probe):
             return result
 
         self.replace(torch.autograd, "backward", backward)
+        self._notice_first_gradients()
         # TorchScript looks the function up by its id, so it must be told of the wrapper.
         builtins: Any = torch.jit._builtins
         builtins._builtin_ops.append((backward, "aten::backward"))
         if builtins._builtin_table is not None:
             builtins._register_builtin(backward, "aten::backward")
+
+    def _notice_first_gradients(self) -> None:
+        """For a loop that uses `torch.autograd.grad`, which stays unwrapped since Dynamo knows it by identity."""
+        if (original := getattr(torch.autograd, "_engine_run_backward", None)) is None:
+            return
+
+        @dynamo.transparent
+        @stands_for(original)
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if not (dynamo.is_tracing() or dispatch_modes()):  # a compiler takes gradients too
+                if not local.thread.inside:
+                    runs.unseen_steps = runs.unseen_steps or NO_STEPS
+                put_back()
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                wrapping.passing(error)
+                raise
+
+        def put_back() -> None:
+            if torch.autograd._engine_run_backward is run_backward:  # type: ignore[attr-defined]
+                torch.autograd._engine_run_backward = original  # type: ignore[attr-defined]
+
+        torch.autograd._engine_run_backward = run_backward  # type: ignore[attr-defined]
+        self._undo.append(put_back)
 
     @dynamo.private
     def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:

@@ -19,7 +19,7 @@ from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.diagnostics import fault
 
 NO_STEPS = (
-    "backward() ran, but no optimizer stepped and no weights were seen to change. "
+    "gradients were taken, but no update of the weights was seen. "
     "Put @otel_train.traced_step on the function that makes one step"
 )
 _WATCHED = 3

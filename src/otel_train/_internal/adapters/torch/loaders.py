@@ -24,6 +24,7 @@ from otel_train._internal.core import facts
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.schema import features
+from otel_train._internal.util import stored
 
 _MAX_AHEAD = 16_384
 
@@ -69,6 +70,10 @@ class _Feed:
         """A stream's last batch may be short, and only the batch itself can tell."""
         if self.streamed_size is None:
             return None
+        if not self.stacked and (table := stored.table(batch)) is not None:  # one list for each column
+            lengths = {len(column) if type(column) is list else None for column in dict.values(table)}
+            if len(lengths) == 1 and (length := lengths.pop()) and length <= self.streamed_size:
+                return length
         shape = next((tensor.shape for _, tensor in named_tensors("", batch) if not tensor.is_nested), ())
         if self.stacked and shape:
             return shape[0]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import dis
+import functools
+import inspect
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch.flops.formulas import MATRIX_NAME
+from otel_train._internal.adapters.torch.flops.formulas import MATRIX_NAME, PRODUCTS
 from otel_train._internal.adapters.torch.flops.operators import next_node
 from otel_train._internal.core.facts import UNCOUNTABLE
 
@@ -58,7 +62,7 @@ class Audit:
             at = bisect.bisect(self._starts, number) - 1
             if at >= 0 and number < self._ends[at]:
                 reached.add(self._starts[at])
-            elif number >= self._since and (MATRIX_NAME.search(node.name()) or _joins_weights_and_input(node)):
+            elif number >= self._since and (MATRIX_NAME.search(node.name()) or _is_a_matrix_function(node)):
                 stray = True
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in visited:
@@ -68,11 +72,18 @@ class Audit:
         return UNCOUNTABLE if stray else len(reached & self._expected)
 
 
-def _joins_weights_and_input(node: Any) -> bool:
-    """Whether it is another library's autograd function of a weight matrix and an activation, whatever its name."""
-    if getattr(getattr(node, "_forward_cls", None), "__module__", "torch.").startswith("torch."):
+def _is_a_matrix_function(node: Any) -> bool:
+    """Whether it is a custom autograd function that multiplies matrices, or joins a weight matrix and an activation."""
+    kind = getattr(node, "_forward_cls", None)
+    if kind is None or kind.__module__.startswith("torch."):
         return False
     leaves = [getattr(earlier, "variable", None) for earlier, _ in node.next_functions if earlier is not None]
-    return any(leaf is None for leaf in leaves) and any(
-        type(leaf) is torch.nn.Parameter and leaf.dim() == 2 for leaf in leaves
-    )
+    has_weights = any(type(leaf) is torch.nn.Parameter and leaf.dim() == 2 for leaf in leaves)
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return (has_weights and any(leaf is None for leaf in leaves)) or (code is not None and _multiplies(code))
+
+
+@functools.lru_cache(maxsize=256)
+def _multiplies(code: CodeType) -> bool:
+    by_operator = any(each.argrepr == "@" or "MATRIX" in each.opname for each in dis.get_instructions(code))
+    return by_operator or not {"matmul", "linear", "einsum", *PRODUCTS}.isdisjoint(code.co_names)
