@@ -6,6 +6,8 @@ from support.training import counts, learn, model_and_optimizer, regression, ste
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+import otel_train
+
 
 class Holder(nn.Module):
     def __init__(self, name, make, runs):
@@ -96,14 +98,18 @@ def test_a_short_last_accumulation_has_the_mean_of_its_own_losses(finish):
     assert finish().step_values("training.loss") == [1.5, 4.5]
 
 
+def restore(optimizer, steps):
+    state = {"step": torch.tensor(float(steps)), "exp_avg": torch.zeros(8, 8), "exp_avg_sq": torch.zeros(8, 8)}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: state}})
+
+
 @pytest.mark.parametrize(("stepped", "number"), [("restored", 501), ("fresh", 1)])
 def test_running_out_of_memory_after_a_resume_is_in_the_next_step(finish, stepped, number):
     def run_out(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
     model, optimizer = model_and_optimizer(torch.optim.Adam)
-    moments = {"exp_avg": torch.zeros(8, 8), "exp_avg_sq": torch.zeros(8, 8)}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"step": torch.tensor(500.0), **moments}}})
+    restore(optimizer, 500)
     if stepped == "fresh":
         step(model, torch.optim.Adam(model.parameters()))
         assert finish().value("training.run.step") == number
@@ -112,3 +118,12 @@ def test_running_out_of_memory_after_a_resume_is_in_the_next_step(finish, steppe
     with pytest.raises(torch.cuda.OutOfMemoryError):
         step(model, optimizer)
     assert [event["training.step.number"] for event in finish().named("out_of_memory")] == [number]
+
+
+def test_a_declared_start_overrides_a_restored_optimizers(finish):
+    otel_train.init(start_step=40)
+    model, optimizer = model_and_optimizer(torch.optim.Adam)
+    restore(optimizer, 500)
+    with otel_train.step():
+        step(model, optimizer)
+    assert finish().value("training.run.step") == 41

@@ -197,7 +197,7 @@ class Steps:
         if work.loss is not None and 0 < work.loss_weight < 1 - 1e-6:
             work.loss = divide(work.loss, work.loss_weight)
         if self._restored:
-            self._restored, self.start_step, self.start_source = False, None, None
+            self.start_after(None, None)
         if work.parent is None and epochs.open is not None:
             work.parent = epochs.at(end)
         if work.parent is None:
@@ -319,10 +319,13 @@ class Steps:
             self.loop.work.parent = None
         self._tally.waiting.append(epoch)
 
+    def start_after(self, steps: int | None, source: str | None) -> None:
+        self.start_step, self.start_source, self._restored = steps, source, False
+
     def resumed(self, steps: int, source: str) -> None:
         overrides = self._restored or (source == TRAINER and self.start_source is not None)
         if (self.start_step is None or overrides) and not self.count and not self._groups.parts:
-            self.start_step, self.start_source, self._restored = steps, source, False
+            self.start_after(steps, source)
 
     def restored(self, steps: int) -> None:
         if self.start_step is None:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from otel_train._internal.core.emitter import Emitter
-from otel_train._internal.core.facts import Memory
 from otel_train._internal.core.pending import Value
 from otel_train._internal.readers import TORCH_READER, ArrayValue, latest_device
-from otel_train._internal.readers.jax_clock import JaxClock
 
 if TYPE_CHECKING:
+    from otel_train._internal.core.facts import Memory
     from otel_train._internal.readers.device_clock import DeviceClock, Marks
+    from otel_train._internal.readers.jax_clock import JaxClock
 
 _MEMORY_SECONDS = 1.0
 
@@ -22,10 +23,15 @@ class DeviceSteps:
     """Each run has its own. It touches only devices that the script already uses, and imports no framework first."""
 
     def __init__(self) -> None:
-        self.jax_clock = JaxClock()
         self._torch_clock: DeviceClock | None = None
         self._memory_due = 0.0
         latest_device.clear()
+
+    @functools.cached_property
+    def jax_clock(self) -> JaxClock:
+        from otel_train._internal.readers.jax_clock import JaxClock
+
+        return JaxClock()
 
     def end_step(self, loss: Value | None, emit: Emitter) -> None:
         """For a step that the script or a trainer marked, whose device is known only from the values that it gave."""
@@ -58,7 +64,8 @@ class DeviceSteps:
         """Collect the values that devices have delivered. For the training thread only."""
         if (tensors := sys.modules.get(TORCH_READER)) is not None:
             tensors.collect(timeout)
-        self.jax_clock.catch_up(timeout)
+        if "jax_clock" in vars(self):
+            self.jax_clock.catch_up(timeout)
 
     def memory(self) -> Memory | None:
         """The allocator's figures for the accelerator in use, if there is one."""
@@ -72,6 +79,8 @@ class DeviceSteps:
 
 
 def allocator_memory(places: list[Any]) -> Memory | None:
+    from otel_train._internal.core.facts import Memory  # slow to import, and most processes never need it
+
     torch, kind = sys.modules["torch"], places[0].type
     if kind == "mps":
         return Memory(torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory(), None)

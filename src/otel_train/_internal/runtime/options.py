@@ -6,10 +6,10 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from otel_train._internal.core.facts import Attribute, Parameter
 from otel_train._internal.schema.settings import Settings, from_environment
 
 if TYPE_CHECKING:
+    from otel_train._internal.core.facts import Attribute, Parameter
     from otel_train._internal.core.run import Run
 
 Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
@@ -34,7 +34,7 @@ class RunOptions:
     def apply_to(self, run: Run) -> None:
         """These override what the hooks have inferred."""
         if self.start_step is not None:
-            run.steps.start_step, run.steps.start_source = self.start_step, None
+            run.steps.start_after(self.start_step, None)
         trained = run.trained
         trained.declared_parameters = self.parameters or trained.declared_parameters
         # Ours go first, since only the first 100 are exported.
