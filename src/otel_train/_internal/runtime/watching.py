@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from otel_train._internal.core.facts import Call
 from otel_train._internal.host import stacks
 from otel_train._internal.runtime.threads import ThreadState
 
@@ -22,6 +21,8 @@ def job_has_returned(thread: ThreadState) -> bool:
 
 
 def _phase_of_hook(inside: object) -> str | None:
+    from otel_train._internal.core.facts import Call
+
     if not inside:
         return None
     if isinstance(inside, str):
