@@ -23,7 +23,7 @@ def test_one_pip_install_into_an_empty_environment_is_enough(tmp_path, program, 
         program("git")
         target = f"git+{ROOT.as_uri()}"
     subprocess.run([programs / "pip", "install", "-q", target], check=True)
-    assert list(programs.parent.glob("lib/*/site-packages/otel_train/hardware/peaks.csv"))
+    assert list(programs.parent.glob("lib/*/site-packages/otel_train/_internal/hardware/peaks.csv"))
     assert list(programs.parent.glob("lib/*/site-packages/otel_train.pth"))
     assert not list(programs.parent.glob("lib/*/site-packages/torch"))
     for protocol in ("grpc", "http/protobuf"):
