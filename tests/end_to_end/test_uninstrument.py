@@ -9,6 +9,8 @@ SCRIPT = """
     import opentelemetry.sdk.trace.export, opentelemetry.sdk.trace.id_generator as ids
     import torch
 
+    SDK_LOGGER = "opentelemetry.sdk._shared_internal"  # older releases put filters of their own on it
+
     def state():
         wake_up = signal.set_wakeup_fd(-1)
         return {
@@ -19,7 +21,7 @@ SCRIPT = """
             "caught": next(line for line in open("/proc/self/status") if line.startswith("SigCgt")),
             "wake_up": wake_up,
             "random": ids.random is random,
-            "filters": len(logging.getLogger("opentelemetry.sdk._shared_internal").filters),
+            "filters": ["otel_train" in repr(each) for each in logging.getLogger(SDK_LOGGER).filters].count(True),
             "threads": sorted(each.name for each in threading.enumerate() if each.name.startswith("otel-train-")),
         }
 

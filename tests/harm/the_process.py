@@ -20,8 +20,8 @@ PROGRAMS = {
         for fail in lambda: batches.get(timeout=0.01), batches.not_empty.wait, batches.not_empty.notify:
             try:
                 fail()
-            except (queue.Empty, RuntimeError):
-                print(traceback.format_exc())
+            except (queue.Empty, RuntimeError) as error:  # Python 3.10 keeps the frame that raises it again
+                print(traceback.format_exc() if sys.version_info >= (3, 11) else repr(error))
         """
     ),
     "a SIGTERM that is blocked during a save": Program(

@@ -56,9 +56,8 @@ def home_of(function: Any) -> tuple[Any, str] | None:
 
 
 class _BuiltIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-        super().__init__(original)
-        self._self_wrapper = wrapper
+    # No `__init__` of our own: Dynamo may inspect its frame, and a proxy that is not yet set up raises at any look.
+    _self_wrapper: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -82,4 +81,6 @@ class _BuiltIn(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def built_in(original: _Function, wrapper: Callable[..., Any]) -> _Function:
     """For a function written in C, which does not become a method when it is put on a class."""
-    return cast(_Function, _BuiltIn(original, wrapper))
+    proxy = _BuiltIn(original)
+    proxy._self_wrapper = wrapper
+    return cast(_Function, proxy)

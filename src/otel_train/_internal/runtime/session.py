@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import os
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,8 @@ class Session:
     def training_expected(self) -> None:
         if not self._has_worker:
             self._has_worker = True
+            # Now, not in the first step: under `torch.profiler`, an import can garble the trace of PyTorch 2.4.
+            importlib.import_module("otel_train._internal.runtime.reporting")
             background.start(self._work, "otel-train")
             endings.at_child_exit(self._exiting.at_exit)
 
