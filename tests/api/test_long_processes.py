@@ -71,3 +71,10 @@ def test_a_mistake_that_is_new_at_every_step_does_not_flood_stderr(finish, capsy
         otel_train.log(a=1, reduction=f"mean {number}")
     finish()
     assert len(capsys.readouterr().err.splitlines()) < 250
+
+
+def test_the_last_run_of_a_long_sweep_still_has_series_of_its_own(finish):
+    for number in range(150):  # of 3,000 series in all
+        with otel_train.init(summary=False, dir="none"), otel_train.step():
+            otel_train.log(dict.fromkeys("abcdefghijklmnopqrst", number))
+    assert finish().newest().scalars == dict.fromkeys("abcdefghijklmnopqrst", 149)

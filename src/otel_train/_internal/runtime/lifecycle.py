@@ -323,7 +323,7 @@ class Runs(Intake):
         with self._guarded() as free:
             reporting = self.reporting
             if reporting is None or not free:
-                if self.unseen_steps and not self.started and not process_group.is_loader_worker():
+                if self.unseen_steps and not self.started:
                     diagnostics.warn_once(f"no steps were seen: {self.unseen_steps}")
                 self.options = None
                 return None

@@ -16,7 +16,7 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
 from otel_train._internal.sinks.points import Attributes
-from otel_train._internal.sinks.sources import Sources
+from otel_train._internal.sinks.sources import Source, Sources
 from otel_train._internal.version import __version__
 
 # Not empty, or the SDK would fall back on the current context.
@@ -32,6 +32,7 @@ class Instruments(Sources):
         self._process = os.getpid()
         self._observations: dict[Metric, list[Observation]] = {}
         self._histograms: dict[Metric, Any] = {}
+        self._observed: list[Any] = []
         meter = provider.get_meter("otel_train", __version__)
         for metric in catalog.METRICS:
             if metric.kind == "histogram":
@@ -47,7 +48,14 @@ class Instruments(Sources):
                 "updowncounter": meter.create_observable_up_down_counter,
                 "gauge": meter.create_observable_gauge,
             }[metric.kind]
-            create(metric.name, [functools.partial(self._observe, metric)], metric.unit, metric.description)
+            callbacks = [functools.partial(self._observe, metric)]
+            self._observed.append(create(metric.name, callbacks, metric.unit, metric.description))
+
+    def add(self, source: Source, common: Attributes) -> None:
+        before = self._run_ids()
+        super().add(source, common)
+        if dropped := before - self._run_ids():
+            self._forget(dropped)
 
     def record(self, metric: Metric, value: float, attributes: Attributes) -> None:
         self._histograms[metric].record(value, attributes, _NO_SPAN)
@@ -61,6 +69,20 @@ class Instruments(Sources):
                 for histogram in self._histograms.values():
                     storage._instrument_view_instrument_matches.pop(histogram, None)
         self._process = os.getpid()
+
+    def _run_ids(self) -> set[object]:
+        return {common[catalog.RUN_ID] for common, _ in self._sources.values()}
+
+    def _forget(self, run_ids: set[object]) -> None:
+        """The SDK keeps each series that it has ever seen, and past 2,000 of one metric it merges the new ones."""
+        with contextlib.suppress(AttributeError):
+            storages = self._provider._measurement_consumer._reader_storages.values()
+            tables = [storage._instrument_view_instrument_matches for storage in storages]
+            for match in [each for table in tables for observed in self._observed for each in table.get(observed, ())]:
+                with match._lock:
+                    for key, series in list(match._attributes_aggregation.items()):
+                        if series._attributes.get(catalog.RUN_ID) in run_ids:
+                            del match._attributes_aggregation[key]
 
     def _observe(self, metric: Metric, _: CallbackOptions) -> list[Observation]:
         # Callbacks run in order, so the first takes one consistent view for them all.

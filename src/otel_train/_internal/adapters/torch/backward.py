@@ -17,6 +17,7 @@ from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core.pending import UNKNOWN, Value, add, divide
 from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.host.process_group import is_loader_worker
 from otel_train._internal.readers.tensors import dispatch_modes, function_mode_is_on, read
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
@@ -99,7 +100,7 @@ class BackwardProbe(Probe):
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             if not (dynamo.is_tracing() or dispatch_modes()):  # a compiler takes gradients too
                 if not local.thread.inside:
-                    runs.unseen_steps = runs.unseen_steps or NO_STEPS
+                    _expect_steps()
                 put_back()
             try:
                 return original(*args, **kwargs)
@@ -152,11 +153,16 @@ class BackwardProbe(Probe):
                 return
             if not training.optimizers and current.fit is None and not thread.ignored:
                 training.hand.after_backward(thread, _roots(tensors), perf_counter())
-            runs.unseen_steps = runs.unseen_steps or NO_STEPS
+            _expect_steps()
             if thread.must_check_in:
                 runs.check_in(thread)
         except Exception as error:
             self.fail(error)
+
+
+def _expect_steps() -> None:
+    if runs.unseen_steps is None and not is_loader_worker():
+        runs.unseen_steps = NO_STEPS
 
 
 def _roots(tensors: Any) -> list[torch.Tensor]:
