@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support.monitoring import eventually
 
 import otel_train
+from otel_train._internal.sinks import sources
 from otel_train._internal.util import diagnostics
 
 train = otel_train.traced_step(lambda: 1.0)
@@ -73,8 +74,10 @@ def test_a_mistake_that_is_new_at_every_step_does_not_flood_stderr(finish, capsy
     assert len(capsys.readouterr().err.splitlines()) < 250
 
 
-def test_the_last_run_of_a_long_sweep_still_has_series_of_its_own(finish):
-    for number in range(150):  # of 3,000 series in all
+def test_the_last_run_of_a_long_sweep_still_has_series_of_its_own(finish, monkeypatch):
+    monkeypatch.setattr(sources, "_MAX_FINISHED_RUNS", 2)
+    names = [f"value_{number}" for number in range(150)]
+    for trial in range(20):  # 3,000 series in all
         with otel_train.init(summary=False, dir="none"), otel_train.step():
-            otel_train.log(dict.fromkeys("abcdefghijklmnopqrst", number))
-    assert finish().newest().scalars == dict.fromkeys("abcdefghijklmnopqrst", 149)
+            otel_train.log(dict.fromkeys(names, trial))
+    assert finish().newest().scalars == dict.fromkeys(names, 19)
