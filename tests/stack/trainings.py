@@ -53,6 +53,9 @@ def train(fault, rank, stopping, results):
                 os.kill(os.getpid(), signal.SIGKILL)
             if steps == FAULTY_STEP and (fault, rank) == ("hang", 1):
                 stopping.wait()
+            if fault == "slow":  # every phase that a dashboard shows needs a run that has it
+                with otel_train.rollout():
+                    time.sleep(0.001)
             bad = steps >= FAULTY_STEP and (fault, rank) == ("nan", 1)
             optimizer.zero_grad()
             (model(ids).mean() * 0 + (float("nan") if bad else 1.0 + rank)).backward()
