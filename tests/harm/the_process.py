@@ -143,7 +143,7 @@ PROGRAMS = {
             server.start()
             with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
                 print(channel.unary_unary("/Test/Echo")(b"answered", timeout=60), flush=True)
-            server.stop(0).wait()
+            server.stop(60).wait()  # with no grace, the closing channel sometimes logs a GOAWAY on stderr
 
         child = multiprocessing.get_context("fork").Process(target=call_a_server_of_its_own)
         child.start()
