@@ -63,6 +63,16 @@ def test_a_cut_line_a_damaged_line_and_missing_ranks_are_named_and_the_rest_is_r
     assert all(each in command("report")[0] for each in found["missing"])
 
 
+def test_a_damaged_line_may_have_been_an_anomaly_so_the_run_is_not_called_healthy(rank):
+    rank(rank=0, ranks=2).train(20).end()
+    path = rank(rank=1, ranks=2).train(10).train(10, loss=float("nan")).end().path
+    assert report_of()["verdict"]["kind"] == "diverged"
+    path.write_bytes(path.read_bytes().replace(b'{"type":"event"', b'\0"type":"event"'))
+    verdict = report_of()["verdict"]
+    assert (verdict["kind"], verdict["rank"]) == ("unknown", None)
+    assert "rank 1 is damaged" in verdict["evidence"][0]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

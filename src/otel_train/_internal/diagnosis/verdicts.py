@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from otel_train._internal.diagnosis import divergence, endings, slowness, stalls
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.records.ranks import NO_PROGRESS
-from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.wording import counted, share
 
@@ -40,9 +40,15 @@ _ANOMALY_NOUNS = {catalog.NONFINITE_EVENT: "non-finite value", catalog.OUT_OF_ME
 
 
 def findings(run: RecordedRun) -> list[Finding]:
-    """Never empty: a run in which no check finds anything is `healthy`, or `unknown` until it has figures."""
+    """Never empty: a run in which no check finds anything is `healthy`, or `unknown` if its record can't show that."""
     if found := [replace(finding, kind=row.kind) for row in VERDICTS if (finding := row.check(run))]:
         return found
+    if damaged := [rank for rank in run.ranks if rank.has_damaged_lines()]:
+        evidence = [
+            f"The record of {ranks_in_words(damaged)} is damaged, and a lost line may have held an anomaly",
+            "Nothing was found in the lines that could be read",
+        ]
+        return [Finding("Can't tell", evidence, "If this is a copy, report on the original.", kind="unknown")]
     if all(rank.latest is NO_PROGRESS for rank in run.ranks):
         return [Finding("Too early to tell", ["The record has no figures yet"], kind="unknown")]
     return [_healthy(run)]

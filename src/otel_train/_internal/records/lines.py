@@ -38,7 +38,8 @@ class Lines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.cut = False  # the last line is incomplete
-        self._number, self._damaged = 1, 0
+        self.damaged = 0  # how many whole lines could not be read
+        self._number = 1
         self._first_damaged: list[int] = []
         with self._opened() as file:
             self._first = file.readline(MAX_LINE_BYTES + 1)
@@ -54,10 +55,10 @@ class Lines:
             return isinstance(error, FileNotFoundError)
 
     def damage(self) -> str | None:
-        if not self._damaged:
+        if not self.damaged:
             return None
-        where = ", ".join(f"{number:,}" for number in self._first_damaged) + ", ..." * (self._damaged > _NAMED_LINES)
-        return f"{counted(self._damaged, 'damaged line')} left out ({where})"
+        where = ", ".join(f"{number:,}" for number in self._first_damaged) + ", ..." * (self.damaged > _NAMED_LINES)
+        return f"{counted(self.damaged, 'damaged line')} left out ({where})"
 
     def unread(self, skim: bool = False) -> Iterator[list[Line]]:
         """The lines added since the last call, in batches. `skim` skips the middle of a long file."""
@@ -90,8 +91,8 @@ class Lines:
             if (known := _decoded(text)) is not None:
                 found += known
             elif text.strip():
-                self._damaged += 1
-                self._first_damaged += [number] * (self._damaged <= _NAMED_LINES)
+                self.damaged += 1
+                self._first_damaged += [number] * (self.damaged <= _NAMED_LINES)
         return found
 
     @contextlib.contextmanager

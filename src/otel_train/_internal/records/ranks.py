@@ -130,6 +130,9 @@ class Rank:
     def was_deleted(self) -> bool:
         return self._lines.was_deleted()
 
+    def has_damaged_lines(self) -> bool:
+        return self._lines.damaged > 0
+
     def damage(self) -> list[str]:
         cut = self._lines.cut and self.state != "running"
         found = [self._lines.damage(), "the last line is cut short" if cut else None]
