@@ -151,15 +151,15 @@ groups:
                   - ignoring (training_rank) group_right () rank:training_paused:rate5m)
             ) - ignoring (training_rank) group_left () run:training_phase_baseline:rate5m
           ) / ignoring (training_phase_name) group_left () rank:training_stepping:rate5m
-      # Not where there are too few steps to judge, or the excess is too short to be more than noise. Time in `other`
-      # may be a barrier's, so it counts only if the peers wait for this rank in their backward pass.
+      # Not where there are too few steps to judge, or the excess is too short to be more than noise. Time outside `data`
+      # may be a wait, so it counts only if the peers wait for this rank in their backward pass.
       - record: rank:training_slow_phase:rate5m
         expr: |
           rank:training_phase_excess:rate5m > 0.15
             and ignoring (training_phase_name) rank:training_stepping:rate5m > 0.25
             unless rank:training_phase_excess:rate5m
               <= on (training_run_id) group_left () 0.001 * run:training_steps_per_second:mean
-            unless (rank:training_phase_excess:rate5m{training_phase_name="other"}
+            unless (rank:training_phase_excess:rate5m{training_phase_name!="data"}
               unless 0.5 * rank:training_phase_excess:rate5m < ignoring (training_phase_name) group_left ()
                 (run:training_median_backward:rate5m - on (training_run_id, training_run_name) group_right ()
                   sum without (training_phase_name) (rank:training_phase:rate5m{training_phase_name="backward"}))

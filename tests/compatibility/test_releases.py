@@ -5,6 +5,7 @@ The files under `releases` are never edited.
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,8 @@ def test_each_released_callback_is_there(release, run_script, framework):
     ("run", "state", "steps", "size", "verdict"),
     [
         ("complete", "completed", 30, 1, {"kind": "healthy"}),
-        ("killed", "killed", 24, 1, {"kind": "killed", "step": 24, "checkpoint": "epoch-2.pt"}),
-        ("diverged", "completed", 30, 1, {"kind": "diverged", "step": 25, "checkpoint": "epoch-2.pt"}),
+        ("killed", "killed", 24, 1, {"kind": "killed", "step": 24, "checkpoint_step": 20}),
+        ("diverged", "completed", 30, 1, {"kind": "diverged", "step": 25, "checkpoint_step": 20}),
         ("ranks", "completed", 30, 3, {"kind": "healthy"}),
     ],
 )
@@ -69,6 +70,13 @@ def test_a_released_record_opens_whole(release, run, state, steps, size, verdict
     assert (found["samples"], found["parameters"]) == (4 * steps * size, 8 + 1)
     assert found["flops"] == found["samples"] * 2 * 8 * 2  # forward, and the weight's gradient
     assert found["cost"] == pytest.approx(found["device_seconds"] * 2 / 3600)
+
+
+def test_a_released_records_relative_checkpoint_is_found_beside_its_folder_if_it_is_there(release, tmp_path):
+    run = shutil.copytree(release / "records" / "diverged", tmp_path / ".otel-train" / "diverged")
+    assert report_of(run)["verdict"]["checkpoint"] is None
+    (tmp_path / "epoch-2.pt").write_bytes(bytes(10_000))
+    assert report_of(run)["verdict"]["checkpoint"] == str(tmp_path / "epoch-2.pt")
 
 
 def test_released_records_are_listed_drawn_and_replayed(release, receiver, monkeypatch, tmp_path):

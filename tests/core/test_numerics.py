@@ -9,6 +9,7 @@ from support.fake_run import FakeRun
 from otel_train._internal.core.anomalies import BURST, NonFinite, Spike
 from otel_train._internal.core.pending import Pending
 from otel_train._internal.core.spikes import SpikeDetector
+from otel_train._internal.sinks.good_checkpoints import find_last_good
 
 NAN, INF = math.nan, math.inf
 
@@ -80,18 +81,25 @@ def test_a_logged_loss_hides_no_bad_one(backward, logged):
         ("1 a nan b 1 1 nan", ("a", 1)),
         ("1 a nan a 1 1 nan", None),
         ("1 nan 1 b 1 nan", ("b", 3)),
+        ("1 a 1 b nan", ("b", 2)),
+        ("1 a 1 b? nan", ("a", 1)),
+        ("1 a 1 b? 1 nan", ("b", 2)),
+        ("1 a 1 b* 1 nan", ("a", 1)),
     ],
 )
-def test_the_last_good_checkpoint_succeeded_after_a_finite_step_and_is_still_there(script, expected):
+def test_the_last_good_checkpoint_succeeded_after_a_finite_step_and_is_still_there(script, expected, tmp_path):
+    """A save with ! fails. With ? its weights are not seen, and with * they hold a NaN."""
     fake = FakeRun()
     for word in script.split():
         if word in ("1", "nan"):
             fake.step(0.01, float(word))
         else:
-            fake.save(0.01, path=word[0], error="OSError" if "!" in word else None)
+            finite = {"?": None, "*": False}.get(word[-1], True)
+            fake.save_file(tmp_path / word[0], 0.01, finite, error="OSError" if "!" in word else None)
     fake.finish()
-    good = fake.anomalies(NonFinite)[-1].last_good
-    assert (good and (good.path, good.step_number)) == expected
+    find_last_good(found := fake.anomalies(NonFinite)[-1])
+    good = found.last_good
+    assert (good and (good.path.removeprefix(f"{tmp_path}/"), good.step_number)) == expected
 
 
 def test_only_watched_values_must_be_finite():

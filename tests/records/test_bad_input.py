@@ -31,7 +31,8 @@ def test_a_version_1_record_opens_whole():
         640,
         [],
     ]
-    assert [found["verdict"][key] for key in ("kind", "step", "checkpoint")] == ["diverged", 33, "step-30.bin"]
+    assert [found["verdict"][key] for key in ("kind", "step", "checkpoint_step")] == ["diverged", 33, 30]
+    assert "step-30.bin can't be found from here" in found["verdict"]["evidence"][-1]
     assert [(each["name"], each["step"], each["rank"]) for each in found["anomalies"]] == [
         ("training.stall", 15, 0),
         ("training.nonfinite", 33, 1),

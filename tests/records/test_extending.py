@@ -65,7 +65,7 @@ def test_a_new_kind_of_anomaly_is_reported_and_replayed(receiver, monkeypatch):
 def test_a_new_verdict_is_one_row(monkeypatch, tmp_path):
     def check(run):
         ((rank, event),) = run.events(EVENT["name"])
-        return blame(rank, "Gradients burst", [event.text], "Clip them.", step=event.step)
+        return blame([rank], "Gradients burst", [event.text], "Clip them.", step=event.step)
 
     monkeypatch.setattr(verdicts, "VERDICTS", (*verdicts.VERDICTS, verdicts.Verdict("burst", "bad", check)))
     assert [report_of()["verdict"][key] for key in ("kind", "step", "host")] == ["burst", 5, "node0"]

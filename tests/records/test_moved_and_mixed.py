@@ -81,26 +81,27 @@ def test_of_two_copies_the_longer_is_read(rank, finished):
 def test_a_budget_never_costs_the_latest_checkpoint(rank, ending):
     fake = rank()
     for number in range(1, 5981):
-        fake.step(0.001), fake.checkpoint(f"checkpoints/step-{number}.pt")
+        fake.step(0.001), fake.save_file(f"checkpoints/step-{number}.pt")
         if number % 500 == 0:
             fake.tick()
     for number in range(5981, 5981 + {"nan": 1, "SIGTERM": 0}.get(ending, 100)):
-        fake.train(1, seconds=0.001, loss=math.nan).checkpoint(f"checkpoints/step-{number}.pt")
+        fake.train(1, seconds=0.001, loss=math.nan).save_file(f"checkpoints/step-{number}.pt")
     fake.end(*("interrupted", ending) * (ending == "SIGTERM"))
     assert fake.path.read_text().count('"checkpoint"') < 5000
     assert [report_of()["verdict"][key] for key in ("checkpoint_step", "checkpoint")] == [
         5980,
-        "checkpoints/step-5980.pt",
+        os.path.abspath("checkpoints/step-5980.pt"),
     ]
 
 
 def test_nor_does_it_in_a_run_that_is_killed(start_script, records):
     script = """
-        import sys, otel_train
+        import os, sys, otel_train
+        os.mkdir("checkpoints")
         for number in range(1, 5981):
             otel_train.traced_step(lambda: 1.0)()
             with otel_train.checkpoint(f"checkpoints/step-{number}.pt"):
-                pass
+                open(f"checkpoints/step-{number}.pt", "w").close()
         sys.stdin.readline()
     """
     running = start_script(script, instrumented=False)

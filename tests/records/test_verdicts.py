@@ -29,7 +29,7 @@ def verdict(*keys):
     return tuple(found[key] for key in ("kind", *keys))
 
 
-def test_a_healthy_run_is_called_healthy_and_its_figures_are_the_jobs(rank):
+def test_a_trial_run_stops_short_of_its_plan_and_its_figures_are_the_jobs(rank):
     settings = {"total_steps": 100, "flops_per_step": 1e9, "peak_flops": 1e10, "price_per_hour": 36, "currency": "EUR"}
     for number in range(2):
         fake = rank(rank=number, ranks=2, **settings)
@@ -37,7 +37,7 @@ def test_a_healthy_run_is_called_healthy_and_its_figures_are_the_jobs(rank):
         fake.train(1, seconds=5, tokens=16).train(39, seconds=0.9, data=0.1, tokens=16, loss=1 + number)
         fake.checkpoint(seconds=6).end()
     found = report_of()
-    assert (found["verdict"]["kind"], found["findings"], found["job"]) == ("healthy", [], None)
+    assert (found["verdict"]["kind"], found["findings"], found["job"]) == ("stopped_early", [], None)
     expected = {
         "step": 40,
         "planned_steps": 100,
@@ -63,7 +63,7 @@ def test_a_healthy_run_is_called_healthy_and_its_figures_are_the_jobs(rank):
     phases = {"startup": 10, "data": 3.9, "forward": 10.025, "backward": 20.05, "optimizer": 10.025, "checkpoint": 6}
     assert found["phase_seconds"] == pytest.approx(phases)
     text, _ = command("report")
-    assert text.startswith("Healthy\n")
+    assert text.startswith("Stopped early, after step 40 of 100\n")
     assert all(words in text for words in ("40 of 100", "10%", "1.20 EUR", "2 min 6 s", "2.52 EUR in all"))
 
 
@@ -99,10 +99,16 @@ def test_one_long_save_is_not_checkpoint_bound(rank):
 
 
 def test_divergence_names_the_last_checkpoint_that_is_still_good(rank):
-    first = rank(ranks=2).train(10).checkpoint("10.pt").train(10).checkpoint("last.pt").train(10)
-    first.checkpoint("last.pt").end()
+    first = rank(ranks=2).train(10).save_file("10.pt").train(10).save_file("last.pt").train(10)
+    first.save_file("last.pt").end()
     rank(rank=1, ranks=2).train(24).train(6, loss=math.nan).end()
-    assert verdict("step", "rank", "checkpoint", "checkpoint_step") == ("diverged", 25, 1, "10.pt", 10)
+    assert verdict("step", "ranks", "checkpoint", "checkpoint_step") == (
+        "diverged",
+        25,
+        [1],
+        str(Path("10.pt").absolute()),
+        10,
+    )
     assert report_of()["loss"] is None
 
 
@@ -188,7 +194,7 @@ def test_real_endings(run_script, last_line, code, kind):
         for number in otel_train.step_iterator(range(4)):
             pass
         with otel_train.checkpoint("saved"):
-            pass
+            open("saved", "w").close()
         with otel_train.step():
             {last_line}
     """

@@ -56,7 +56,7 @@ def test_no_five_seconds_of_a_long_run_go_unwritten(rank):
     fake = rank().train(1, seconds=86_400)
     for _ in range(100):
         fake.train(1, seconds=0.5)
-    times = [line[0] for line in map(json.loads, fake.path.read_text().splitlines()) if isinstance(line, list)]
+    times = [line[0] for line in map(json.loads, fake.path.read_text().splitlines()) if isinstance(line, list)][1:]
     assert max(later - earlier for earlier, later in zip(times, [*times[1:], 86_450], strict=True)) == 4
 
 

@@ -7,6 +7,7 @@ import json
 from support.fake_run import FakeRun
 
 from otel_train._internal.cli.main import main
+from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.host.launchers import Job
 from otel_train._internal.sinks.gauges import Gauges
@@ -61,16 +62,20 @@ class FakeRank(FakeRun):
         self._hand_over(self.figures())
         return self
 
-    def end(self, state="completed", error=None):
+    def end(self, state="completed", error=None, **ending):
         self.run.finish(self.now, state, error)
-        self._hand_over(self._reader.read(self.now), RunEnd(None, False))
+        self._hand_over(self._reader.read(self.now), RunEnd(Ending(**ending), False))
         return self
 
     def _hand_over(self, figures, end=None):
         intervals, anomalies = self.run.tally.finished, self.run.anomalies
+        windows, replicas = self.run.phase_times.windows.finished, self.run.replicas
         for sink in self.gauges, self.recorder:
-            sink.write(Update(self.now, (), intervals, figures, anomalies.unrecorded, end=end))
-        intervals.clear(), anomalies.unrecorded.clear(), anomalies.unsent.clear()
+            sink.write(
+                Update(self.now, (), intervals, figures, anomalies.unrecorded, (), False, end, windows, replicas)
+            )
+        for taken in intervals, anomalies.unrecorded, anomalies.unsent, windows, replicas:
+            taken.clear()
 
     def close(self):
         pass

@@ -1,5 +1,7 @@
 """Drives the core with facts on a fake clock."""
 
+from pathlib import Path
+
 from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.figures import FigureReader
@@ -7,6 +9,7 @@ from otel_train._internal.core.intervals import Checkpoint, Evaluation
 from otel_train._internal.core.run import Run
 from otel_train._internal.core.watchdog import StackSample
 from otel_train._internal.hardware.peaks import peak_flops
+from otel_train._internal.host.saved_files import stamp_of
 from otel_train._internal.schema.settings import Settings
 
 
@@ -52,6 +55,15 @@ class FakeRun:
 
     def save(self, seconds, **checkpoint):
         self.emit.checkpoint(Checkpoint(*self.spend(seconds), **checkpoint))
+
+    def save_file(self, path, seconds=0.0, finite=True, **checkpoint):
+        """A real file, since only one that is there is recommended."""
+        path = Path(path).absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(self.now).ljust(20 + self.run.steps.done() % 1000))  # clocks may be too coarse to differ
+        stamp = None if checkpoint.get("error") else stamp_of(str(path), is_closed=True)
+        self.save(seconds, path=str(path), stamp=stamp, finite=finite, **checkpoint)
+        return self
 
     def wait(self, seconds, hook=None, **seen):
         """Time passes in a hook of that phase, or in none, while the watchdog looks twice a second."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from otel_train._internal.diagnosis import verdicts
+from otel_train._internal.diagnosis import activity, verdicts
 from otel_train._internal.records import goodput, provenance, restarts
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.overview import Overview, overview
@@ -39,11 +39,19 @@ class Report:
     def _analyse(self) -> None:
         self.figures = overview(self.run)
         self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
-        self.verdict, *self.findings = verdicts.findings(self.run)
+        (self.verdict, *self.findings), self.checks = verdicts.diagnose(self.run)
         self.missing = self.run.missing()
         self.job = goodput.job(self.job_runs, self._resumed_at) if self._resumed_at else None
         for other in (run for run in self.job_runs if run is not self.run):
             self.missing += [f"run {other.lead.header.run_id}: {each}" for each in other.missing()[:1]]
+
+    def checks_in_words(self) -> list[str]:
+        by_outcome: defaultdict[str | None, list[str]] = defaultdict(list)
+        for kind, check in self.checks.items():
+            if check.status != "found":
+                by_outcome[check.reason].append(kind)
+        passed = [f"passed: {', '.join(by_outcome.pop(None))}"] if None in by_outcome else []
+        return passed + [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in by_outcome.items()]
 
     def anomalies(self) -> list[dict[str, Any]]:
         found = [
@@ -78,6 +86,8 @@ class Report:
         return {
             "verdict": dataclasses.asdict(self.verdict),
             "findings": [dataclasses.asdict(each) for each in self.findings],
+            "checks": {kind: dataclasses.asdict(check) for kind, check in self.checks.items()},
+            "rank_groups": [dataclasses.asdict(group) for group in activity.groups(activity.activities(self.run))],
             "missing": self.missing,
             **dataclasses.asdict(self.figures),
             "sources": self.sources,
@@ -118,6 +128,8 @@ def rows(report: Report) -> Iterator[tuple[str, str, str]]:
     if times := figures.step_seconds:
         spread = ", ".join(f"{name} {wording.short_duration(times[name])}" for name in ("p90", "p99", "max"))
         yield "step time", wording.short_duration(times["p50"]), f"median; {spread}"
+    if figures.communication_share is not None:
+        yield "communication", wording.share(figures.communication_share), "of a step is a wait for other ranks"
     by_unit = {**rates_of(figures), "generated tokens": figures.generated_tokens_per_second}
     if rates := [f"{number(rate)} {unit}/s" for unit, rate in by_unit.items() if rate]:
         yield "throughput", rates[0], ", ".join(rates[1:])

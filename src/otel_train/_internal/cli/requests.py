@@ -147,6 +147,7 @@ def _interval(span: lines.Span) -> intervals.AnyInterval:
     fields: dict[str, Any] = msgspec.structs.asdict(span) | {"parent": None}
     if isinstance(span, lines.Step):
         fields["seconds"] = {phase: fields.pop(phase) for phase in phases.IN_STEP}
+        fields["peer_waits"] = None if fields.pop("peer_wait") is None else {"other": span.peer_wait}
     elif isinstance(span, lines.Epoch):  # a value that was not finite is null, and is left out
         fields["losses"] = 0 if span.loss_sum is None else span.losses
         fields["scalars"] = known(span.scalars)

@@ -95,6 +95,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield table(["time", "", "", ""], shares, numeric_from=1)
     if report.job:
         yield from _job(report.job)
+    yield Text()
+    yield table(["checks"], ([plain(each, "dim")] for each in report.checks_in_words()))
     yield from _listed("anomalies", [text for _, text in report.anomalies_by_step()], "")
     yield from _listed("profiles", [f"{each['text']}: {each['path'] or 'not here'}" for each in report.profiles()], "")
     yield from _listed("missing", report.missing, "yellow")

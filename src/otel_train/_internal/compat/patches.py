@@ -65,6 +65,16 @@ SIGNALS = Patch(
     "SIGTERM would end the process with nothing flushed, and a Python handler does not run during a collective.",
     "The originals and the default actions are put back, and our thread ends.",
 )
+CRASHES = Patch(
+    "`faulthandler`, unless it is on or a native library handles crashes; and its `enable`, `disable` and `is_enabled`",
+    "A rank that crashes can't report it, so its Python stack goes to a file. The script sees it as off.",
+    "It is switched off, and the originals are put back.",
+)
+GARBAGE = Patch(
+    "A callback in `gc.callbacks`, from the first step",
+    "Nothing else times the garbage collector.",
+    "It is removed.",
+)
 CONDITIONS = Patch(
     "`wait` and `notify` of `threading.Condition`, once a second thread has read a `DataLoader`",
     "The wait for data is then the training thread's wait for that thread.",

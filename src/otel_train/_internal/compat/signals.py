@@ -128,17 +128,17 @@ class Signals:
         while self._handled:
             number = self._handled.pop()
             # faulthandler may have put its own over ours since. Ours then stays beneath, and acts as the default would.
-            if _get_handler(number) == self._handle and _interpreter().PyOS_getsig(number) == self._pythons_handler:
+            if _get_handler(number) == self._handle and native_handler(number) == self._pythons_handler:
                 _set_handler(number, _native.SIG_DFL)
 
     def _replace_defaults(self) -> None:
         if self._owns_wakeup and os.getpid() != 1:  # a container's first process is not killed by default
             for number in _WATCHED:
                 # A handler in native code, such as faulthandler's, looks like the default to Python.
-                if _get_handler(number) == _native.SIG_DFL and not _interpreter().PyOS_getsig(number):
+                if _get_handler(number) == _native.SIG_DFL and not native_handler(number):
                     self._handled.add(number)
                     _set_handler(number, self._handle)
-                    self._pythons_handler = _interpreter().PyOS_getsig(number)
+                    self._pythons_handler = native_handler(number)
 
     def _handle(self, number: int, _: object) -> None:
         if self._sockets is None or self._listener_ended is None or self._listener_ended.is_set():
@@ -224,14 +224,24 @@ class Signals:
         self._forget()
 
 
-def _socket_pair() -> tuple[Any, Any]:
-    """With high numbers: a script that closes every descriptor gives the low ones to files of its own."""
+def high_duplicate(descriptor: int) -> int:
+    """A script that closes every descriptor gives the low numbers to files of its own."""
     import fcntl
     import resource
 
     lowest = min(_LOWEST_DESCRIPTOR, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 2)
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
+
+
+def native_handler(number: int) -> int | None:
+    """Its address, which Python's `getsignal` does not show. None for the default action."""
+    address: int | None = _interpreter().PyOS_getsig(number)
+    return address
+
+
+def _socket_pair() -> tuple[Any, Any]:
     low = _socket.socketpair()
-    reader, writer = (_socket.socket(fileno=fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, lowest)) for end in low)
+    reader, writer = (_socket.socket(fileno=high_duplicate(end.fileno())) for end in low)
     for end in low:
         end.close()
     return reader, writer

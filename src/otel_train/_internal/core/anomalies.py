@@ -5,7 +5,8 @@ A detector calls `Anomalies.add`. The event, the line in the record, the summary
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +14,7 @@ from otel_train._internal.core.facts import Attribute, Memory
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.core.rate_limit import RateLimit
 from otel_train._internal.schema import catalog
-from otel_train._internal.util.wording import counted, duration
+from otel_train._internal.util.wording import counted, duration, size
 
 BURST = 5
 PER_SECOND = 1 / 60
@@ -56,7 +57,9 @@ class NonFinite(Anomaly):
 
     value: float
     name: str | None  # of a watched value; None for the loss
-    last_good: Checkpoint | None
+    good_saves: Sequence[Checkpoint]  # oldest first
+    saves: deque[Checkpoint]  # the run's latest, which go on coming
+    last_good: Checkpoint | None = None  # that exists, under its present path. A sink looks for it
 
     @property
     def rate_limit_key(self) -> object:
@@ -74,7 +77,7 @@ class NonFinite(Anomaly):
     def describe(self, rank: int) -> str:
         text = f"{self.name or 'the loss'} is {self.value} {self._where(rank)}"
         if (save := self.last_good) is None:
-            return text
+            return text + "; no good checkpoint is left" * bool(self.saves)
         path = f"{save.path}, " if save.path else ""
         return f"{text}; the last good checkpoint is {path}from step {save.step_number:,}"
 
@@ -139,7 +142,27 @@ class OutOfMemory(Anomaly):
         return f"out of memory at step {self.step_number:,}"
 
 
-KINDS: tuple[type[Anomaly], ...] = (NonFinite, Spike, Stall, OutOfMemory)
+@dataclass
+class MemoryGrowth(Anomaly):
+    event, noun = catalog.MEMORY_GROWTH_EVENT, "warning of growing memory"
+
+    available: int
+    limit: int
+    growth: int  # of this rank's process and its loader workers together
+    in_loader: int
+
+    def attributes(self) -> dict[str, Attribute | None]:
+        return {catalog.HOST_MEMORY_AVAILABLE.name: self.available, catalog.HOST_MEMORY_LIMIT.name: self.limit}
+
+    def describe(self, rank: int) -> str:
+        where = "its loader workers" if self.in_loader > self.growth / 2 else "the process itself"
+        return (
+            f"memory is running out {self._where(rank)}: {size(self.available)} of {size(self.limit)} is left, "
+            f"and this rank has grown by {size(self.growth)}, mostly in {where}"
+        )
+
+
+KINDS: tuple[type[Anomaly], ...] = (NonFinite, Spike, Stall, OutOfMemory, MemoryGrowth)
 
 
 class Anomalies:

@@ -6,14 +6,14 @@ import itertools
 from collections import deque
 from typing import NamedTuple
 
-from otel_train._internal.core.facts import DeviceTimes
+from otel_train._internal.core.facts import PEER_WAIT, DeviceTimes
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.pending import PARTS_AT_ONCE, is_ready
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.schema.phases import ON_DEVICE
 
 _RECENT_SAMPLES = 6
-_BUSY_PHASES = (*ON_DEVICE, "other")
+_BUSY_PHASES = (*ON_DEVICE, "other", PEER_WAIT)
 
 
 class _Sample(NamedTuple):
@@ -23,6 +23,7 @@ class _Sample(NamedTuple):
 
 class DeviceTimeline:
     def __init__(self, phase_times: PhaseTimes) -> None:
+        self.peer_wait: float | None = None  # the device's wait for DDP's all-reduce, over all steps
         self._phase_times = phase_times
         self._samples: deque[_Sample] = deque(maxlen=_RECENT_SAMPLES)
         self._shares: dict[str, float] = {}
@@ -47,11 +48,15 @@ class DeviceTimeline:
         own: dict[str, float] = {}
         if follows_on and len(timed) == len(times) and not (step.after_pause or step.stalled):
             own = {phase: sum(each.get(phase, 0.0) for each in timed) for phase in ("data", *_BUSY_PHASES)}
+            if self.peer_wait is None and any(PEER_WAIT in each for each in timed):
+                self.peer_wait = 0.0
             self._learn(_Sample(own, max(0.0, host_wait - own["data"])))
         data = own["data"] if own else max(0.0, host_wait - self._hidden_wait)
         self._add_step(step, host_seconds, data, _shares([own]) if own else self._shares)
         # A span shows only what was measured for its own step.
         step.seconds.update({phase: own.get(phase, 0.0) for phase in ON_DEVICE})
+        step.seconds["backward"] += own.get(PEER_WAIT, 0.0)
+        step.peer_waits = {"backward": own[PEER_WAIT]} if own and self.peer_wait is not None else None
 
     def close(self, now: float) -> None:
         """Count the work that was still queued after the last step, unless a pause has waited for it."""
@@ -63,6 +68,10 @@ class DeviceTimeline:
         on_host = sum(each for phase, each in step.seconds.items() if phase not in ON_DEVICE)
         busy = max(0.0, seconds - step.stalled - on_host)
         step.seconds.update({phase: busy * shares.get(phase, 0.0) for phase in ON_DEVICE})
+        if self.peer_wait is not None:
+            waited = busy * shares.get(PEER_WAIT, 0.0)
+            step.seconds["backward"] += waited
+            step.peer_waits, self.peer_wait = {"backward": waited}, self.peer_wait + waited
         self._phase_times.add_step(step, seconds)
 
     def _learn(self, sample: _Sample) -> None:

@@ -77,6 +77,10 @@ class Emitter:
     def gradient_norm(self, norm: Value, scaled: bool) -> None:
         self.put((Emitter.gradient_norm, norm, scaled))
 
+    def gradients(self, optimizer: facts.Optimizer, has_any: bool) -> None:
+        """Whether any of its parameters has a gradient, in the coming update and until this is called again."""
+        self.put((Emitter.gradients, optimizer, has_any))
+
     def resumed(self, steps: int, source: str) -> None:
         """The run resumes after that many steps."""
         self.put((Emitter.resumed, steps, source))
@@ -105,6 +109,23 @@ class Emitter:
 
     def counter_end(self, counter: facts.LoopCounter) -> None:
         self.put((Emitter.counter_end, counter))
+
+    # What this rank did with other ranks.
+
+    def peer_wait(self, start: float, end: float, phase: str | None) -> None:
+        """The thread was blocked until other ranks had done their part. `phase`: that of the hook around it, if any."""
+        self.put((Emitter.peer_wait, start, end, phase))
+
+    def untimed_peer_wait(self) -> None:
+        """The steps hold a wait that no hook can time, so the sum of the others would be too low."""
+        self.put((Emitter.untimed_peer_wait,))
+
+    def point_to_point(self) -> None:
+        """It sent to one rank, or received from one."""
+        self.put((Emitter.point_to_point,))
+
+    def replica(self, replica: facts.Replica) -> None:
+        self.put((Emitter.replica, replica))
 
     # What a device reported.
 

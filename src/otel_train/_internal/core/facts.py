@@ -15,6 +15,8 @@ Attribute: TypeAlias = str | bool | int | float
 ABANDONED = "<abandoned>"  # its loop was left, perhaps before the work and perhaps after
 DROPPED = "<dropped>"  # it never ended
 
+PEER_WAIT = "peer_wait"  # among the phases of `DeviceTimes`: the end of a backward pass, where DDP waits
+
 MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
 UNCOUNTABLE = -1  # for `Emitter.backward`: the graph holds work that the FLOP count cannot see
 
@@ -56,6 +58,15 @@ class Stages(NamedTuple):
     share: Share
     has_first: bool
     has_last: bool
+
+
+class Replica(NamedTuple):
+    """A look at one copy of a model that all the ranks of a group should train together."""
+
+    updates: int  # before it
+    group: int  # the lowest of those ranks
+    collectives: int  # that this rank has begun so far
+    sums: list[Value | None]  # of a few of its weights
 
 
 class DeviceTimes(Pending):

@@ -16,6 +16,7 @@ from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.rates import Rates
 from otel_train._internal.core.run import Run
 from otel_train._internal.core.trained import Role
+from otel_train._internal.core.watchdog import Standstill
 from otel_train._internal.schema.sources import estimates
 
 PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, compute type
@@ -28,7 +29,9 @@ class Health:
     nonfinite_values: dict[str, int]
     skipped_steps: int | None
     stalled: bool
+    inert_steps: dict[str, int]
     idle_time: float
+    standstill: Standstill | None
     stall_threshold: float | None
     first_anomalies: tuple[Anomaly, ...]  # of each kind
     anomaly_counts: dict[type[Anomaly], int | None]  # None for a kind that cannot be detected in this run
@@ -41,6 +44,7 @@ class Figures:
     state: str
     error: str | None
     stop_reason: str | None
+    exited_in_loop: bool
     elapsed: float
     steps: int
     step_number: int
@@ -60,6 +64,9 @@ class Figures:
     learning_rates: dict[tuple[int, int], float]
     scalars: dict[str, float]
     phases: dict[str, float]
+    peer_wait: float | None
+    current_peer_wait: float | None
+    point_to_point: bool
     recent: Rates
     overall: Rates
     peak: float | None
@@ -143,7 +150,10 @@ class FigureReader:
         plan, remaining_time, epoch_remaining_time = self._forecast(now, withdrawn)
         if plan is not None:
             sources["planned_steps"] = plan.source
-        if run.state == "running" and (run.watchdog.stall is not None or run.watchdog.left_loop):
+        waits, watchdog = run.peer_waits, run.watchdog
+        waited = 0.0 if waits.since is None else max(0.0, now - waits.since)
+        held_up = watchdog.stall is not None or watchdog.left_loop or waited > watchdog.step_threshold
+        if run.state == "running" and held_up:
             recent, remaining_time, epoch_remaining_time = Rates(), None, None  # the last steps say nothing of now
         if run.steps.start_step and run.steps.start_source:
             sources["start_step"] = run.steps.start_source
@@ -160,6 +170,7 @@ class FigureReader:
             state=run.state,
             error=run.error,
             stop_reason=run.fits.stop_reason,
+            exited_in_loop=run.exited_in_loop,
             elapsed=now - run.start,
             steps=run.steps.count,
             step_number=run.steps.number,
@@ -179,6 +190,9 @@ class FigureReader:
             learning_rates={key: rate for key, rate in rates.items() if rate is not None and math.isfinite(rate)},
             scalars={name: value for name, value in scalars.items() if math.isfinite(value)},
             phases=run.phase_times.totals(),
+            peer_wait=run.peer_wait,
+            current_peer_wait=None if waits.latest.waiting is None else waited,
+            point_to_point=waits.point_to_point,
             recent=recent,
             overall=overall,
             peak=peak,
@@ -207,10 +221,11 @@ class FigureReader:
     def _forecast(self, now: float, withdrawn: dict[str, str]) -> Forecast:
         run = self._run
         ahead, step = forecast(run, now), run.steps.number
+        ran_to_its_end = run.state == "completed" and not run.exited_in_loop
         if (plan := ahead.plan) is None:
             if step > (run.tally.settings.total_steps or self._planned_steps or step):
                 withdrawn["planned_steps"] = "the run went past them"
-        elif run.state == "completed" and step < plan.last_step and estimates({"planned_steps": plan.source}):
+        elif ran_to_its_end and step < plan.last_step and estimates({"planned_steps": plan.source}):
             withdrawn["planned_steps"] = "the run completed before them"
             return Forecast()
         else:
@@ -226,7 +241,9 @@ class FigureReader:
             nonfinite_values=dict(numerics.nonfinite_values),
             skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
             stalled=watchdog.stall is not None,
+            inert_steps=dict(run.steps.inert),
             idle_time=max(0.0, now - watchdog.last_progress),
+            standstill=watchdog.standstill,
             stall_threshold=watchdog.threshold,
             first_anomalies=tuple(run.anomalies.first.values()),
             anomaly_counts={kind: counts[kind] if has_loss or not kind.needs_loss else None for kind in KINDS},

@@ -1,25 +1,22 @@
-"""Which checkpoints a run can resume from, for a live run and for its record alike."""
+"""Which checkpoints have good weights, for a live run and for its record alike."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 
 class Save(Protocol):
-    path: str | None
+    step_number: int
     error: str | None
+    finite: bool | None
 
 
-_Save = TypeVar("_Save", bound=Save)
+def is_good(save: Save, bad_step: int | None = None, after_an_update: bool = True) -> bool:
+    """`bad_step`: the first at which a value was not finite.
 
-
-def good_saves(saves: Iterable[_Save], has_bad_weights: Callable[[_Save], bool]) -> list[_Save]:
-    """Oldest first, as given. A save that failed or has bad weights also destroys the earlier ones at its path."""
-    good: list[_Save] = []
-    for save in saves:
-        if not (save.error or has_bad_weights(save)):
-            good.append(save)
-        elif save.path:
-            good = [each for each in good if each.path != save.path]
-    return good
+    With `after_an_update`, that value is a loss from the weights that an optimizer left in the step before. A bad
+    gradient there may be its cause, so a save of that step is good only if its weights were seen to be finite.
+    """
+    if save.error or save.finite is False:
+        return False
+    return bad_step is None or save.step_number < bad_step - (after_an_update and not save.finite)

@@ -8,6 +8,7 @@ from typing import ClassVar, TypeAlias
 from otel_train._internal.core.facts import UNCOUNTABLE, DeviceTimes
 from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
 from otel_train._internal.schema import phases
+from otel_train._internal.schema.stamps import FileStamp
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +54,8 @@ class Checkpoint(Pause):
     operation: str = "save"
     path: str | None = None
     size: int | None = None
+    stamp: FileStamp | None = None
+    finite: bool | None = None  # whether the weights were, where they have been looked at
     blocked_until: float | None = None  # an asynchronous save gives the thread back before its end
     gathers: bool = False  # it stores what the saves since the last step have written
 
@@ -72,9 +75,11 @@ class Step(Interval):
     began: float | None = None  # its first activity
     seconds: dict[str, float] = field(default_factory=dict.fromkeys(phases.IN_STEP, 0.0).copy)  # by phase
     stalled: float = 0.0
+    peer_waits: dict[str, float] | None = None  # by phase, which they overlap. None where they are not timed
     waited: float = 0.0  # the API's own timing of the wait for data
     micro_steps: int = 0
     updated: bool = False
+    inert: str | None = None  # why its update could change nothing
     fetched: bool = False
     after_pause: bool = False
     device_times: tuple[DeviceTimes, ...] = ()
@@ -97,6 +102,10 @@ class Step(Interval):
     trainer_flops: float | None = None  # for where they can't be counted
     graph_operations: int = 0  # that the counted calls should have left in the graph
     found_operations: int | None = None  # that were found there
+
+    @property
+    def peer_wait(self) -> float | None:
+        return None if self.peer_waits is None else sum(self.peer_waits.values())
 
     @property
     def shows_work(self) -> bool:

@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
 from math import isfinite
 
 from otel_train._internal.core.anomalies import Anomalies, NonFinite, Spike
-from otel_train._internal.core.good_saves import good_saves
+from otel_train._internal.core.good_saves import is_good
 from otel_train._internal.core.intervals import Checkpoint, Step
 from otel_train._internal.core.pending import value_of
 from otel_train._internal.core.scalars import MAX_NAMES
 from otel_train._internal.core.spikes import SpikeDetector
+from otel_train._internal.core.trained import Trained
 from otel_train._internal.core.watched import WatchedNames
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.util.diagnostics import printable
 
-_REMEMBERED_SAVES = 16
+_REMEMBERED_SAVES = 64
+_REMEMBERED_STRETCHES = 64
 
 
 class Numerics:
-    def __init__(self, settings: Settings, anomalies: Anomalies) -> None:
+    def __init__(self, settings: Settings, anomalies: Anomalies, trained: Trained) -> None:
         self.nonfinite_steps = self.skipped_steps = 0
         self.nonfinite_values: Counter[str] = Counter()
         self.unraised: NonFinite | None = None
-        self._anomalies = anomalies
+        self._anomalies, self._trained = anomalies, trained
         self._saves: deque[Checkpoint] = deque(maxlen=_REMEMBERED_SAVES)
-        self._bad_from = self._bad_until = -1  # the latest stretch of non-finite losses
+        self._bad_stretches: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STRETCHES)  # of non-finite losses
+        self._bad_until = -1
         self._still_bad = False
-        self._doubtful: Checkpoint | None = None  # a save gets here before the loss of the step that it follows
         self._bad_names: set[str] = set()
         self.configure(settings)
 
@@ -39,9 +40,6 @@ class Numerics:
     def finite_loss(self, step: Step, loss: float) -> None:
         if self._still_bad and step.number > self._bad_until:
             self._still_bad = False
-            if self._doubtful is not None and step.number <= self._doubtful.step_number:
-                self._saves.append(self._doubtful)
-            self._doubtful = None
         usual = self._detector.usual
         if self._detector.begins_with(loss):
             step.spike = True
@@ -55,14 +53,14 @@ class Numerics:
                 self.nonfinite_loss(loss, number, step.end or now)
 
     def nonfinite_loss(self, loss: float, number: int, at: float) -> None:
-        self._keep_good(self._saves, lambda save: save.step_number >= number)
         found = self._found(loss, None, number, at)
         if number == self._bad_until:
             return
         self.nonfinite_steps += 1
         self._bad_until = number
+        self._bad_stretches.append((self._bad_stretches.pop()[0] if self._still_bad else number, number))
         if not self._still_bad:
-            self._still_bad, self._bad_from = True, number
+            self._still_bad = True
             self._anomalies.add(found)
 
     def watched_value(self, name: str, value: float, number: int, at: float) -> None:
@@ -80,16 +78,17 @@ class Numerics:
             self._anomalies.add(found)
 
     def saved(self, save: Checkpoint) -> None:
-        bad = self._bad_from <= save.step_number and (self._still_bad or save.step_number <= self._bad_until)
-        self._keep_good([*self._saves, save], lambda each: bad and each is save)
-        if save.error or bad:
-            self._doubtful = None if save.error or save.step_number <= self._bad_until else save
-
-    def _keep_good(self, saves: Iterable[Checkpoint], has_bad_weights: Callable[[Checkpoint], bool]) -> None:
-        self._saves = deque(good_saves(saves, has_bad_weights), maxlen=_REMEMBERED_SAVES)
+        self._saves.append(save)
 
     def _found(self, value: float, name: str | None, number: int, at: float) -> NonFinite:
-        last_good = next((save for save in reversed(self._saves) if save.step_number < number), None)
-        found = NonFinite(number, at, value, name, last_good)
+        optimized = self._trained.framework is not None
+        earlier = [stretch for stretch in self._bad_stretches if stretch[0] < number]
+        good = [
+            save
+            for save in self._saves
+            if is_good(save, number, optimized and name is None)
+            and all(is_good(save, first, optimized) or save.step_number > last for first, last in earlier)
+        ]
+        found = NonFinite(number, at, value, name, good, self._saves)
         self.unraised = self.unraised or found
         return found

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from otel_train._internal.core.intervals import Step
+from otel_train._internal.core.windows import Windows
 from otel_train._internal.schema import phases
 
 _MAX_PAUSES = 1024
@@ -22,6 +23,7 @@ class PhaseTimes:
     def __init__(self, start: float) -> None:
         self.start = start
         self.last_pause_end = start
+        self.windows = Windows()
         self._last_step_end: float | None = None
         self._pauses: deque[tuple[float, float, float]] = deque()  # start, end, seconds; not in a step yet
         self._totals = dict.fromkeys(phases.NAMES, 0.0)
@@ -67,6 +69,10 @@ class PhaseTimes:
             stall.unclaimed += more
             self._totals["stalled"] += more
 
+    def step_begins(self, step: Step) -> float:
+        """Where the duration of the step that is about to end is counted from."""
+        return step.start if self._last_step_end is None else self._last_step_end
+
     def start_of(self, began: float) -> float:
         """Where the span of a step starts: at the end of whatever came before its first activity."""
         start = self._last_step_end
@@ -102,6 +108,10 @@ class PhaseTimes:
         """Count everything after the last step."""
         unfinished.stalled = self._take_stalls(self.start, end)
         unaccounted = max(0.0, end - self.start - sum(self.totals().values()))
+        self.windows.close()
+        if self._last_step_end is None and unfinished.began is None and not unfinished.start:
+            self._totals["startup"] += unaccounted
+            return
         self._add_host_times(unfinished, unaccounted + unfinished.stalled, accelerated)
 
     def totals(self) -> dict[str, float]:
@@ -129,6 +139,8 @@ class PhaseTimes:
         for phase, each in own.items():
             totals[phase] += each
         totals["other"] += seconds - named
+        if step.number and step.error is None:  # not the work after the last step
+            self.windows.add(step, seconds)
 
     def _take_stalls(self, start: float, end: float) -> float:
         seconds = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
@@ -37,6 +38,7 @@ _IGNORED_WHILE_EVALUATING = _IGNORED_IN_ANY_BLOCK | {
     Emitter.fit_step_begin,
     Emitter.fit_step_end,
 }
+_MAX_REPLICAS = 64
 _OWN_METRICS = ("learning_rate", "gradient_norm")
 
 
@@ -47,20 +49,22 @@ class Run:
         self.error: str | None = None
         self.gradient_norm: Value | None = None
         self.loss_scale: Value | None = None
+        self.exited_in_loop = False  # by `sys.exit`, from a place that leads to a further step
+        self.replicas: deque[facts.Replica] = deque(maxlen=_MAX_REPLICAS)  # that the sinks have yet to get
         self.trained = Trained()
         self.phase_times = PhaseTimes(start)
         self.anomalies = Anomalies()
-        self.numerics = Numerics(settings, self.anomalies)
+        self.numerics = Numerics(settings, self.anomalies, self.trained)
         self._device = DeviceTimeline(self.phase_times)
         self.tally = Tally(settings, self.trained, self._device, self.numerics)
-        self.watchdog = Watchdog(self.phase_times, self.tally, self.anomalies)
         self.plans = Plans()
         self.fits = Fits()
         self.named_by_script: set[str] = set()  # those of `_OWN_METRICS` that it has logged
         self.interruptions = Interruptions()
         self.pauses = Pauses(self.phase_times, self._pause_finished)
         self.steps = steps = Steps(self.phase_times, self.trained, self.plans, self.pauses, self.tally)
-        self.epochs, self._loop = steps.epochs, steps.loop
+        self.epochs, self._loop, self.peer_waits = steps.epochs, steps.loop, steps.peer_waits
+        self.watchdog = Watchdog(self.phase_times, self.tally, self.anomalies, self.peer_waits)
         self._rollouts: list[float] = []  # when each of those that are open began
         self._ignored: frozenset[object] = frozenset()
         self._handlers: dict[object, Callable[..., None]] = {}
@@ -81,6 +85,11 @@ class Run:
         route(Emitter.phase, loop.phase)
         route(Emitter.scaled_update, self._scaled_update)
         route(Emitter.gradient_norm, self._gradient_norm)
+        route(Emitter.gradients, self.trained.set_gradients)
+        route(Emitter.peer_wait, self.peer_waits.add)
+        route(Emitter.untimed_peer_wait, self.peer_waits.some_are_untimed)
+        route(Emitter.point_to_point, lambda: setattr(self.peer_waits, "point_to_point", True))
+        route(Emitter.replica, lambda replica: self.replicas.append(replica))
         route(Emitter.resumed, steps.resumed)
         route(Emitter.restored, steps.restored)
         route(Emitter.checkpoint, self._checkpoint)
@@ -120,6 +129,15 @@ class Run:
     @property
     def work_began(self) -> float | None:
         return self._loop.work.began
+
+    @property
+    def has_called_a_model(self) -> bool:
+        return bool(self._loop.calls or self.pauses.evaluations or self.pauses.inferred)
+
+    @property
+    def peer_wait(self) -> float | None:
+        """The seconds that this rank has waited for others."""
+        return self._device.peer_wait if self.trained.accelerated else self.peer_waits.seconds
 
     @property
     def inside_declared_scope(self) -> bool:
@@ -183,6 +201,8 @@ class Run:
         just_evaluated = phase == "other" and self.pauses.inferred_until >= self.watchdog.last_progress
         if just_evaluated or (phase in ("data", "other") and self._loop.seems_to_evaluate(fetching=phase == "data")):
             phase = Evaluation.phase
+        if phase == "other" and not (hook or steps.done() or steps.under_way or self._loop.fetched):
+            phase = "startup"
         if phase in (Evaluation.phase, Checkpoint.phase):
             number = (steps.start_step or 0) + steps.done()
         else:

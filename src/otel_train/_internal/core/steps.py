@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from otel_train._internal.core import facts
@@ -14,6 +14,7 @@ from otel_train._internal.core.grouping import UpdateGroups
 from otel_train._internal.core.intervals import Epoch, Stage, Step, add_found, did_its_work
 from otel_train._internal.core.loop import Loop
 from otel_train._internal.core.pauses import Pauses
+from otel_train._internal.core.peer_waits import PeerWaits
 from otel_train._internal.core.pending import Value, add, divide, replace_unless_nonfinite
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.core.plans import Plans
@@ -34,6 +35,8 @@ class Steps:
         self.profile: str | None = None  # the trace that is being taken
         self.stage: Stage | None = None
         self.latest_ends: deque[float] = deque(maxlen=_REMEMBERED_ENDS)
+        self.inert: Counter[str] = Counter()  # steps whose update could change nothing, by the reason
+        self.peer_waits = PeerWaits(phase_times)
         self.loop = Loop(self)
         self.epochs = Epochs(self._epoch_finished, self.done)
         self._phase_times, self._trained, self._plans = phase_times, trained, plans
@@ -148,6 +151,8 @@ class Steps:
             work.began = start
         if after_forward and self._phase_times.last_pause_end <= loop.busy_until < start:
             work.seconds["forward"] += start - loop.busy_until  # computing the loss
+            if self.peer_waits.unplaced:
+                self.peer_waits.place("forward", loop.busy_until)
         work.seconds["backward"] += end - start
         if not repeat:
             work.loss = loss if work.loss is None else add(work.loss, loss)
@@ -171,7 +176,9 @@ class Steps:
         if start < loop.busy_until:  # a closure ran the forward and backward passes
             start = min(loop.busy_until, end)
         work.seconds["optimizer"] += end - start
-        work.updated = True
+        if self.peer_waits.unplaced:
+            self.peer_waits.place("optimizer", start)
+        work.updated, work.inert = True, self._trained.inert
         loop.busy_until = self._updated_until = self._trained_until = end
         if not self._explicit:
             self._close_work(end)
@@ -206,12 +213,16 @@ class Steps:
     def _finished(self, step: Step) -> None:
         if not step.start:
             step.start = self._phase_times.start_of(step.end if step.began is None else step.began)
-        self._phase_times.end_step(step, self._trained.accelerated)
+        if self.peer_waits.are_timed and not self._trained.accelerated:  # there the host runs ahead of its waits
+            self.peer_waits.settle(step)
+        if step.inert:
+            self.inert[step.inert] += step.count
         first, self.at_once = not self.count, step.count
         self.count += step.count
         if first and self.start_step is None and (before := self._plans.steps_before(self.epochs.span())):
             self.start_step, self.start_source = before, "lr_schedule"
         step.number = self.number
+        self._phase_times.end_step(step, self._trained.accelerated)
         self._last = step
         self.latest_ends.append(step.end)
         self._tally.waiting.append(step)

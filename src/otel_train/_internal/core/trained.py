@@ -8,6 +8,7 @@ from typing import NamedTuple
 from otel_train._internal.core.facts import Attribute, Call, Devices, Memory, Optimizer, Parameter, Share, Stages
 from otel_train._internal.core.pending import Value
 
+NO_GRADIENTS, ZERO_RATE = "no_gradients", "zero_learning_rate"
 MAX_OPTIMIZERS = 4
 MAX_GROUPS = 8
 _MAX_RATES = 16
@@ -34,9 +35,11 @@ class Trained:
         self.share: Share | None = None  # among tensor-parallel ranks
         self.stages: Stages | None = None
         self.memory: Memory | None = None
+        self.inert: str | None = None  # why the latest update of every optimizer could change nothing
         self.optimizer_created = 0.0  # the first to make an update
         self.hyperparameters: dict[str, Attribute] = {}
         self._rates: dict[Optimizer, list[Value | None]] = {}
+        self._without_gradients: set[Optimizer] = set()
         self._parameters: dict[int, Parameter] = {}
         self._latest: dict[int, Mapping[int, Parameter]] = {}  # by model; one may be a part of another
         self._total: Parameter | None = None
@@ -106,7 +109,19 @@ class Trained:
                 for name, value in optimizer.hyperparameters.items():
                     self.hyperparameters.setdefault(f"optimizer.{index}.{name}", value)
         self._rates[optimizer] = rates
+        self.inert = self._why_inert() if self._without_gradients or (rates and rates[0] == 0) else None
         return first
+
+    def set_gradients(self, optimizer: Optimizer, has_any: bool) -> None:
+        (self._without_gradients.discard if has_any else self._without_gradients.add)(optimizer)
+
+    def _why_inert(self) -> str | None:
+        with_gradients = [rates for each, rates in self._rates.items() if each not in self._without_gradients]
+        if not with_gradients:
+            return NO_GRADIENTS
+        # Further groups' rates are not read.
+        all_zero = all(len(rates) < MAX_GROUPS and all(rate == 0 for rate in rates) for rates in with_gradients)
+        return ZERO_RATE if all_zero else None
 
     def learning_rates(self) -> dict[tuple[int, int], Value | None]:
         rates = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from otel_train._internal.core.anomalies import Anomalies, Stall
 from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.intervals import Checkpoint, Evaluation, Pause
+from otel_train._internal.core.peer_waits import PeerSample, PeerWaits
 from otel_train._internal.core.phase_times import PhaseTimes
 from otel_train._internal.core.tally import Tally
 from otel_train._internal.schema import thresholds
@@ -33,6 +34,7 @@ _MOMENTS = {
     Emitter.fit_end,
     Emitter.alive,
 }
+_LONG_WAIT_SECONDS = 1.0  # after a shorter one, the time before it still counts towards a stall
 _SCOPED = {Emitter.scope_begin, Emitter.scope_end, Emitter.checkpoint}
 
 
@@ -54,16 +56,32 @@ class StackSample(NamedTuple):
     compiling: bool = False
     debugging: bool = False
     left_loop: bool = False
+    busy: bool = False  # it is using the CPU
+
+
+class Standstill(NamedTuple):
+    """What a rank is doing while it makes no progress. The report sets the ranks' standstills side by side."""
+
+    since: float
+    step_number: int
+    phase: str
+    threshold: float  # that of an ordinary step
+    peers: PeerSample
+    left_loop: bool
+    excused: bool  # it is doing something that may take this long, such as saving
+    stack: str
 
 
 class Watchdog:
-    def __init__(self, phase_times: PhaseTimes, tally: Tally, anomalies: Anomalies) -> None:
+    def __init__(self, phase_times: PhaseTimes, tally: Tally, anomalies: Anomalies, peer_waits: PeerWaits) -> None:
         self.last_progress = phase_times.start
         self.threshold: float | None = None  # None while no step is expected
         self.left_loop = False
         self.stall: Stall | None = None
-        self._phase_times, self._tally, self._anomalies = phase_times, tally, anomalies
+        self.standstill: Standstill | None = None
+        self._phase_times, self._tally, self._anomalies, self._peer_waits = phase_times, tally, anomalies, peer_waits
         self._exempt_until = phase_times.start  # the last time it was doing something that may take longer than a step
+        self._waited_until = phase_times.start  # the last time that not even a longer allowance was running
         self._looked_at: float | None = None
         self._longest_pause = {Evaluation.phase: 0.0, Checkpoint.phase: 0.0}
         self._longest_stalls = [0.0, 0.0]
@@ -74,7 +92,7 @@ class Watchdog:
         latest = next(filter(None, map(_times, reversed(batch))), None)
         if latest is None:
             return True
-        if self.stall is not None or latest[1] - self.last_progress > self._step_threshold():
+        if self.stall is not None or latest[1] - self.last_progress > self.step_threshold:
             return False
         self._progressed(latest[1])
         return True
@@ -99,25 +117,72 @@ class Watchdog:
 
     def look(self, now: float, activity: Activity, sample: Callable[[], StackSample]) -> None:
         self._looked_at = now
-        if self.stall is not None:
-            self._phase_times.stall(self._stalled_since, now)
-            return
-        long = self._long_threshold(activity)
-        idle, limit = now - self.last_progress, self._step_threshold()
-        if (seen := sample() if idle > min(limit, long or limit) else None) is not None:
+        long, limit = self._long_threshold(activity), self.step_threshold
+        still = now - self.last_progress > thresholds.STANDSTILL_SHARE * min(limit, long or limit)
+        if (seen := sample() if still else None) is not None:
             self.left_loop = (seen.left_loop or activity.fit_is_over) and activity.between_steps
-            if self.left_loop or seen.debugging:
-                self._exempt_until, self.threshold = now, None
-                return
             if seen.compiling:
                 long = self._long_threshold(activity._replace(first_step=True))
+            if seen.phase is not None and activity.phase in ("other", "startup"):
+                activity = activity._replace(phase=seen.phase)
+        if self.stall is not None:
+            self._phase_times.stall(self._stalled_since, now)
+        else:
+            self._judge(now, activity, seen, long, limit)
+        self._note_standstill(now, activity, seen, long, limit)
+
+    def _judge(
+        self, now: float, activity: Activity, seen: StackSample | None, long: float | None, limit: float
+    ) -> None:
+        if seen is not None and (waiting_since := self._peer_waits.since) is not None:
+            # The stall is another rank's. If none owns up to it, the alert still fires after a save's allowance.
+            self.threshold = self._long_threshold(activity._replace(phase=Checkpoint.phase))
+            if now - waiting_since > _LONG_WAIT_SECONDS:
+                self._exempt_until = self._waited_until = now
+            return
+        prepares = activity.phase == "startup" and not self._tally.settings.first_step_timeout
+        if seen is not None and (self.left_loop or seen.debugging or (prepares and seen.busy)):
+            self._exempt_until, self.threshold = now, None
+            self._waited_until = now if prepares else self._waited_until
+            return
         if long is not None:
             self._exempt_until = now
-        since = self.last_progress if long is not None else max(self.last_progress, self._exempt_until)
+        since = max(self.last_progress, self._exempt_until if long is None else self._waited_until)
         self.threshold = since - self.last_progress + (long or limit)
-        if seen is not None and idle > self.threshold:
-            phase = (seen.phase if activity.phase == "other" else None) or activity.phase
-            self._begin_stall(since, Stall(activity.step_number, now, phase, idle, self.threshold, seen.stack))
+        if seen is not None and (idle := now - self.last_progress) > self.threshold:
+            self._begin_stall(since, Stall(activity.step_number, now, activity.phase, idle, self.threshold, seen.stack))
+
+    def _note_standstill(
+        self, now: float, activity: Activity, seen: StackSample | None, long: float | None, limit: float
+    ) -> None:
+        if seen is None:
+            self.standstill = None
+            return
+        peers, before = self._peer_waits.latest, self.standstill
+        if peers.waiting or self.stall is not None:
+            excused = False
+        elif self.left_loop or activity.phase == "startup":  # no step says how long these take, so the CPU must
+            settings = self._tally.settings
+            patient = self.left_loop and not settings.stall_timeout
+            allowed = thresholds.STALL_LONG_SECONDS if patient else limit
+            working = seen.busy and (not self.left_loop or now - self.last_progress < allowed)
+            excused = seen.debugging or working or bool(not self.left_loop and settings.first_step_timeout)
+        else:
+            excused = seen.debugging or long is not None
+        since = self._peer_waits.since or (self.last_progress if before is None else now)
+        found = Standstill(
+            since, activity.step_number, activity.phase, limit, peers, self.left_loop, excused, seen.stack
+        )
+        if before is not None and (before.peers, before.phase, before.left_loop) == (
+            peers,
+            found.phase,
+            self.left_loop,
+        ):
+            if before.excused == excused:
+                return
+            if self.stall is not None:
+                found = found._replace(since=before.since)
+        self.standstill = found
 
     def close(self, now: float) -> None:
         if self.stall is not None:
@@ -125,11 +190,11 @@ class Watchdog:
 
     def _progressed(self, moment: float) -> None:
         if moment > self.last_progress:
-            self.last_progress, self.left_loop = moment, False
+            self.last_progress, self.left_loop, self.standstill = moment, False, None
 
     def _find_unseen_stall(self, moment: float, activity: Activity) -> None:
         """Detect a stall afterwards: a suspended process, or a call that holds the GIL, stops our thread too."""
-        since, limit = max(self.last_progress, self._exempt_until), self._step_threshold()
+        since, limit = max(self.last_progress, self._exempt_until), self.step_threshold
         unwatched = self._looked_at is not None and self._looked_at <= since + limit < moment
         if unwatched and self._long_threshold(activity) is None:
             self._begin_stall(since, Stall(activity.step_number, moment, activity.phase, moment - since, limit, None))
@@ -144,15 +209,16 @@ class Watchdog:
         self._longest_stalls = sorted([*self._longest_stalls, moment - self._stalled_since])[1:]
         self.stall = None
 
-    def _step_threshold(self) -> float:
-        # A stall that has come twice is normal for this script: a slow start of each epoch, or a wait for rank 0.
+    @property
+    def step_threshold(self) -> float:
+        # A stall that has come twice is normal for this script, such as a slow start of each epoch.
         recurring = min(thresholds.STALL_RECURRING_FACTOR * self._longest_stalls[0], thresholds.STALL_LONG_SECONDS)
         by_steps = thresholds.STALL_STEP_FACTOR * self._tally.typical_duration
         return self._tally.settings.stall_timeout or max(thresholds.STALL_MIN_SECONDS, by_steps, recurring)
 
     def _long_threshold(self, activity: Activity) -> float | None:
         """None where the limit is that of an ordinary step."""
-        settings, usual = self._tally.settings, max(thresholds.STALL_LONG_SECONDS, self._step_threshold())
+        settings, usual = self._tally.settings, max(thresholds.STALL_LONG_SECONDS, self.step_threshold)
         if activity.phase in self._longest_pause:
             given = settings.evaluation_timeout if activity.phase == Evaluation.phase else settings.checkpoint_timeout
             return given or max(usual, thresholds.STALL_PAUSE_FACTOR * self._longest_pause[activity.phase])

@@ -2,37 +2,98 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from otel_train._internal.core.good_saves import good_saves
+from otel_train._internal.core.good_saves import is_good
+from otel_train._internal.diagnosis.divergence import onset
+from otel_train._internal.host.saved_files import SavedFiles
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import Checkpoint
+from otel_train._internal.util.wording import counted
+
+_MAX_TRIED = 200
 
 
-def last_good_checkpoint(run: RecordedRun, before: int) -> Checkpoint | None:
-    """The latest save from before that step that succeeded and has not been overwritten."""
-    known = sorted([*_named_by_events(run), *run.checkpoints()], key=lambda each: each.step_number)
-    maybe_overwritten: set[str] = set()
-    # The record leaves out saves past its size budget. Those may have used a path that the run keeps reusing.
-    if known and run.saved_step > known[-1].step_number and run.saved_step >= before:
-        uses = Counter(path for path, _ in {(each.path, each.step_number) for each in known})
-        maybe_overwritten = {path for path, count in uses.items() if path is not None and count > 1}
-    saves = [*_resumed_from(run), *(each for each in known if each.operation == "save")]
-    good = good_saves(saves, lambda save: save.step_number >= before or save.path in maybe_overwritten)
-    return good[-1] if good else None
+class Resumption(NamedTuple):
+    path: str | None  # absolute, and there now
+    step: int | None
+    evidence: str
 
 
-def path_and_step(checkpoint: Checkpoint) -> str:
-    return f"{f'{checkpoint.path}, ' if checkpoint.path else ''}from step {checkpoint.step_number:,}"
+def resumption(run: RecordedRun) -> Resumption:
+    saves = _saves(run)
+    bad_step, in_loss, is_finite = onset(run) or (None, True, False)
+    poisoned = {each.step_number for each in saves if each.finite is False}
+    # Finite weights are no comfort where the loss has only blown up.
+    before = bad_step and bad_step - is_finite
+    after_an_update = in_loss and not is_finite and run.lead.info(catalog.FRAMEWORK) is not None
+    good = [
+        at
+        for at, save in enumerate(saves)
+        if is_good(save, before, after_an_update) and save.step_number not in poisoned
+    ]
+    files, doubtful, unseen = SavedFiles(run.working_folder), _maybe_overwritten(run, saves), None
+    for at in good[: -_MAX_TRIED - 1 : -1]:
+        save = saves[at]
+        if save.stamp is None and save.path in doubtful:
+            continue
+        # Other ranks' parts of the same checkpoint do not replace it.
+        later = [each for each in saves[at + 1 :] if each.step_number > save.step_number or each.error]
+        if (path := files.place_of(save, later)) is not None:
+            return Resumption(path, save.step_number, _found(run, save, path, bad_step))
+        place = files.absolute(save.path)
+        is_hidden = place is None or not os.path.isdir(os.path.dirname(place))
+        if unseen is None and is_hidden and not any(save.path and each.path == save.path for each in later):
+            unseen = save
+    if unseen is not None:
+        where = f"{unseen.path} can't be found from here" if unseen.path else "its path is not known"
+        return Resumption(
+            None, unseen.step_number, f"The last good save was at step {unseen.step_number:,}, but {where}"
+        )
+    return Resumption(None, None, _none_left(run, saves, bad_step))
+
+
+def _found(run: RecordedRun, save: Checkpoint, path: str, bad_step: int | None) -> str:
+    if bad_step is not None:
+        doubt = "; its weights were not seen, and may be the cause" * (
+            save.step_number + 1 == bad_step and not save.finite
+        )
+        return f"The last good checkpoint is {path}, from step {save.step_number:,}{doubt}"
+    lost = counted(max(0, run.step - save.step_number), "step")
+    return f"The last checkpoint is {path}, from step {save.step_number:,}, with {lost} after it"
+
+
+def _none_left(run: RecordedRun, saves: list[Checkpoint], bad_step: int | None) -> str:
+    if any(bad_step is None or each.step_number < bad_step for each in saves):
+        return "No good checkpoint is left: the saves failed, hold bad weights, or have been deleted or overwritten"
+    if run.saved_step and not saves:
+        return f"The last checkpoint is from step {run.saved_step:,}; the record does not have its path"
+    return "No checkpoint was saved" + " before it" * (bad_step is not None)
+
+
+def _saves(run: RecordedRun) -> list[Checkpoint]:
+    own = [each for each in run.checkpoints() if each.operation == "save"]
+    named = () if any(each.stamp for each in own) else _named_by_events(run)
+    return sorted([*_resumed_from(run), *named, *own], key=lambda each: each.step_number)
+
+
+def _maybe_overwritten(run: RecordedRun, saves: list[Checkpoint]) -> set[str]:
+    """The record leaves out saves past its size budget. Those may have used a path that the run keeps reusing."""
+    if not saves or run.saved_step <= saves[-1].step_number:
+        return set()
+    uses = Counter(path for path, _ in {(each.path, each.step_number) for each in saves})
+    return {path for path, count in uses.items() if path is not None and count > 1}
 
 
 def _resumed_from(run: RecordedRun) -> Iterator[Checkpoint]:
     step = run.lead.start_step
     loads = [each for each in run.lead.checkpoints if each.operation == "load" and each.step_number <= step]
     if step and loads:
-        yield Checkpoint(0, 0, step_number=step, path=loads[-1].path)
+        yield Checkpoint(0, 0, step_number=step, path=loads[-1].path, stamp=loads[-1].stamp)
 
 
 def _named_by_events(run: RecordedRun) -> Iterator[Checkpoint]:

@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from otel_train._internal.diagnosis.checkpoints import last_good_checkpoint, path_and_step
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, thresholds
 from otel_train._internal.util.wording import counted
 
+_ADVICE = "Lower the learning rate or clip gradients, and look at the batches just before that step."
+
+
+class Onset(NamedTuple):
+    step: int
+    in_loss: bool  # and not in a watched value
+    is_finite: bool
+
 
 def diverged(run: RecordedRun) -> Finding | None:
     if nonfinite := run.events(catalog.NONFINITE_EVENT):
         rank, event = nonfinite[0]
         name, value = event.attributes.get(catalog.SCALAR_NAME), event.attributes.get(catalog.NONFINITE_VALUE)
-        evidence = [f"{name or 'The loss'} was {value} on {rank_and_host(rank)}"]
+        first = list(dict.fromkeys(each for each, other in nonfinite if other.step == event.step))
+        evidence = [f"{name or 'The loss'} was {value} on {rank_and_host(*first)}"]
         if steps := rank.value(catalog.NONFINITE_STEPS):
             now = "it is still not finite" if rank.latest.loss is None else f"it is back at {rank.latest.loss:.4g}"
             evidence.append(f"{counted(int(steps), 'step')} had no finite loss; {now}")
-        return _finding(run, rank, event.step, evidence)
-    return next((_finding(run, rank, *found) for rank in run.ranks if (found := _blown_up(rank))), None)
+        # In a pipeline only the last stage has a loss, wherever it went wrong.
+        is_own = name is None and len(first) < sum(map(has_loss, run.ranks)) and all(map(has_loss, run.ranks))
+        return _finding(first if is_own or run.world_size == 1 else [], rank, event.step, evidence)
+    for rank in run.ranks:
+        if found := _blown_up(rank):
+            return _finding([rank] * (run.world_size == 1), rank, *found)
+        if poisoned := next((each for each in rank.checkpoints if each.finite is False), None):
+            evidence = ["The weights held a NaN when they were saved there"]
+            return _finding([rank] * (run.world_size == 1), rank, poisoned.step_number, evidence)
+    return None
+
+
+def onset(run: RecordedRun) -> Onset | None:
+    if nonfinite := run.events(catalog.NONFINITE_EVENT):
+        return Onset(nonfinite[0][1].step, catalog.SCALAR_NAME not in nonfinite[0][1].attributes, False)
+    return next((Onset(found[0], True, True) for rank in run.ranks if (found := _blown_up(rank))), None)
+
+
+def has_loss(rank: Rank) -> bool:
+    return bool(rank.info(catalog.filled(catalog.SOURCE, "loss")))
 
 
 def _blown_up(rank: Rank) -> tuple[int, list[str]] | None:
@@ -46,14 +72,6 @@ def _blown_up(rank: Rank) -> tuple[int, list[str]] | None:
     return None
 
 
-def _finding(run: RecordedRun, rank: Rank, step: int, evidence: list[str]) -> Finding:
-    advice = "Lower the learning rate or clip gradients, and look at the batches just before that step."
-    if good := last_good_checkpoint(run, before=step):
-        evidence.append(f"The last good checkpoint is {path_and_step(good)}")
-        advice = f"Resume from that checkpoint. {advice}"
-    elif any(each.step_number < step for each in run.checkpoints()):
-        evidence.append("No good checkpoint is left: the earlier ones failed or have been overwritten")
-    else:
-        evidence.append("No checkpoint was saved before it")
-    found = blame(rank, f"Diverged at step {step:,}", evidence, advice, step=step)
-    return replace(found, checkpoint=good.path, checkpoint_step=good.step_number) if good else found
+def _finding(culprits: list[Rank], seen_on: Rank, step: int, evidence: list[str]) -> Finding:
+    where = {"rank": seen_on.number, "host": seen_on.header.host}
+    return blame(culprits, f"Diverged at step {step:,}", evidence, _ADVICE, step=step, **where)

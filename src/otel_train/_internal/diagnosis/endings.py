@@ -2,95 +2,162 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import re
 
-from otel_train._internal.diagnosis.checkpoints import last_good_checkpoint, path_and_step
-from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
+from otel_train._internal.diagnosis.causes import Cause, first_to_stop, is_victim
+from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
+from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
-from otel_train._internal.schema import catalog
-from otel_train._internal.util.wording import counted, duration, number
+from otel_train._internal.schema import catalog, thresholds
+from otel_train._internal.schema.sources import estimates
+from otel_train._internal.util.redaction import redacted
+from otel_train._internal.util.wording import duration, number
 
 _EARLY_ENDS = "failed", "killed", "interrupted"
 _CTRL_C = "KeyboardInterrupt", "SIGINT"
+_SHOWN_FRAMES = 8
 _MEMORY_EVIDENCE = {
     catalog.MEMORY_ALLOCATED: "Tensors held {} GiB",
     catalog.MEMORY_RESERVED: "The allocator held {} GiB",
     catalog.PROCESS_MEMORY: "The process held {} GiB of the host's memory",
 }
+_KILLED_ADVICE = "Look in the scheduler's log and in dmesg for a time limit, the out-of-memory killer or a lost node."
 
 
 def out_of_memory(run: RecordedRun) -> Finding | None:
     """Only where it ended the run. An error that the script caught is just listed as an anomaly."""
-    for rank, event in run.events(catalog.OUT_OF_MEMORY_EVENT):
-        ended_there = rank.latest.step < event.step or (rank.state == "failed" and rank.latest.step == event.step)
-        if ended_there and rank.state not in ("completed", "running"):
-            evidence = [str(event.attributes.get(catalog.MESSAGE) or event.text)]
-            for metric, words in _MEMORY_EVIDENCE.items():
-                if isinstance(held := event.attributes.get(metric.name), int):
-                    evidence.append(words.format(number(held / 2**30)))
-            advice = "Halve the batch and accumulate gradients, or turn on activation checkpointing."
-            if rank.latest.steps > 100:
-                advice = f"It ran for a while, so look for an unusually long batch, or tensors that are kept. {advice}"
-            headline = f"Out of memory at step {event.step:,} on {rank_and_host(rank)}"
-            return blame(rank, headline, evidence, advice, step=event.step)
-    return None
+    fatal = [
+        (rank, event)
+        for rank, event in run.events(catalog.OUT_OF_MEMORY_EVENT)
+        if rank.state not in ("completed", "running") and not is_victim(rank)
+        if rank.latest.step < event.step or (rank.state == "failed" and rank.latest.step == event.step)
+    ]
+    if not fatal:
+        return None
+    (rank, event), ranks = fatal[0], list(dict.fromkeys(rank for rank, _ in fatal))
+    evidence = [str(event.attributes.get(catalog.MESSAGE) or event.text)]
+    for metric, words in _MEMORY_EVIDENCE.items():
+        if isinstance(held := event.attributes.get(metric.name), int):
+            evidence.append(words.format(number(held / 2**30)))
+    advice = "Halve the batch and accumulate gradients, or turn on activation checkpointing."
+    if rank.latest.steps > 100:
+        advice = f"It ran for a while, so look for an unusually long batch, or tensors that are kept. {advice}"
+    headline = f"Out of memory at step {event.step:,} on {rank_and_host(*ranks)}"
+    named = [] if len(ranks) == run.world_size > 1 else ranks
+    return blame(named, headline, evidence, advice, step=event.step, phase=_phase(rank))
 
 
 def failed(run: RecordedRun) -> Finding | None:
-    if not (rank := first_to_stop(run, "failed")) or not rank.end:
+    if not (cause := _cause(run, "failed")) or not (end := cause.ended[0].end):
         return None
-    code = rank.end.exit_code
-    cause = f"It ended with {rank.end.error}" + f" and exit code {code}" * (code is not None)
-    return _finding(run, rank, f"Failed {_where(run, rank)}", cause, "Read the traceback on that process's stderr.")
+    text = f"It ended with {end.error}" + f" and exit code {end.exit_code}" * (end.exit_code is not None)
+    if is_victim(cause.ended[0]):
+        text = f"{text}, which only says that another rank was gone or late"
+        if (absent := run.absent_ranks()) and not run.step and not cause.after_a_hang:
+            evidence = ["It has left no record", f"{ranks_in_words(cause.ended).capitalize()} then failed"]
+            headline = f"Failed before the first step on {in_words(absent)}"
+            return blame_numbers(absent, headline, evidence, "Read that process's stderr.", step=0, phase="startup")
+        return _finding(run, cause, "Failed", [text], "Look for a rank with no record, and at the network.")
+    phase, location = in_common(map(_phase, cause.ended)), in_common(r.end.location for r in cause.ended if r.end)
+    evidence, advice = [f"At {location}"] * bool(location) + [text], "Read the traceback on that process's stderr."
+    return _finding(run, cause, "Failed", evidence, advice, phase=phase, location=location)
 
 
 def killed(run: RecordedRun) -> Finding | None:
-    if not (rank := first_to_stop(run, "killed")):
+    if not (cause := _cause(run, "killed")):
         return None
-    cause = f"Its record stops after {duration(rank.elapsed)} without reporting an end, as after SIGKILL or a crash"
-    advice = "Look in the scheduler's log and in dmesg for a time limit, the out-of-memory killer or a lost node."
-    return _finding(run, rank, f"Killed {_where(run, rank)}", cause, advice)
+    rank = cause.ended[0]
+    if crash := _crash(rank):
+        signal, frames = crash
+        location = users_line("\n".join(frames))
+        evidence = [f"It crashed: {signal}", *(frame.strip() for frame in frames[-_SHOWN_FRAMES:])]
+        advice = "Look at the native code that the last line calls, and in dmesg for a GPU's or the memory's errors."
+        return _finding(run, cause, "Crashed", evidence, advice, location=location)
+    evidence = [f"Its record stops after {duration(rank.elapsed)} without reporting an end, as after SIGKILL"]
+    evidence += [f"Before that, {event.text}" for event in rank.events(catalog.MEMORY_GROWTH_EVENT)]
+    return _finding(run, cause, "Killed", evidence, _KILLED_ADVICE)
 
 
 def preempted(run: RecordedRun) -> Finding | None:
-    if not (rank := first_to_stop(run, "interrupted")) or not rank.end or rank.end.error in _CTRL_C:
+    if not (cause := _cause(run, "interrupted")) or not (end := cause.ended[0].end) or end.error in _CTRL_C:
         return None
-    cause = f"{rank.end.error} stopped it after {duration(rank.elapsed)}, as a scheduler or `kill` would"
+    text = f"{end.error} stopped it after {duration(end.time)}, as a scheduler or `kill` would"
     advice = "Resume it. To lose less, save more often, or from a handler of that signal."
-    return _finding(run, rank, f"Preempted after step {run.step:,}", cause, advice)
+    return _finding(run, cause, "Preempted", [text], advice)
 
 
 def interrupted(run: RecordedRun) -> Finding | None:
-    if not (rank := first_to_stop(run, "interrupted")) or not rank.end or rank.end.error not in _CTRL_C:
+    if not (cause := _cause(run, "interrupted")) or not (end := cause.ended[0].end) or end.error not in _CTRL_C:
         return None
-    return _finding(run, rank, f"Interrupted {_where(run, rank)}", "Ctrl-C stopped it", None)
+    return _finding(run, cause, "Interrupted", ["Ctrl-C stopped it"], None)
 
 
-def first_to_stop(run: RecordedRun, *states: str) -> Rank | None:
-    """The rank that ended the run, if it ended in one of these states. Its launcher then interrupts the others."""
-    stopped = [rank for rank in run.ranks if rank.state in _EARLY_ENDS]
-    first = min(stopped, key=lambda rank: (rank.state == "interrupted", rank.ended), default=None)
-    return first if first and first.state in states else None
+def stopped_early(run: RecordedRun) -> Finding | None:
+    planned, end = _certain_plan(run), run.lead.end
+    if (
+        not planned
+        or not end
+        or run.state != "completed"
+        or any(rank.end and rank.end.stop_reason for rank in run.ranks)
+    ):
+        return None
+    if run.step >= min(thresholds.STOPPED_EARLY_SHARE * planned, planned - 1):
+        return None
+    cause = (
+        "`sys.exit(0)` was called inside the loop" if end.in_loop else "It ended cleanly, and no trainer gave a reason"
+    )
+    advice = "Look for an exit, a break or data that runs out. If it was meant, correct the planned steps."
+    return Finding(f"Stopped early, after step {run.step:,} of {planned:,}", [cause], advice, step=run.step)
 
 
-def _where(run: RecordedRun, rank: Rank) -> str:
-    return f"after step {rank.latest.step:,}" + f" on {rank_and_host(rank)}" * (run.world_size > 1)
+def why_plan_is_unchecked(run: RecordedRun) -> str | None:
+    if run.state == "running":
+        return "it is still running"
+    return None if _certain_plan(run) else "it has no plan that is certain"
 
 
-def _finding(run: RecordedRun, rank: Rank, headline: str, cause: str, advice: str | None) -> Finding:
-    """Adds what happened to the other ranks, and where to resume from."""
-    evidence = [cause]
+def _certain_plan(run: RecordedRun) -> int | None:
+    """One that was only inferred is wrong rather than missed, unless the script exited from inside its loop."""
+    lead = run.lead
+    source = str(lead.info(catalog.filled(catalog.SOURCE, "planned_steps")))
+    is_certain = not estimates({"planned_steps": source}) or (lead.end is not None and lead.end.in_loop)
+    return int(lead.value(catalog.PLANNED_STEPS) or 0) if is_certain else None
+
+
+def _cause(run: RecordedRun, state: str) -> Cause | None:
+    cause = first_to_stop(run)
+    return cause if cause and cause.state == state else None
+
+
+def _phase(rank: Rank) -> str | None:
+    return (rank.end and rank.end.phase) or (None if rank.latest.steps else "startup")
+
+
+def _crash(rank: Rank) -> tuple[str, list[str]] | None:
+    """The signal's description and one thread's frames, the innermost last."""
+    first, *threads = re.split(r"^(?=Current thread|Thread )", rank.crash_report(), flags=re.MULTILINE)
+    if not first.strip():
+        return None
+    # Where a native thread crashed, none is the current one. The main thread is the last.
+    stack = next((each for each in threads if each.startswith("Current")), threads[-1] if threads else "")
+    frames = [redacted(line) for line in stack.splitlines() if line.startswith("  File") and "otel_train" not in line]
+    return first.strip().splitlines()[0].removeprefix("Fatal Python error: "), frames[::-1]
+
+
+def _finding(
+    run: RecordedRun, cause: Cause, verb: str, evidence: list[str], advice: str | None, **details: str | None
+) -> Finding:
+    """Adds what happened to the other ranks."""
+    first = set(cause.ended)
+    # A killed rank's record may lack its last seconds, and its peers got no further than it did.
+    step = cause.ended[0].latest.step if cause.state == "failed" else run.step
+    headline = f"{verb} after step {step:,}" if step or cause.state == "killed" else f"{verb} before the first step"
+    if run.world_size > 1 and cause.state != "interrupted":
+        everyone = len(first) == run.world_size
+        headline += f" on {rank_and_host(*cause.ended)}" if cause.at_fault else " on every rank" * everyone
+        evidence += [f"{cause.state.capitalize()}: {ranks_in_words(first)}"] * (not cause.at_fault and not everyone)
     for state in _EARLY_ENDS:
-        if others := [other for other in run.ranks if other is not rank and other.state == state]:
-            evidence.append(f"{'Also ' if state == rank.state else 'Then '}{state}: {ranks_in_words(others)}")
-    found = blame(rank, headline, evidence, advice, step=rank.latest.step)
-    if (good := last_good_checkpoint(run, before=run.step + 2)) and good.step_number >= run.saved_step:
-        lost = counted(max(0, run.step - good.step_number), "step")
-        evidence.append(f"The last checkpoint is {path_and_step(good)}, with {lost} after it")
-        return replace(found, checkpoint=good.path, checkpoint_step=good.step_number)
-    if not run.saved_step:
-        evidence.append("No checkpoint was saved")
-    elif run.saved_step > max((each.step_number for each in run.checkpoints()), default=0):
-        evidence.append(f"The last checkpoint is from step {run.saved_step:,}; the record does not have its path")
-    return found
+        if others := [other for other in run.ranks if other not in first and other.state == state]:
+            evidence.append(f"{'Also ' if state == cause.state else 'Then '}{state}: {ranks_in_words(others)}")
+    return blame(cause.ended if cause.at_fault else [], headline, evidence, advice, step=step, **details)

@@ -1,4 +1,4 @@
-"""Checks for what slows a run down: one rank, the input, or checkpoints."""
+"""Checks for what slows a run down: the input, checkpoints, the garbage collector or a lack of CPU."""
 
 from __future__ import annotations
 
@@ -6,15 +6,9 @@ from typing import NamedTuple
 
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
 from otel_train._internal.records.ranks import NO_PROGRESS, PAUSES, Rank
-from otel_train._internal.records.runs import RecordedRun, ranks_in_words
-from otel_train._internal.schema import catalog, phases, thresholds
+from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.schema import phases, thresholds
 from otel_train._internal.util.wording import counted, duration, share, short_duration
-
-_STRAGGLER_ADVICE = {
-    "data": "Look at that rank's shard, its loader's workers and its host's disk and network.",
-    "forward": "See whether its batches are longer, or its GPU is throttled or shared. Else try without that host.",
-    "other": "Look for work that only this rank does in each step, such as logging.",
-}
 
 
 class MeanStep(NamedTuple):
@@ -50,47 +44,6 @@ def mean_steps(run: RecordedRun) -> list[MeanStep]:
     return means
 
 
-def straggler(run: RecordedRun) -> Finding | None:
-    """Ranks wait for each other, so their steps are equally long. A straggler shows in one phase of its own work.
-
-    deploy/prometheus/templates/recording_rules.yml.j2 has this rule in PromQL, and a test holds the two together.
-    """
-    if len(means := mean_steps(run)) < 2:
-        return None
-    median_backward = sorted(step.phases["backward"] for step in means)[len(means) // 2]
-    longest_pause = max(step.paused for step in means)
-    for phase in thresholds.STRAGGLER_PHASES:
-        baseline = sorted(step.phases[phase] for step in means)[int((len(means) - 1) * thresholds.STRAGGLER_BASELINE)]
-        slow = []
-        for step in means:
-            excess = step.phases[phase] - baseline
-            if phase != "data":  # it may be waiting for another rank's checkpoint or evaluation
-                excess -= longest_pause - step.paused
-            peers_wait = median_backward - step.phases["backward"] > thresholds.STRAGGLER_PEER_WAIT * excess
-            limit = max(thresholds.STRAGGLER_SHARE * step.seconds, thresholds.STRAGGLER_MIN_SECONDS)
-            if excess > limit and (phase != "other" or peers_wait):
-                slow.append(step)
-        if slow and (phase == "data" or len(slow) <= thresholds.STRAGGLER_MAX_RANKS * len(means)):
-            return _straggler(sorted(slow, key=lambda step: -step.phases[phase]), phase, baseline)
-    return None
-
-
-def _straggler(slow: list[MeanStep], phase: str, baseline: float) -> Finding:
-    rank, seconds = slow[0].rank, slow[0].phases[phase]
-    evidence = [
-        f"It spends {short_duration(seconds)} a step there, against the others' {short_duration(baseline)}",
-        f"The difference is {share((seconds - baseline) / slow[0].seconds)} of its step",
-    ]
-    if slow[1:]:
-        evidence.append(f"Also slow there: {ranks_in_words(step.rank for step in slow[1:])}")
-    for gpu in rank.reading.gpus if rank.reading else ():
-        for name, value, attributes in gpu.points:
-            if name == catalog.GPU_THROTTLED.name and value and attributes.get(catalog.THROTTLE_REASON) != "power":
-                evidence.append(f"Its GPU {gpu.id} is throttled: {attributes.get(catalog.THROTTLE_REASON)}")
-    headline = f"Straggler: {rank_and_host(rank)} is slow in phase {phase}"
-    return blame(rank, headline, evidence, _STRAGGLER_ADVICE.get(phase), phase=phase)
-
-
 def input_bound(run: RecordedRun) -> Finding | None:
     means = mean_steps(run)
     best = min(means, key=lambda step: step.data_share, default=None)
@@ -122,3 +75,37 @@ def checkpoint_bound(run: RecordedRun) -> Finding | None:
     advice = "Save less often, save asynchronously, or write to faster storage."
     headline = f"Checkpoint-bound: saving takes {share(part)} of the training's time"
     return Finding(headline, evidence, advice, rank=worst.rank.number, phase="checkpoint")
+
+
+def gc_bound(run: RecordedRun) -> Finding | None:
+    if not (found := _delayed(run, "gc", thresholds.GC_BOUND_SHARE, thresholds.GC_BOUND_MIN_SECONDS)):
+        return None
+    culprits, lost, seconds = found
+    advice = "Call gc.freeze() after set-up, keep large data in arrays and not in objects, and call gc.collect() less."
+    headline = f"GC-bound: Python's garbage collector takes {share(lost / seconds)} of the steps' time"
+    return blame(culprits, headline + _on(culprits), [f"It ran for {duration(lost)} of {duration(seconds)}"], advice)
+
+
+def cpu_starved(run: RecordedRun) -> Finding | None:
+    if not (found := _delayed(run, "cpu_wait", thresholds.CPU_STARVED_SHARE, thresholds.CPU_STARVED_MIN_SECONDS)):
+        return None
+    culprits, lost, seconds = found
+    advice = "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
+    headline = f"Starved of CPU: the training thread waits for one {share(lost / seconds)} of the time"
+    evidence = [f"It was ready to run and had no CPU for {duration(lost)} of {duration(seconds)}"]
+    return blame(culprits, headline + _on(culprits), evidence, advice)
+
+
+def _delayed(run: RecordedRun, column: str, limit: float, least: float) -> tuple[list[Rank], float, float] | None:
+    """The ranks to name, with the worst one's seconds lost and in all. None, unless the rest are far better."""
+    totals = {rank: total for rank in run.ranks if (total := rank.windows.total(column))}
+    over = [rank for rank, (lost, seconds) in totals.items() if lost > max(limit * seconds, least)]
+    if not over:
+        return None
+    rest = [lost / seconds for rank, (lost, seconds) in totals.items() if rank not in over]
+    worst = max((totals[rank] for rank in over), key=lambda total: total[0] / total[1])
+    return over if rest and max(rest) < limit / 3 else [], *worst
+
+
+def _on(ranks: list[Rank]) -> str:
+    return f", on {rank_and_host(*ranks)}" if ranks else ""

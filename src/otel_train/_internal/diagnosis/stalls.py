@@ -1,29 +1,33 @@
-"""Checks for a run that has stopped making progress, now or earlier."""
+"""Checks for a run that has stopped making progress, now or earlier.
+
+The culprit is the rank that the others wait for, and that is not waiting itself or has fallen silent.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 
-from otel_train._internal.diagnosis.endings import first_to_stop
-from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
+from otel_train._internal.diagnosis.activity import Activity, activities, groups
+from otel_train._internal.diagnosis.causes import first_to_stop
+from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
+from otel_train._internal.diagnosis.mismatches import desynchronized
 from otel_train._internal.records.arithmetic import ratio
-from otel_train._internal.records.ranks import Rank
-from otel_train._internal.records.runs import RecordedRun, ranks_in_words
+from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, thresholds
-from otel_train._internal.schema.record_format import Event
 from otel_train._internal.util.wording import counted, duration, share
 
-_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
-_LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python[\d.]+)[/\\]|^<frozen")
-_IN_A_COLLECTIVE = re.compile(r"torch[/\\]distributed[/\\]|distributed_c10d")
+_SHOWN_GROUPS = 6
+_IN_A_COLLECTIVE = re.compile(r"torch[/\\](nn[/\\]parallel[/\\])?distributed|distributed_c10d")
+_OWN_PHASES = "data", "checkpoint"  # in these a rank does not usually wait for another
 _ADVICE = {
     "data": "Look at the storage and the loader's workers. With num_workers=0 the stack reaches into the dataset.",
-    "backward": "Ranks wait for each other here. Look for one that has died, skipped a step or run out of data.",
     "checkpoint": "Look at the file system. If saves are just slow, raise OTEL_TRAIN_CHECKPOINT_TIMEOUT.",
+    "startup": "See what that line waits for. If set-up is just slow, raise OTEL_TRAIN_FIRST_STEP_TIMEOUT.",
 }
-_SILENT_ADVICE = "See whether it is suspended, or whether the record's disk is full. Else take its stack with py-spy."
+_SILENT_ADVICE = "See whether it is suspended or gone, or the record's disk is full. Else take its stack with py-spy."
 _GENERAL_ADVICE = "See what that line waits for. If it is just slow, raise OTEL_TRAIN_STALL_TIMEOUT."
+_NETWORK_ADVICE = "Look at the network and the library's log (NCCL_DEBUG=INFO), and in dmesg for a GPU's errors."
 
 
 def hang(run: RecordedRun) -> Finding | None:
@@ -32,79 +36,130 @@ def hang(run: RecordedRun) -> Finding | None:
 
 
 def hang_after_a_crash(run: RecordedRun) -> Finding | None:
-    """The same, where the ranks hang only because one of them has died."""
-    return _hang(run) if _crashed_first(run) else None
+    """The same, where the ranks hang only because one of them has died. That one has a finding of its own."""
+    found = activities(run)
+    if run.state == "running" and _crashed_first(run) and any(each.waits_long or each.stall for each in found):
+        return _finding(run, found, [], "The other ranks are still there, and wait for it", "End the job.")
+    return None
 
 
 def past_stalls(run: RecordedRun) -> Finding | None:
     """Stalls that are over, but took much of the run."""
     worst = max(run.ranks, key=lambda rank: rank.latest.stalled)
     part, stalls = ratio(worst.latest.stalled, worst.elapsed) or 0.0, run.events(catalog.STALL_EVENT)
-    if not stalls or part < thresholds.STALLED_SHARE or _hang(run):
+    if not stalls or part < thresholds.STALLED_SHARE or any(each.stall for each in activities(run)):
         return None
     (step, _), *_ = Counter(stall.step for _, stall in stalls).most_common(1)
-    rank, stall = _likeliest_cause([pair for pair in stalls if pair[1].step == step])
-    times = counted(max(1, len(worst.events(catalog.STALL_EVENT)) + worst.repeats[stall.name]), "stall")
-    return _finding(rank, stall, [f"{times} took {duration(worst.latest.stalled)}, {share(part)} of the run"])
+    stalled = [Activity(rank, "stalled", None, 0.0, stall) for rank, stall in stalls if stall.step == step]
+    told_apart = all(any(line.waiting is not None for line in rank.standstills) for rank in run.ranks)
+    if not told_apart and _waited_for_a_pause(run, stalled):
+        return None
+    times = counted(max(1, len(worst.events(catalog.STALL_EVENT)) + worst.repeats[catalog.STALL_EVENT]), "stall")
+    culprits = stalled if told_apart else _by_stacks(run, stalled)
+    return _finding(run, stalled, culprits, f"{times} took {duration(worst.latest.stalled)}, {share(part)} of the run")
 
 
 def _crashed_first(run: RecordedRun) -> bool:
     """A rank that had stalled before it died was probably killed for hanging, so the hang is the cause."""
-    crashed = first_to_stop(run, "failed", "killed")
-    return crashed is not None and not crashed.events(catalog.STALL_EVENT)
+    cause = first_to_stop(run)
+    return cause is not None and cause.state in ("failed", "killed") and not cause.after_a_hang
 
 
 def _hang(run: RecordedRun) -> Finding | None:
-    latest = [(rank, stalls[-1]) for rank in run.ranks if (stalls := rank.events(catalog.STALL_EVENT))]
-    if stuck := [(rank, stall) for rank, stall in latest if _never_ended(rank, stall)]:
-        rank, stall = _likeliest_cause(stuck)
-        waited = max(rank.latest.idle, _idle_seconds(stall) + rank.elapsed - stall.time)
-        state = "and counting" if rank.state == "running" else "when the run ended"
-        evidence = [f"No progress for {duration(waited)} {state}"]
-        if others := [other for other, _ in stuck if other is not rank]:
-            evidence.append(f"Also stalled, perhaps in waiting for it: {ranks_in_words(others)}")
-        return _finding(rank, stall, evidence)
-    for rank in run.ranks:
-        if rank.state == "running" and rank.silence > thresholds.SILENT_SECONDS:
-            evidence = [f"The process is there, but has written nothing for {duration(rank.silence)}"]
-            headline = f"Stalled after step {rank.latest.step:,} on {rank_and_host(rank)}"
-            return blame(rank, headline, evidence, _SILENT_ADVICE, step=rank.latest.step)
-    return None
+    if desynchronized(run):
+        return None
+    found = activities(run)
+    stalled, waiting = [each for each in found if each.state == "stalled"], [each for each in found if each.waits_long]
+    # A record on another machine may only be late.
+    silent = [each for each in found if each.state == "silent" and (each.rank.is_alive or each.rank.state == "killed")]
+    if not (stalled or waiting):
+        return _all_silent(run)
+    idle = max(each.rank.latest.idle if each.stall else each.seconds for each in stalled + waiting)
+    idle = max(idle, *(_stalled_for(each) for each in found))
+    lasted = f"No progress for {duration(idle)} {'and counting' if run.state == 'running' else 'when the run ended'}"
+    is_busy = any(each.state == "busy" or (each.state == "waiting" and not each.is_long) for each in found)
+    if not all(each.still and each.still.waiting is False for each in stalled) and run.world_size > 1:
+        if not silent and any(each.still and each.still.excused for each in found):
+            return None
+        return _finding(run, found, silent or _by_stacks(run, stalled), lasted)
+    # An idle rank that has no stall of its own is before or after its loop.
+    if culprits := (stalled + silent) or [each for each in found if each.state == "idle" and not is_busy]:
+        return _finding(run, found, culprits, lasted)
+    if is_busy:  # with a save or an evaluation, which the others wait for
+        return None
+    if (absent := run.absent_ranks()) and not run.step:
+        evidence = [lasted, "It has left no record, as before its process group is made", *_seen(found)]
+        headline = f"Stalled before the first step: the others wait for {in_words(absent)}"
+        return blame_numbers(absent, headline, evidence, "Take its stack with py-spy.", step=1, phase="startup")
+    everyone = len(waiting) == run.world_size
+    return _finding(run, found, [], lasted, _NETWORK_ADVICE if everyone else "Get the other ranks' records.")
 
 
-def _never_ended(rank: Rank, stall: Event) -> bool:
-    # The error that ends a hang resets the idle time, so for a rank that has ended the step number decides.
-    ended_in_it = rank.state not in ("running", "completed") and rank.latest.step < stall.step
-    return ended_in_it or (rank.state != "completed" and rank.latest.time - rank.latest.idle < stall.time - 0.1)
+def _stalled_for(each: Activity) -> float:
+    idle = each.stall and each.stall.attributes.get(catalog.IDLE_TIME.name)
+    known = idle if isinstance(idle, float) and 0 < idle < 1e9 else 0.0
+    return known + each.rank.elapsed - each.stall.time if each.stall else 0.0
 
 
-def _idle_seconds(stall: Event) -> float:
-    idle = stall.attributes.get(catalog.IDLE_TIME.name)
-    return idle if isinstance(idle, float) and 0 < idle < 1e9 else 0.0
+def _all_silent(run: RecordedRun) -> Finding | None:
+    silent = [rank for rank in run.ranks if rank.state == "running" and rank.silence > thresholds.SILENT_SECONDS]
+    if not silent:
+        return None
+    evidence = [f"The process is there, but has written nothing for {duration(silent[0].silence)}"]
+    headline = f"Stalled after step {silent[0].latest.step:,} on {rank_and_host(*silent)}"
+    named = silent if len(silent) < run.world_size or run.world_size == 1 else []
+    return blame(named, headline, evidence, _SILENT_ADVICE, step=silent[0].latest.step)
 
 
-def _likeliest_cause(stalls: list[tuple[Rank, Event]]) -> tuple[Rank, Event]:
-    """Prefers a rank that is not waiting for its peers, then the line with the fewest ranks, then phase `data`."""
-    ranks_at = Counter(_location(stall) for _, stall in stalls)
-
-    def order(stall: Event) -> tuple[bool, int, bool]:
-        phase, innermost = stall.attributes.get(catalog.PHASE_NAME), str(stall.attributes.get(catalog.STACK))[-200:]
-        waits = phase == "backward" or bool(_IN_A_COLLECTIVE.search(innermost))
-        return waits, ranks_at[_location(stall)], phase != "data"
-
-    return min(stalls, key=lambda pair: order(pair[1]))
-
-
-def _location(stall: Event) -> str | None:
-    """The innermost frame that is in the user's code, and not in a library."""
-    frames = _FRAME.findall(str(stall.attributes.get(catalog.STACK))[-30_000:])
-    own = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
-    return "{}:{}, in {}".format(*own[-1]) if own else None
+def _by_stacks(run: RecordedRun, stalled: list[Activity]) -> list[Activity]:
+    """For ranks that could not tell a wait from a stall of their own. Nobody, unless the stacks leave no doubt."""
+    if run.world_size == 1:
+        return stalled
+    own = [each for each in stalled if not _looks_like_a_wait(each)]
+    if len(stalled) < run.world_size:  # a rank that has no stall may be the one that they all wait for
+        return []
+    if any(rank.reading is None or rank.info(catalog.DEVICE_NAME) != "cpu" for rank in run.ranks):
+        return [each for each in own if each.phase in _OWN_PHASES]  # the host runs ahead, and may block on any line
+    return [each for each in own if each.phase in _OWN_PHASES] or (own if len(own) <= len(stalled) / 2 else [])
 
 
-def _finding(rank: Rank, stall: Event, evidence: list[str]) -> Finding:
-    phase, location = str(stall.attributes.get(catalog.PHASE_NAME)), _location(stall)
-    evidence.insert(0, f"At {location}" if location else "No stack was taken: the whole process was held up")
-    headline = f"Stalled at step {stall.step:,} on {rank_and_host(rank)}, in phase {phase}"
-    advice = _ADVICE.get(phase, _GENERAL_ADVICE)
-    return blame(rank, headline, evidence, advice, step=stall.step, phase=phase, location=location)
+def _looks_like_a_wait(each: Activity) -> bool:
+    innermost = str(each.stall.attributes.get(catalog.STACK))[-200:] if each.stall else ""
+    return each.phase == "backward" or bool(_IN_A_COLLECTIVE.search(innermost))
+
+
+def _waited_for_a_pause(run: RecordedRun, stalled: list[Activity]) -> bool:
+    """Whether another rank has spent as long in saves and evaluations."""
+    longest = max(each.rank.latest.stalled for each in stalled)
+    others = set(run.ranks) - {each.rank for each in stalled}
+    return any(rank.latest.checkpoint + rank.latest.evaluation > 0.8 * longest for rank in others)
+
+
+def _seen(found: list[Activity]) -> list[str]:
+    texts = [group.text for group in groups(found)]
+    return texts[:_SHOWN_GROUPS] + [f"And {len(texts) - _SHOWN_GROUPS:,} more groups"] * (len(texts) > _SHOWN_GROUPS)
+
+
+def _finding(
+    run: RecordedRun, found: list[Activity], culprits: list[Activity], lasted: str, advice: str | None = None
+) -> Finding:
+    phase, location = in_common(each.phase for each in culprits), in_common(each.location for each in culprits)
+    step = max(each.step for each in ([each for each in culprits if each.state != "silent"] or found))
+    if culprits and all(each.still and each.still.left_loop for each in culprits):
+        when, phase = f"after its loop, at step {step:,},", None
+    else:
+        when = "before the first step" if phase == "startup" else f"at step {step:,}"
+    evidence = [f"At {location}"] * bool(location) + [lasted]
+    if silent := [each for each in culprits if each.state == "silent"]:
+        evidence.append(f"It has written nothing for {duration(silent[0].seconds)}: frozen, dead or holding the GIL")
+    elif culprits and not any(each.location for each in culprits):
+        evidence.append("No stack was taken: the whole process was held up")
+    evidence += _seen(found) * (run.world_size > 1)
+    ranks = [each.rank for each in culprits]
+    if len(ranks) == run.world_size > 1:
+        ranks, who = [], " on every rank"
+    else:
+        who = f" on {rank_and_host(*ranks)}" if ranks else "; the evidence names no rank"
+    in_phase = f", in phase {phase}" if phase and phase != "startup" else ""
+    advice = advice or (_SILENT_ADVICE if silent else _ADVICE.get(phase or "", _GENERAL_ADVICE))
+    return blame(ranks, f"Stalled {when}{who}{in_phase}", evidence, advice, step=step, phase=phase, location=location)

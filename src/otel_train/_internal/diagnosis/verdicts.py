@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from otel_train._internal.diagnosis import divergence, endings, slowness, stalls
+from otel_train._internal.diagnosis import divergence, endings, learning, mismatches, slowness, stalls, stragglers
+from otel_train._internal.diagnosis.activity import activities, groups
+from otel_train._internal.diagnosis.checkpoints import Resumption, resumption
 from otel_train._internal.diagnosis.findings import Finding
-from otel_train._internal.records.ranks import NO_PROGRESS
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.wording import counted, share
@@ -18,40 +19,88 @@ class Verdict(NamedTuple):
     kind: str  # its name in `--json`
     tone: Literal["bad", "warning"]  # its colour, in the terminal and on the page
     check: Callable[[RecordedRun], Finding | None]
+    why_unchecked: Callable[[RecordedRun], str | None] = lambda _: None  # where finding nothing shows nothing
+    resumes: bool = False  # its evidence says which checkpoint to go on from
+
+
+@dataclass(frozen=True)
+class Check:
+    """The fields are keys of `--json`, so they can't be renamed."""
+
+    status: Literal["passed", "found", "not_checked"]
+    reason: str | None = None
+
+
+def _needs_loss(run: RecordedRun) -> str | None:
+    return None if any(map(divergence.has_loss, run.ranks)) else "its loss was not seen"
+
+
+def _needs_steps(run: RecordedRun) -> str | None:
+    return None if slowness.mean_steps(run) else "it has too few steps"
+
+
+def _needs_waits(run: RecordedRun) -> str | None:
+    if run.world_size == 1:
+        return "it has one rank"
+    metrics = catalog.PEER_WAIT_TIME, catalog.CURRENT_PEER_WAIT
+    is_known = run.state == "completed" or any(run.lead.value(metric) is not None for metric in metrics)
+    return None if is_known else "its ranks could not see their waits for each other"
+
+
+def _needs_column(name: str, what: str) -> Callable[[RecordedRun], str | None]:
+    return lambda run: (
+        None if any(rank.windows.total(name) for rank in run.ranks) else _needs_steps(run) or f"{what} was not measured"
+    )
+
+
+def _needs_ends(run: RecordedRun) -> str | None:
+    return "a record's last line is damaged" if any(rank.may_have_lost_its_end() for rank in run.ranks) else None
 
 
 # The report lists its findings in this order, and the first is its verdict. So a cause comes before its effects.
 VERDICTS = (
-    Verdict("out_of_memory", "bad", endings.out_of_memory),
-    Verdict("diverged", "bad", divergence.diverged),
-    Verdict("stalled", "bad", stalls.hang),
-    Verdict("failed", "bad", endings.failed),
-    Verdict("killed", "bad", endings.killed),
+    Verdict("out_of_memory", "bad", endings.out_of_memory, resumes=True),
+    Verdict("diverged", "bad", divergence.diverged, _needs_loss, resumes=True),
+    Verdict("desynchronized", "bad", mismatches.desynchronized, _needs_waits, resumes=True),
+    Verdict("stalled", "bad", stalls.hang, resumes=True),
+    Verdict("failed", "bad", endings.failed, _needs_ends, resumes=True),
+    Verdict("killed", "bad", endings.killed, _needs_ends, resumes=True),
     Verdict("stalled", "bad", stalls.hang_after_a_crash),
-    Verdict("preempted", "warning", endings.preempted),
+    Verdict("replicas_differ", "bad", mismatches.replicas_differ, mismatches.why_replicas_are_unchecked),
+    Verdict("not_learning", "bad", learning.not_learning, learning.why_unchecked),
+    Verdict("preempted", "warning", endings.preempted, _needs_ends, resumes=True),
+    Verdict("stopped_early", "warning", endings.stopped_early, endings.why_plan_is_unchecked, resumes=True),
     Verdict("stalled", "bad", stalls.past_stalls),
-    Verdict("straggler", "warning", slowness.straggler),
-    Verdict("input_bound", "warning", slowness.input_bound),
-    Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound),
-    Verdict("interrupted", "warning", endings.interrupted),  # last: Ctrl-C is how a trial run normally ends
+    Verdict("straggler", "warning", stragglers.straggler, stragglers.why_unchecked),
+    Verdict("gc_bound", "warning", slowness.gc_bound, _needs_column("gc", "the garbage collector's time")),
+    Verdict("cpu_starved", "warning", slowness.cpu_starved, _needs_column("cpu_wait", "the wait for a CPU")),
+    Verdict("input_bound", "warning", slowness.input_bound, _needs_steps),
+    Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound, _needs_steps),
+    # Last, since Ctrl-C is how a trial run normally ends.
+    Verdict("interrupted", "warning", endings.interrupted, _needs_ends, resumes=True),
 )
 # Any other anomaly is called by its event's name: `training.loss_spike` is a "loss spike".
-_ANOMALY_NOUNS = {catalog.NONFINITE_EVENT: "non-finite value", catalog.OUT_OF_MEMORY_EVENT: "failed allocation"}
+_ANOMALY_NOUNS = {
+    catalog.NONFINITE_EVENT: "non-finite value",
+    catalog.OUT_OF_MEMORY_EVENT: "failed allocation",
+    catalog.MEMORY_GROWTH_EVENT: "warning of growing memory",
+}
 
 
-def findings(run: RecordedRun) -> list[Finding]:
-    """Never empty: a run in which no check finds anything is `healthy`, or `unknown` if its record can't show that."""
-    if found := [replace(finding, kind=row.kind) for row in VERDICTS if (finding := row.check(run))]:
-        return found
-    if damaged := [rank for rank in run.ranks if rank.has_damaged_lines()]:
-        evidence = [
-            f"The record of {ranks_in_words(damaged)} is damaged, and a lost line may have held an anomaly",
-            "Nothing was found in the lines that could be read",
-        ]
-        return [Finding("Can't tell", evidence, "If this is a copy, report on the original.", kind="unknown")]
-    if all(rank.latest is NO_PROGRESS for rank in run.ranks):
-        return [Finding("Too early to tell", ["The record has no figures yet"], kind="unknown")]
-    return [_healthy(run)]
+def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
+    """There is always a finding: with no other it is `healthy`, or `unknown` if the records can't show that."""
+    found = [(row, replace(finding, kind=row.kind)) for row in VERDICTS if (finding := row.check(run))]
+    resume, gap = resumption(run), _gap(run)
+    checks = {}
+    for row in VERDICTS:
+        if any(other.kind == row.kind for other, _ in found):
+            checks[row.kind] = Check("found")
+        elif row.kind not in checks:
+            reason = row.why_unchecked(run) or gap
+            checks[row.kind] = Check("not_checked" if reason else "passed", reason)
+    first_to_resume = next((finding for row, finding in found if row.resumes), None)
+    findings = [finding for _, finding in found] or [_unknown(gap) if gap else _healthy(run, checks)]
+    return [_with_checkpoint(each, resume, each is first_to_resume) for each in findings], checks
 
 
 def tone(finding: Finding) -> str:
@@ -60,10 +109,33 @@ def tone(finding: Finding) -> str:
     return next((row.tone for row in VERDICTS if row.kind == finding.kind), "warning")
 
 
-def _healthy(run: RecordedRun) -> Finding:
+def _gap(run: RecordedRun) -> str | None:
+    """Why no check can be said to have passed."""
+    if damaged := [rank for rank in run.ranks if rank.has_damaged_lines()]:
+        return f"the record of {ranks_in_words(damaged)} is damaged, and a lost line may have held an anomaly"
+    if len(run.ranks) < run.world_size:
+        return f"there are records of only {len(run.ranks):,} of its {run.world_size:,} ranks"
+    if not all(rank.latest.steps for rank in run.ranks) and not (run.state == "completed" and run.step):
+        return "it has not taken a step" + " yet" * (run.state == "running")
+    return None
+
+
+def _unknown(gap: str) -> Finding:
+    return Finding("Can't tell", [gap[0].upper() + gap[1:], "Nothing was found in what could be read"], kind="unknown")
+
+
+def _with_checkpoint(finding: Finding, resume: Resumption, explain: bool) -> Finding:
+    advice = finding.advice
+    if explain and resume.path and finding.kind == "diverged":
+        advice = f"Resume from that checkpoint. {advice}"
+    evidence = finding.evidence + [resume.evidence] * explain
+    return replace(finding, evidence=evidence, advice=advice, checkpoint=resume.path, checkpoint_step=resume.step)
+
+
+def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
     if anomalies := [counted(count, _noun(name)) for name, count in run.anomaly_counts().items()]:
         evidence = [f"It got over {' and '.join(anomalies)}"]
-    elif any(rank.info(catalog.filled(catalog.SOURCE, "loss")) for rank in run.ranks):
+    elif checks["diverged"].status == "passed":
         evidence = ["No non-finite loss, spike or stall"]
     else:
         evidence = ["No stall. Its loss was not seen"]
@@ -71,8 +143,10 @@ def _healthy(run: RecordedRun) -> Finding:
         evidence.append("It has too few steps to judge its speed")
     elif data_share := max(step.data_share for step in means):
         evidence.append(f"Waiting for data takes {share(data_share)} of a step")
-    if len(means) > 1:
-        evidence.append(f"None of the {len(means):,} ranks with a record holds the others up")
+    if checks["straggler"].status == "passed":
+        evidence.append(f"None of the {len(run.ranks):,} ranks holds the others up")
+    if any(each.waits_long for each in activities(run)):
+        evidence += [group.text for group in groups(activities(run))[:4]]
     return Finding("Healthy", evidence, kind="healthy")
 
 

@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.hooks.scopes import marked
+from otel_train._internal.host.saved_files import folder_size, stamp_of
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.redaction import is_allowed, redacted, without_credentials
 
-_MAX_FILES = 10_000
 _PATH_LIBRARIES = ("etils", "upath", "cloudpathlib", "py", "_pytest")
 
 
@@ -62,7 +62,16 @@ def recorded(operation: str, target: object, sized: bool = True) -> Iterator[Non
     scope = starting(operation, path := path_of(target))
     with marked(scope):
         yield
-        scope.size = size_of(path) if sized else None
+        note_result(scope, path, size_of(path) if sized else None, is_closed=False)
+
+
+def note_result(checkpoint: Checkpoint, path: str | None, size: int | None, is_closed: bool) -> None:
+    """What a report needs to find a save again, and to know whether it is good."""
+    is_save = checkpoint.operation == "save"
+    checkpoint.size, checkpoint.stamp = size, stamp_of(path, is_closed or not is_save)
+    # The weights may have moved on since a save in the background began.
+    if is_save and not checkpoint.background and checkpoint.blocked_until is None and runs.weights_are_finite:
+        checkpoint.finite = runs.weights_are_finite(size or 0)
 
 
 def at(operation: str, argument: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
@@ -81,12 +90,6 @@ def size_of(path: str | None) -> int | None:
         # Thousands of ranks must not all list one shared folder.
         if not stat.S_ISDIR(status.st_mode) or runs.rank:
             return None
-        total = entries = 0
-        for folder, _, names in os.walk(path):
-            entries += 1 + len(names)
-            if entries > _MAX_FILES:
-                return None
-            total += sum(os.path.getsize(os.path.join(folder, name)) for name in names)
-        return total
+        return folder_size(path)
     except (OSError, ValueError):
         return None

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
+import re
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
@@ -12,6 +16,11 @@ from otel_train._internal.host import stacks
 from otel_train._internal.host.out_of_memory import allocator_message
 
 UNNAMED_ERROR = "_OTHER"  # OpenTelemetry's word for it
+PEER_ERRORS = "DistBackendError", "DistNetworkError", "DistStoreError"
+_PEER_WORDS = (
+    r"gloo[/\\]transport|Gloo connect|Connection (closed|reset) by peer|monitoredBarrier|NCCL communicator was aborted"
+)
+_MAX_CAUSES = 8
 
 
 class Ending(NamedTuple):
@@ -19,6 +28,11 @@ class Ending(NamedTuple):
     error: str | None = None
     exit_code: int | None = None
     out_of_memory: str | None = None
+    by_exit: bool = False  # a call of `sys.exit`
+    by_peer: bool = False  # the error only says that another rank is gone or late
+    raised: tuple[int, type] | None = None  # which exception it was, without keeping its frames alive
+    phase: str | None = None
+    location: str | None = None
 
 
 def ending_by(error: BaseException | None) -> Ending:
@@ -30,9 +44,29 @@ def ending_by(error: BaseException | None) -> Ending:
         # Scripts and launchers turn the exception that they have caught into an exit code.
         error = error.__context__ or error
         if not code and not isinstance(error, KeyboardInterrupt):
-            return Ending()
+            return Ending(by_exit=True)
     state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-    return Ending(state, type(error).__name__, code if code and abs(code) < 2**31 else None, allocator_message(error))
+    frames = list(traceback.walk_tb(error.__traceback__))
+    return Ending(
+        state,
+        type(error).__name__,
+        code if code and abs(code) < 2**31 else None,
+        allocator_message(error),
+        by_peer=_is_about_a_peer(error),
+        raised=(id(error), type(error)),
+        phase=stacks.phase_of([frame for frame, _ in frames]),
+        location=stacks.users_line(stacks.formatted(frames)),
+    )
+
+
+def _is_about_a_peer(error: BaseException) -> bool:
+    """By the first error of the chain: clean-up code often fails as well, either way round."""
+    for _ in range(_MAX_CAUSES):
+        if (earlier := error.__cause__ or error.__context__) is None:
+            break
+        error = earlier
+    words = " ".join(each for each in error.args if type(each) is str) if isinstance(error, RuntimeError) else ""
+    return type(error).__name__ in PEER_ERRORS or bool(re.search(_PEER_WORDS, words))
 
 
 def error_name(error: BaseException | None) -> str | None:
@@ -61,7 +95,12 @@ class ProcessEnding:
         return None if error is self._earlier_error else ending_by(error)
 
     def at_exit(self) -> Ending:
-        frame, self._outermost = self._outermost, None
+        ending, self._outermost = self.so_far(), None
+        return ending
+
+    def so_far(self) -> Ending:
+        """Once the main thread's code has ended."""
+        frame = self._outermost
         if (uncaught := self.uncaught()) is not None or frame is None:
             return uncaught or Ending()
         if not _starts_child(frame):
@@ -83,6 +122,12 @@ def _uncaught_error() -> BaseException | None:
     """The interpreter keeps the last exception that it printed, so no excepthook is needed."""
     error: BaseException | None = getattr(sys, "last_value", None)
     return error
+
+
+def before_threads_end(action: Callable[[], None]) -> None:
+    """The last moment of an exit at which Python 3.12 still starts a thread. `atexit` comes later."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # the exit has begun
+        threading._register_atexit(action)  # type: ignore[attr-defined]
 
 
 def at_child_exit(action: Callable[[], None]) -> None:

@@ -34,6 +34,7 @@ class Identity:
     job: Job
     launch: str | None = None  # the same for the restarts that one driver makes
     group: str | None = None  # the same for the ranks of one job, where the id is the user's and may not be unique
+    host_ranks: tuple[int, int] | None = None  # the first and the last on this machine
 
 
 class Assignment(NamedTuple):
@@ -76,7 +77,26 @@ def identify(
         job=job,
         launch=assignment.launch if assignment else None,
         group=_group(place, assignment, shared_ids) if settings.run_id and 1 < world_size == place.world_size else None,
+        host_ranks=launchers.host_ranks(os.environ) if world_size > 1 and (rank, world_size) == place[:2] else None,
     )
+
+
+def is_settled() -> bool:
+    """False while the process group, which gives the ranks their id, is yet to be made."""
+    return process_group.rank_and_size() is not None or _place().world_size == 1
+
+
+def release_id(shared_ids: SharedIds, before: SharedIds, was_settled: bool) -> None:
+    """Undo a call of `identify`. An id from the store is kept, since the store gives it to each rank only once."""
+    for size, (shared, _) in list(shared_ids.items()):
+        if was_settled or size in before:
+            shared_ids[size] = before.get(size, (shared, 0))
+        else:
+            del shared_ids[size]
+
+
+def has_id_in_common(settings: Settings) -> bool:
+    return bool(is_settled() or settings.run_id or _id_of_launch(_place()))
 
 
 def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds) -> str | None:
@@ -141,4 +161,6 @@ def _script_name() -> str:
     main = sys.modules.get("__main__")
     if name := getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__"):
         return str(name)
-    return PurePath(getattr(main, "__file__", "python")).stem.strip("<>")
+    # Python takes `__file__` away before the exit handlers run.
+    path = getattr(main, "__file__", None) or getattr(getattr(main, "__loader__", None), "path", "python")
+    return PurePath(str(path)).stem.strip("<>")

@@ -75,6 +75,14 @@ def launch_marks(environ: Mapping[str, str], place: Place) -> list[str] | None:
     return None
 
 
+def host_ranks(environ: Mapping[str, str]) -> tuple[int, int] | None:
+    """The first and the last rank on this machine. Only torchrun is sure to number them in one block."""
+    rank, local_rank, count = (integer(environ, name) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    if rank is None or local_rank is None or not count or local_rank > rank:
+        return None
+    return rank - local_rank, rank - local_rank + count - 1
+
+
 def restart_count(environ: Mapping[str, str]) -> int | None:
     by_torchrun = integer(environ, "TORCHELASTIC_RESTART_COUNT")
     by_slurm = integer(environ, "SLURM_RESTART_COUNT")

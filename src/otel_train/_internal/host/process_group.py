@@ -13,6 +13,7 @@ from otel_train._internal.util import background
 
 _ANSWER_SECONDS = 5.0
 _MAX_TRIES = 4
+_ID_KEY = "otel_train/{}/id"
 
 _inherited: weakref.ref[Any] | None = None
 
@@ -23,6 +24,13 @@ def _group() -> Any:
         if distributed is not None and distributed.is_initialized():
             return distributed.group.WORLD
     return None
+
+
+def exists() -> bool:
+    """Holds no reference to the group, so any thread may ask while the script is destroying it."""
+    with contextlib.suppress(AttributeError, KeyError):
+        return bool(sys.modules["torch.distributed"].is_initialized())
+    return False
 
 
 def rank_and_size() -> tuple[int, int] | None:
@@ -45,8 +53,7 @@ def is_loader_worker() -> bool:
 
 def agreed_id(proposal: str) -> str | None:
     """The first proposal to reach the rendezvous store. Asked on a thread, since its server may be hung."""
-    group = _group()
-    if group is None or (_inherited is not None and _inherited() is group):  # that connection is the parent's
+    if (group := _own_group()) is None:
         return None
     answers: list[str] = []
     ask = functools.partial(_agree, proposal, group.rank(), group.size(), answers)
@@ -54,12 +61,36 @@ def agreed_id(proposal: str) -> str | None:
     return answers[0] if answers else None
 
 
+def a_peer_has_begun() -> bool:
+    """Whether another rank has put a run's id in the store, which shows that this job is a training."""
+    if (group := _own_group()) is None:
+        return False
+    answers: list[bool] = []
+    ask = functools.partial(_has_id, group.size(), answers)
+    del group  # or this thread might be the one to destroy it
+    background.start(ask, "otel-train-id").wait(_ANSWER_SECONDS)
+    return any(answers)
+
+
+def _has_id(size: int, answers: list[bool]) -> None:
+    with contextlib.suppress(Exception):  # the server has gone
+        answers.append(_store().check([_ID_KEY.format(size)]))
+
+
+def _own_group() -> Any:
+    group = _group()
+    return None if _inherited is not None and _inherited() is group else group  # that connection is the parent's
+
+
+def _store() -> Any:
+    return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+
+
 def _agree(proposal: str, rank: int, size: int, answers: list[str]) -> None:
     with contextlib.suppress(Exception):  # the server has gone
-        store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
-        stale = ""
+        store, stale = _store(), ""
         for _ in range(_MAX_TRIES):
-            current = store.compare_set(f"otel_train/{size}/id", stale, proposal).decode()
+            current = store.compare_set(_ID_KEY.format(size), stale, proposal).decode()
             # The store survives an elastic restart. An id that this rank has used is an earlier attempt's.
             if store.add(f"otel_train/{current}/{rank}", 1) == 1:
                 answers.append(current)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
+from collections.abc import Iterable
 from types import FrameType
 
 from otel_train._internal.util import background
@@ -20,6 +22,9 @@ _COMPILERS = (
     "jax._src.compiler",
 )
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
+_SPAWNERS = ("multiprocessing.process", "torch.multiprocessing.spawn")
+_FRAME = r'^ *File "(.*)", line (\d+),? in (.*)$'  # faulthandler leaves out the comma
+_LIBRARY = r"[/\\](site-packages|dist-packages|lib[/\\]python[\d.]+|otel_train[/\\]_internal)[/\\]|^<frozen"
 _PHASES = {("torch.optim.optimizer", "wrapper"): "optimizer", ("otel_train._internal.api.steps", "_steps"): "data"}
 
 
@@ -54,17 +59,28 @@ def is_ours(frame: FrameType) -> bool:
     return is_in(frame, ("otel_train",))
 
 
-def formatted(frames: list[FrameType]) -> str:
+def formatted(frames: Iterable[tuple[FrameType, int]]) -> str:
     """A traceback with no source lines: they may hold secrets, and the file system may be what hangs."""
     lines = [
-        f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
-        for frame in frames
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in frames
         if not is_ours(frame)
     ]
     if len(lines) > _MAX_FRAMES:
         kept = _MAX_FRAMES // 2
         lines[kept:-kept] = [f"  ... {len(lines) - 2 * kept} more"]
     return "\n".join(printable(redacted(line), 400) for line in lines)
+
+
+def users_line(stack: str) -> str | None:
+    """The innermost frame of a formatted stack that is in the user's code, and not in a library."""
+    frames = re.findall(_FRAME, stack[-30_000:], re.MULTILINE)
+    own = [frame for frame in frames if not re.search(_LIBRARY, frame[0])] or frames
+    return "{}:{}, in {}".format(*own[-1]) if own else None
+
+
+def joins_a_child(frames: list[FrameType]) -> bool:
+    return any(frame.f_code.co_name == "join" and is_in(frame, _SPAWNERS) for frame in frames)
 
 
 def phase_of(frames: list[FrameType]) -> str | None:

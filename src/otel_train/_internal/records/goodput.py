@@ -66,7 +66,9 @@ def job(runs: list[RecordedRun], resumed_at: list[int]) -> RestartedJob:
     for index, (run, each) in enumerate(zip(runs, figures, strict=True)):
         lead, is_last = run.lead, run is runs[-1]
         kept_until = _kept_by_last(run) if is_last else _kept_until(runs[index:], resumed_at[index:])
-        uses = _uses(lead, kept_until, "unsaved" if is_last else "repeated")
+        uses = _uses(
+            lead, max(rank.latest.stalled for rank in run.ranks), kept_until, "unsaved" if is_last else "repeated"
+        )
         if not is_last:
             uses["downtime"] = max(0.0, runs[index + 1].lead.started - lead.ended)
         seconds.update(uses)
@@ -107,10 +109,14 @@ def _kept_by_last(run: RecordedRun) -> int:
     return max(lead.start_step, run.saved_step)
 
 
-def _uses(rank: Rank, kept_until: int, rest: str) -> dict[str, float]:
-    """Seconds for each of `USES`. Steps after `kept_until` count under `rest`."""
+def _uses(rank: Rank, stalled: float, kept_until: int, rest: str) -> dict[str, float]:
+    """Seconds for each of `USES`. Steps after `kept_until` count under `rest`.
+
+    `stalled` is the most on any rank: those that wait for a stalled one count that time in their steps.
+    """
     latest = rank.latest
     uses = {use: getattr(latest, use) for use in _OUTSIDE_STEPS}
+    uses["stalled"] = max(latest.stalled, min(stalled, rank.elapsed - sum(uses.values()) + latest.stalled))
     stepping = min(latest.step_seconds, max(0.0, rank.elapsed - sum(uses.values())))
     steps, spent = [rank.start_step, *rank.column("step")], [0.0, *rank.column("step_seconds")]
     kept = stepping if kept_until >= latest.step else min(stepping, float(np.interp(kept_until, steps, spent)))

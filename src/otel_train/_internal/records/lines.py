@@ -39,6 +39,7 @@ class Lines:
         self.path = path
         self.cut = False  # the last line is incomplete
         self.damaged = 0  # how many whole lines could not be read
+        self.ends_damaged = False  # the last whole line is one of them
         self._number = 1
         self._first_damaged: list[int] = []
         with self._opened() as file:
@@ -84,14 +85,16 @@ class Lines:
             piece, self.cut = piece[:last_line], True  # it may still be being written
         self._offset += len(piece)
         before, self._number = self._number, self._number + piece.count(b"\n")
+        self.ends_damaged = self.ends_damaged and not piece
         with contextlib.suppress(*_DAMAGE):
             return _decoder.decode_lines(piece)
         found: list[Line] = []
         for number, text in enumerate(piece.split(b"\n"), before + 1):
             if (known := _decoded(text)) is not None:
                 found += known
+                self.ends_damaged = False
             elif text.strip():
-                self.damaged += 1
+                self.damaged, self.ends_damaged = self.damaged + 1, True
                 self._first_damaged += [number] * (self.damaged <= _NAMED_LINES)
         return found
 

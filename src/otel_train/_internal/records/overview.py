@@ -11,7 +11,7 @@ import msgspec
 
 from otel_train._internal.core.mfu import mfu
 from otel_train._internal.records import provenance
-from otel_train._internal.records.arithmetic import across_ranks, total
+from otel_train._internal.records.arithmetic import across_ranks, ratio, total
 from otel_train._internal.records.ranks import Rank, value_in
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, phases
@@ -62,6 +62,8 @@ class Overview:
     projected_cost: float | None
     generated_tokens: int | None
     generated_tokens_per_second: float | None
+    peer_wait_seconds: float | None
+    communication_share: float | None  # of a step, after warm-up
 
 
 def overview(run: RecordedRun) -> Overview:
@@ -120,10 +122,16 @@ def overview(run: RecordedRun) -> Overview:
         projected_cost=total([cost, None if price is None or remaining is None else price * remaining / 3600]),
         generated_tokens=None if generated is None else int(generated),
         generated_tokens_per_second=generated_rate if all_have_rates else None,
+        peer_wait_seconds=across_ranks(catalog.PEER_WAIT_TIME, (rank.value(catalog.PEER_WAIT_TIME) for rank in ranks)),
+        communication_share=across_ranks(catalog.PEER_WAIT_TIME, map(_communication_share, ranks), need_all=True),
     )
     # Without the rank that withdrew a figure, the others' would pass for the job's.
     absent: dict[str, Any] = {key: None for each in provenance.withdrawn(run) for key in _KEYS_OF.get(each, ())}
     return replace(figures, **absent)
+
+
+def _communication_share(rank: Rank) -> float | None:
+    return ratio(*waited) if (waited := rank.windows.total("peer_wait")) else None
 
 
 def _parameters(run: RecordedRun) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
 from otel_train._internal.records.lines import Lines, RecordError, identity_of
+from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.record_format import Progress
@@ -30,7 +31,10 @@ NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] *
 PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
 _MAX_ROWS = 512
-_NUMEROUS = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation}  # too many for a call of `_take` each
+_NUMEROUS = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation, lines.Window}  # too many for `_take`
+_NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT
+_KEPT_STANDSTILLS = 4
+_MAX_CRASH_BYTES = 2**18
 
 
 class History:
@@ -74,6 +78,9 @@ class Rank:
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
         self.early_losses: list[tuple[float, float]] = []  # (time, loss) of each of the first steps
+        self.standstills: deque[lines.Standstill] = deque(maxlen=_KEPT_STANDSTILLS)
+        self.replicas: list[lines.Replica] = []
+        self.windows = Windows()
         self.gpu_history = History(1 + len(GPU_FIGURES))
         self._history = History(len(Progress._fields))
         self.catch_up(skim)
@@ -84,9 +91,11 @@ class Rank:
         for batch in self._lines.unread(skim):
             self._progress([line for line in batch if type(line) is Progress])
             self._checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
+            self.windows.extend([line for line in batch if type(line) is lines.Window])
             for line in [line for line in batch if type(line) not in _NUMEROUS]:
                 self._take(line)
         self.checkpoints = sorted(self._checkpoints + self._saves_beside(), key=attrgetter("start"))
+        self.is_alive = alive  # None where its process can't be seen from here
         self.silence = now - self.ended  # seconds since it last wrote
         running = self.silence < SILENT_SECONDS if alive is None else alive
         self.state = self.end.state if self.end else "running" if running else "killed"
@@ -133,6 +142,17 @@ class Rank:
     def has_damaged_lines(self) -> bool:
         return self._lines.damaged > 0
 
+    def may_have_lost_its_end(self) -> bool:
+        return self.end is None and self._lines.ends_damaged
+
+    def crash_report(self) -> str:
+        """What `faulthandler` wrote at a fatal signal, if anything."""
+        with contextlib.suppress(OSError):
+            if self.end is None and (path := self.path.with_suffix(lines.CRASH_SUFFIX)).is_file():
+                with path.open(errors="replace") as file:
+                    return file.read(_MAX_CRASH_BYTES)
+        return ""
+
     def damage(self) -> list[str]:
         cut = self._lines.cut and self.state != "running"
         found = [self._lines.damage(), "the last line is cut short" if cut else None]
@@ -167,10 +187,14 @@ class Rank:
             self.reading = line
             if line.gpus:
                 self.gpu_history.extend([(line.time, *(_mean_of(line.gpus, metric) for metric in GPU_FIGURES))])
-        elif isinstance(line, lines.Event) and line.name != catalog.START_EVENT:
+        elif isinstance(line, lines.Event) and line.name not in _NOT_ANOMALIES:
             (self.profiles if line.name == catalog.PROFILE_EVENT else self.anomalies).append(line)
         elif isinstance(line, lines.Repeats):
             self.repeats[line.name] += len(line.steps)
+        elif isinstance(line, lines.Standstill):
+            self.standstills.append(line)
+        elif isinstance(line, lines.Replica):
+            self.replicas.append(line)
         elif isinstance(line, lines.Hyperparameters):
             self.hyperparameters = line.values
         elif isinstance(line, lines.End):

@@ -5,21 +5,24 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 
 from otel_train._internal.records.arithmetic import across_ranks
-from otel_train._internal.records.folders import run_containing
+from otel_train._internal.records.folders import RunIndex, run_containing
 from otel_train._internal.records.lines import RecordError, Unreadable
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
-from otel_train._internal.schema.record_format import Checkpoint, Event
+from otel_train._internal.schema.record_format import STARTING_SUFFIX, Checkpoint, Event
+from otel_train._internal.schema.settings import Settings
 
 _STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
 _NAMED_RANGES = 8
+_MAX_HOST_RANKS = 1024
 
 
 class RecordedRun:
@@ -33,9 +36,12 @@ class RecordedRun:
         self._read_files()
 
     def catch_up(self) -> None:
-        if deleted := next((rank for rank in self.ranks if rank.was_deleted()), None):
+        deleted = next((rank for rank in self.ranks if rank.was_deleted()), None)
+        if deleted and deleted.path.name.endswith(STARTING_SUFFIX):  # it has reached its first step
+            self._files = RunIndex(self.folder).latest()
+        elif deleted:
             raise RecordError(f"{deleted.path} has been deleted; a run that is still going on begins its record again")
-        if len(self.ranks) < self.world_size:  # the others may have begun since
+        elif len(self.ranks) < self.world_size:  # the others may have begun since
             self._files = run_containing(self.ranks[0].path)
         self._read_files()
 
@@ -89,6 +95,19 @@ class RecordedRun:
     def world_size(self) -> int:
         return max(max(rank.header.world_size, rank.number + 1) for rank in self.ranks)
 
+    @property
+    def working_folder(self) -> Path | None:
+        """The script's, going by the default place of the records."""
+        records = Path(os.path.abspath(self.folder)).parent
+        return records.parent if records.name == Settings.dir else None
+
+    def absent_ranks(self) -> dict[int, str]:
+        """The ranks with no record whose host is known: they would have written where a rank beside them did."""
+        blocks = {(*rank.header.host_ranks, rank.header.host) for rank in self.ranks if rank.header.host_ranks}
+        present = {rank.number for rank in self.ranks}
+        hosts = {n: host for first, last, host in blocks for n in range(first, min(last + 1, first + _MAX_HOST_RANKS))}
+        return {number: host for number, host in sorted(hosts.items()) if number not in present}
+
     def events(self, name: str) -> list[tuple[Rank, Event]]:
         """All ranks' events of this name, the earliest step first."""
         found = [(rank, event) for rank in self.ranks for event in rank.events(name)]
@@ -105,7 +124,7 @@ class RecordedRun:
     def checkpoints(self) -> list[Checkpoint]:
         """Saves and loads in order of step. One that several ranks took part in is listed once."""
         if self._checkpoints is None:
-            alike = attrgetter("step_number", "operation", "path", "error")
+            alike = attrgetter("step_number", "operation", "path", "error", "stamp", "finite")
             distinct = {alike(each): each for rank in reversed(self.ranks) for each in rank.checkpoints}
             self._checkpoints = sorted(distinct.values(), key=attrgetter("step_number", "start"))
         return self._checkpoints
@@ -135,9 +154,13 @@ def _gc_paused() -> Iterator[None]:
 
 
 def ranks_in_words(ranks: Iterable[Rank]) -> str:
+    return numbers_in_words(rank.number for rank in ranks)
+
+
+def numbers_in_words(numbers: Iterable[int]) -> str:
     """Such as "ranks 2-3, 5"."""
-    numbers = enumerate(sorted({rank.number for rank in ranks}))
-    ranges = [[number for _, number in group] for _, group in itertools.groupby(numbers, lambda at: at[1] - at[0])]
+    counted = enumerate(sorted(set(numbers)))
+    ranges = [[number for _, number in group] for _, group in itertools.groupby(counted, lambda at: at[1] - at[0])]
     return _in_words([(each[0], each[-1]) for each in ranges])
 
 

@@ -34,6 +34,8 @@ class RunControl(Protocol):
     providers: Providers  # an instrumentor's, for runs with none of their own
     assignment: Assignment | None  # a driver's, for this worker
     unseen_steps: str | None  # what to add to the script, said at exit if no run has begun
+    times_peer_waits: bool  # they set `ThreadState.waiting`
+    weights_are_finite: Callable[[int], bool | None] | None  # given the size of the save that has just ended
     before_end: Callable[[], None] | None  # emits what only a later hook would have seen
 
     def settings(self) -> Settings:
@@ -43,7 +45,10 @@ class RunControl(Protocol):
         """Call when `thread.must_check_in` is set. `training` says that a step is under way, which starts the run."""
 
     def expect_training(self) -> None:
-        """The script has made an optimizer, so a first step may hang or run out of memory."""
+        """The script has made an optimizer or a DDP wrapper, so from now on a hang or a failure is a training's."""
+
+    def expect_peers(self) -> None:
+        """The script is joining a process group, as an inference server may too."""
 
     def train_on_this_thread(self) -> None: ...
 

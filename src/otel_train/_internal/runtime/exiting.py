@@ -32,14 +32,21 @@ class Exiting:
         self.dying = background.Event()  # wakes the background thread, which then calls `report_end`
         self._reported = background.Event()
 
-    def patch(self) -> None:
-        watch_exits(self._process.exit_called)
+    def patch(self, exit_called: Callable[[], None]) -> None:
+        def note_exit(error: BaseException) -> None:
+            self._process.exit_called(error)
+            exit_called()
+
+        watch_exits(note_exit)
         self.signals.hide_wakeup()
 
     def run_began(self, timeout: float) -> None:
         self.timeout = timeout
         self._process.run_began()
         self.signals.watch()
+
+    def ending(self) -> Ending:
+        return self._process.so_far()
 
     def at_exit(self) -> None:
         with contextlib.suppress(KeyboardInterrupt):  # the user will not wait for the collector

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections import deque
 from collections.abc import Iterator
 from time import perf_counter, sleep
@@ -41,6 +42,7 @@ class Intake:
         self._outbox = Outbox()
         self._working = False
         self.training_thread = local.thread
+        self.training_thread.native_id = threading.get_native_id()  # a fork changes it
         self.training_thread.send_to(self._queue)
 
     def _begin_run(self, start: float) -> None:

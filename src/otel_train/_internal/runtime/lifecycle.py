@@ -14,23 +14,24 @@ from typing import TYPE_CHECKING, Protocol
 
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.pending import Value
-from otel_train._internal.host import process_group
+from otel_train._internal.host import process_group, stacks
 from otel_train._internal.host.endings import Ending, ending_by
 from otel_train._internal.host.loop_site import LoopSite
 from otel_train._internal.readers.device_steps import DeviceSteps
-from otel_train._internal.runtime import watching
 from otel_train._internal.runtime.errors import NonFiniteError
 from otel_train._internal.runtime.intake import MAX_QUEUED, Intake
 from otel_train._internal.runtime.options import Providers, RunOptions
+from otel_train._internal.runtime.slow_start import SlowStart
 from otel_train._internal.runtime.threads import ThreadState, local
 from otel_train._internal.schema.settings import Settings, sdk_disabled
 from otel_train._internal.util import diagnostics
 
 if TYPE_CHECKING:
     from otel_train._internal.core.run import Run
-    from otel_train._internal.host.identity import Assignment, SharedIds
+    from otel_train._internal.host.identity import Assignment, Identity, SharedIds
     from otel_train._internal.profiling.director import Director
     from otel_train._internal.runtime.reporting import Reporting
+    from otel_train._internal.runtime.watching import Watcher
     from otel_train._internal.sinks.exports import Exports
 
 MAX_INFERRED_RUNS = 50
@@ -41,6 +42,7 @@ _EXPORT_SHARE = 0.9  # of the exit timeout; the rest is for the summary, and for
 
 
 class RunListener(Protocol):
+    def watch_start(self) -> None: ...
     def training_expected(self) -> None: ...
     def run_activated(self, run: Run, reporting: Reporting) -> None: ...
     def run_finished(self, run: Run, ending: Ending, now: float) -> None: ...
@@ -52,6 +54,8 @@ class Runs(Intake):
         super().__init__()
         self.providers: Providers = (None, None, None)
         self.assignment: Assignment | None = None
+        self.times_peer_waits = False
+        self.weights_are_finite: Callable[[int], bool | None] | None = None
         self._listener = listener
         self._exports: Exports | None = None
         self._reset()
@@ -77,10 +81,21 @@ class Runs(Intake):
         self.rank: int | None = None
         self.profiling: Director | None = None
         self.device_steps = DeviceSteps()
+        self._start = SlowStart()
+        self._made_watcher: Watcher | None = None
+        self._exit_in_loop_at: int | None = None  # the thread's steps when `sys.exit` was called from its loop
         self.raising = self.watches_values = False
         self.training_thread.must_check_in = True
         if self._expecting:
             self._configure()
+
+    @property
+    def _watcher(self) -> Watcher:
+        if self._made_watcher is None:
+            from otel_train._internal.runtime.watching import Watcher
+
+            self._made_watcher = Watcher(self._run)
+        return self._made_watcher
 
     def settings(self) -> Settings:
         return (self.options or RunOptions()).all_settings()[0]
@@ -105,10 +120,17 @@ class Runs(Intake):
 
     def expect_training(self) -> None:
         with self._guarded() as free:
-            if free and self.reporting is None and not self._expecting and not process_group.is_loader_worker():
-                self._expecting = True
+            if free and self.reporting is None and not process_group.is_loader_worker():
+                if not self._expecting:
+                    self._expecting = True
+                    self._configure()
+                self._watch_start(is_training=True)
+
+    def expect_peers(self) -> None:
+        with self._guarded() as free:
+            if free and self.reporting is None and not self._start.in_group and not process_group.is_loader_worker():
                 self._configure()
-                self._listener.training_expected()
+                self._watch_start(is_training=False)
 
     def train_on_this_thread(self) -> None:
         with self._guarded() as free:
@@ -119,15 +141,17 @@ class Runs(Intake):
         fine = type(latest) is float and isfinite(latest) and not self._run.numerics.unraised
         if fine or local.thread is not self.training_thread:
             return
-        message = None
+        found = None
         with self._guarded() as free:
             if free:
                 self._take_facts()
                 if (found := self._run.nonfinite_to_raise(perf_counter(), NonFiniteError.__name__)) is not None:
                     self._activate(self.training_thread)
-                    message = None if self.rank is None else found.describe(self.rank)
-        if message:
-            raise NonFiniteError(message)
+        if found is not None and self.rank is not None:
+            from otel_train._internal.sinks.good_checkpoints import find_last_good
+
+            find_last_good(found)
+            raise NonFiniteError(found.describe(self.rank))
 
     def out_of_memory(self, message: str) -> None:
         with self._guarded() as free:
@@ -165,6 +189,7 @@ class Runs(Intake):
                     self._next_run(perf_counter())
                 self.options, self._expecting = options, True
                 self._configure()
+                self._watch_start(is_training=True)
 
     def finish(self, error: BaseException | None = None, wait: bool = True) -> None:
         if self._close(ending_by(error), _DEVICE_WAIT_SECONDS) and wait and self._wait_left is not None:
@@ -193,20 +218,30 @@ class Runs(Intake):
     # The session calls those below.
 
     def tick(self) -> None:
-        if self.reporting is None:
-            if self._expecting:
-                self._watch_first_step()
-            return
-        self._take_most_facts()
-        self.training_thread.must_check_in = self._wants_site = True
-        with self._lock:
-            if self._advance() and self.options is None:
-                self._end_run(Ending(), device_wait=None, process_exits=False)
+        if self.reporting is not None:
+            self._tick_active_run()
+        elif self._start.is_watched:
+            self._tick_slow_start()
+        elif self._expecting:
+            self._watch_first_step()
         self._outbox.send()
+
+    def exit_called(self) -> None:
+        thread = self.training_thread
+        in_loop = thread is local.thread and thread.site and not thread.site.is_left(stacks.frames_of(thread.ident))
+        self._exit_in_loop_at = thread.steps if in_loop else None
+
+    def record_failed_start(self, ending: Ending) -> None:
+        with self._guarded() as free:
+            if free and self.reporting is None and self._start.is_watched:
+                self._take_facts()
+                if self._start.counts_as_a_run(self._run, ending.state):
+                    self._activate(self.training_thread, has_ended=True)
 
     def cell_began(self) -> None:
         with self._guarded() as free:
             if free and self.reporting is None and self.options is None:
+                self._give_up_start()
                 self._queue.clear()
                 self._next_run(perf_counter())
 
@@ -250,7 +285,7 @@ class Runs(Intake):
     def _given_providers(self) -> Providers:
         return self.options.providers if self.options and any(self.options.providers) else self.providers
 
-    def _activate(self, thread: ThreadState) -> None:
+    def _activate(self, thread: ThreadState, has_ended: bool = False) -> None:
         self._hand_over(thread)
         if self.reporting is not None:
             return
@@ -258,33 +293,113 @@ class Runs(Intake):
         if sdk_disabled(os.environ) or process_group.is_loader_worker():
             self.enabled = False
             return
-        from otel_train._internal.host.identity import identify
         from otel_train._internal.runtime.reporting import Reporting
 
         for warning in self._configure():
             diagnostics.warn_once(warning)
         self._take_facts()
-        self.started += 1
         self._context_tries, self._wants_site = _CONTEXT_TRIES, True
-        run, options, now = self._run, self.options or RunOptions(), perf_counter()
-        settings, name = run.tally.settings, run.fits.trainer.run_name if run.fits.trainer else None
-        options.apply_to(run)
-        given = options.rank, options.world_size, name, self.assignment
-        reporting = Reporting(run, identify(settings, self.started, *given, self._shared_ids), self._outbox, now)
+        run, now, identity = self._run, perf_counter(), self._identify()
+        self.started += 1
+        self._start.withdraw(identity)
+        (self.options or RunOptions()).apply_to(run)
+        reporting = Reporting(run, identity, self._outbox, now)
         reporting.open_sinks(self._open_exports(), self._given_providers(), self._enclosing_span, now)
-        self._wait_left = settings.exit_timeout * _EXPORT_SHARE
-        self._listener.run_activated(run, reporting)
-        run.watchdog.restart_timer(perf_counter())
+        self._wait_left = run.tally.settings.exit_timeout * _EXPORT_SHARE
+        if not has_ended:
+            self._listener.run_activated(run, reporting)
+            run.watchdog.restart_timer(perf_counter())
+            self._made_watcher = None
+            self._watcher.read_delays(thread)
         self.reporting, self.active_run, self.rank = reporting, self.started, reporting.rank
+
+    def _identify(self) -> Identity:
+        from otel_train._internal.host.identity import identify
+
+        run, options = self._run, self.options or RunOptions()
+        given = options.rank, options.world_size, run.fits.trainer and run.fits.trainer.run_name, self.assignment
+        return identify(run.tally.settings, self.started + 1, *given, self._shared_ids)
+
+    def _watch_start(self, is_training: bool) -> None:
+        """After a process's first run, only `init` says that another is coming."""
+        start, watched = self._start, not self.started or self.options is not None
+        if is_training and not start.has_own_sign:
+            self._listener.training_expected()
+        elif not is_training:
+            self._listener.watch_start()
+        if watched:
+            start.has_own_sign, start.in_group = start.has_own_sign or is_training, start.in_group or not is_training
+            self.emit.alive(perf_counter())
+
+    def _tick_slow_start(self) -> None:
+        start, thread = self._start, self.training_thread
+        if self._made_watcher is not None:
+            self._made_watcher.read_delays(thread)
+        with self._guarded() as free:
+            if not free or self.reporting is not None or start is not self._start:
+                return
+            run, now = self._run, self._look_at_thread(judge=start.is_training)
+            if start.is_training and start.reporting is None and run.watchdog.standstill is not None:
+                self._report_slow_start(now)
+            if not start.is_training:
+                start.withdraw(None)
+            elif start.reporting is not None:
+                start.reporting.post_figures(now)
+        start.look_for_signs(run, thread)
+
+    def _report_slow_start(self, now: float) -> None:
+        from otel_train._internal.host.identity import has_id_in_common
+        from otel_train._internal.runtime.reporting import Reporting
+
+        start, settings = self._start, self._run.tally.settings
+        if sdk_disabled(os.environ) or not has_id_in_common(settings):
+            return
+        id_is_final = start.borrow_id(self._shared_ids)
+        start.reporting = Reporting(self._run, self._identify(), self._outbox, now)
+        start.return_id(self._shared_ids)
+        start.reporting.open_provisional_sinks(
+            self._open_exports(), self._given_providers() if id_is_final else None, now
+        )
+        self._wait_left = settings.exit_timeout * _EXPORT_SHARE
+
+    def _give_up_start(self) -> None:
+        self._start.withdraw(None)
+        self._start = SlowStart(in_group=self._start.in_group)
+
+    def _look_at_thread(self, judge: bool = True) -> float:
+        """Take the facts so far, and see what the training thread is doing. Gives the time."""
+        thread = self.training_thread
+        waiting, now = thread.waiting, perf_counter()
+        self._take_facts()
+        if self.times_peer_waits:
+            self._watcher.look_at_peers(thread, waiting, now)
+        if self.reporting is not None:
+            self._run.tick(now)
+        if judge:
+            self._watcher.look_for_stall(thread, now)
+        return now
+
+    def _tick_active_run(self) -> None:
+        if (watcher := self._made_watcher) is not None:
+            watcher.read_delays(self.training_thread)
+            watcher.read_memory()
+            with self._lock:
+                watcher.apply_readings(perf_counter())
+        self._take_most_facts()
+        self.training_thread.must_check_in = self._wants_site = True
+        with self._lock:
+            # With its process group still there, other ranks may be waiting for this one.
+            if self._advance() and self.options is None and not self._has_peers():
+                self._end_run(Ending(), device_wait=None, process_exits=False)
+
+    def _has_peers(self) -> bool:
+        return process_group.exists() and self.reporting is not None and self.reporting.world_size > 1
 
     def _advance(self) -> bool:
         """Bring the active run up to date. True once the script has been out of its loop for the idle timeout."""
         with self._guarded() as free:
             if free and self.reporting is not None:
-                run, now = self._run, perf_counter()
-                self._take_facts()
-                run.tick(now)
-                watching.watch(run, self.training_thread, now)
+                run, now = self._run, self._look_at_thread()
                 self.reporting.post_intervals()
                 self.reporting.post_figures(perf_counter())
                 if self.profiling is not None:
@@ -293,15 +408,14 @@ class Runs(Intake):
         return False
 
     def _watch_first_step(self) -> None:
-        """Before the first step, only a hang inside a hook is a stall: the script may not be training at all."""
+        """At a prompt, or after a first run, only a hang inside a hook is a stall: nothing may be about to train."""
         with self._guarded() as free:
             if not free or self.reporting is not None:
                 return
             if not self.training_thread.inside:
                 self._run.watchdog.restart_timer(perf_counter())
                 return
-            self._take_facts()
-            watching.watch(self._run, self.training_thread, perf_counter())
+            self._look_at_thread()
             if self._run.watchdog.stall is not None:
                 self._activate(self.training_thread)
 
@@ -320,23 +434,30 @@ class Runs(Intake):
             self.before_end()
         if ending.out_of_memory:
             self.out_of_memory(ending.out_of_memory)
+        self.record_failed_start(ending)
         with self._guarded() as free:
             reporting = self.reporting
             if reporting is None or not free:
                 if self.unseen_steps and not self.started:
                     diagnostics.warn_once(f"no steps were seen: {self.unseen_steps}")
                 self.options = None
+                if free:
+                    self._give_up_start()
                 return None
             run, began = self._run, perf_counter()
             wait = run.tally.settings.exit_timeout * _EXPORT_SHARE
             if device_wait is not None:
                 self.device_steps.catch_up(min(device_wait, wait / 2))
-            now = perf_counter()
+            now, thread = perf_counter(), self.training_thread
+            self._watcher.read_delays(thread)
+            self._watcher.apply_readings(now)
             self._take_facts()
+            run.exited_in_loop = ending.by_exit and self._exit_in_loop_at == thread.steps
+            ending = ending._replace(phase=thread.phase_of_error(ending.raised) or ending.phase)
             self._expecting = False
             self._next_run(now)
             run.finish(now, ending.state, ending.error)
             self._listener.run_finished(run, ending, now)
-            reporting.post_end(now, ending.exit_code, process_exits)
+            reporting.post_end(now, ending, process_exits)
             return began + wait
         return None

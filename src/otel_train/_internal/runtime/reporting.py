@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,22 +11,27 @@ from opentelemetry.trace import Span
 
 from otel_train._internal.core.figures import FigureReader, Figures
 from otel_train._internal.core.intervals import Interval
+from otel_train._internal.core.pending import is_ready
 from otel_train._internal.core.run import Run
 from otel_train._internal.hardware.peaks import peak_flops
+from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.host.time_limit import seconds_to_limit
 from otel_train._internal.runtime.options import Providers
 from otel_train._internal.runtime.outbox import Outbox
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import records_folder
+from otel_train._internal.schema.thresholds import STALL_RECURRING_FACTOR
 from otel_train._internal.sinks.console import Console
 from otel_train._internal.sinks.context import MovingSpan
 from otel_train._internal.sinks.exports import Exports
 from otel_train._internal.sinks.gauges import Gauges
+from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
 from otel_train._internal.sinks.otel import OtelSink
+from otel_train._internal.sinks.points import common_attributes
 from otel_train._internal.sinks.record_file import RecordFile
 from otel_train._internal.sinks.recorder import Recorder
-from otel_train._internal.sinks.sink import Event, RunEnd, Sink, Update
+from otel_train._internal.sinks.sink import Event, RunEnd, Sink, Update, peer_wait_event
 from otel_train._internal.sinks.spans import WallClock
 from otel_train._internal.util.diagnostics import fault
 
@@ -38,35 +44,55 @@ class Reporting:
 
     def __init__(self, run: Run, identity: Identity, outbox: Outbox, now: float) -> None:
         self._run, self._settings, self._outbox = run, run.tally.settings, outbox
-        self.rank = identity.rank
+        self.rank, self.world_size = identity.rank, identity.world_size
         self.folder: Path | None = None  # the run's own
         left = seconds_to_limit(os.environ)
         self._reader = FigureReader(run, peak_flops, None if left is None else now + left, self.rank)
-        self._flushed_as = False, False  # with a step, stalled
+        self._flushed_as = False, False, False  # with a step, stalled, waiting for peers
+        self._provisional = False
+        self._announced_wait: float | None = None  # when it began
+        self._longest_wait = 0.0
         self._figures_due = now
         self._clock = WallClock()
         self._gauges = Gauges(identity, self._reader.read(now))
-        self._sinks: list[Sink] = [self._gauges]
+        self._sinks: list[Sink] = [self._gauges, GoodCheckpoints()]
         self._otel: OtelSink | None = None
         self._moving_span: MovingSpan | None = None
 
     def open_sinks(self, exports: Exports, given: Providers, look_up: Callable[[], Span | None], now: float) -> None:
+        began = self._run.work_began or now
+        self._open(exports, given, look_up, began)
+        self.post_event(Event(catalog.START_EVENT, began, self._run.steps.number))
+
+    def open_provisional_sinks(self, exports: Exports, given: Providers | None, now: float) -> None:
+        """For a slow start. They have no spans, and with no `given` nothing is exported."""
+        self._provisional = True
+        self._open(exports, given, None, now)
+
+    def withdraw(self, now: float, successor: Identity | None) -> None:
+        """Series that no successor takes over must end, or an alert would take them for a lost run's."""
+        goes_on = successor is not None and common_attributes(successor) == common_attributes(self._gauges.identity)
+        last = None if goes_on else dataclasses.replace(self._gauges.figures, state="completed")
+        self._post(Update(now, figures=last, withdrawn=True))
+
+    def _open(
+        self, exports: Exports, given: Providers | None, look_up: Callable[[], Span | None] | None, began: float
+    ) -> None:
         run, file = self._run, None
-        began = run.work_began or now
         try:
             file = self._open_record(exports)
         except Exception as error:
             fault(Recorder.name, error)
         try:
-            chosen = exports.adopt(given)
-            if any(chosen) or self._settings.prometheus_port is not None:
+            chosen = None if given is None else exports.adopt(given)
+            if chosen is not None and (any(chosen) or self._settings.prometheus_port is not None):
+                chosen = chosen if look_up else chosen._replace(tracer=None)
                 self._otel = OtelSink(chosen, exports, self._settings, self._gauges, self._clock, run.start, began)
                 self._sinks.append(self._otel)
-                self._moving_span = MovingSpan(look_up, self._otel.outer_span) if chosen.tracer else None
+                self._moving_span = MovingSpan(look_up, self._otel.outer_span) if look_up and chosen.tracer else None
         except Exception as error:
             fault(OtelSink.name, error)
         self._sinks.append(Console(self._gauges.identity, self._settings, file))  # last, since stderr may be blocked
-        self.post_event(Event(catalog.START_EVENT, began, run.steps.number))
 
     def post_event(self, event: Event) -> None:
         self._post(Update(event.at, events=[event]))
@@ -79,7 +105,7 @@ class Reporting:
 
     def post_figures(self, now: float) -> None:
         run = self._run
-        outwardly = run.steps.count > 0, run.watchdog.stall is not None
+        outwardly = run.steps.count > 0, run.watchdog.stall is not None, self._announce_long_wait(now)
         urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent)
         if urgent or now >= self._figures_due:
             figures = self._reader.read(now)
@@ -88,10 +114,10 @@ class Reporting:
             self._clock.resync()
             self._post_snapshot(now, figures, urgent, None)
 
-    def post_end(self, now: float, exit_code: int | None, process_exits: bool) -> None:
+    def post_end(self, now: float, ending: Ending, process_exits: bool) -> None:
         self.leave_context()
         self.post_intervals()
-        self._post_snapshot(now, self._reader.read(now), True, RunEnd(exit_code, process_exits))
+        self._post_snapshot(now, self._reader.read(now), True, RunEnd(ending, process_exits))
 
     def make_current(self) -> bool:
         return self._moving_span is None or self._moving_span.make_current()
@@ -115,7 +141,7 @@ class Reporting:
         if (folder := records_folder(self._settings)) is None:
             return None
         self._gauges.watch_hardware()
-        file = exports.open_record(folder, self._gauges.identity.run_id, self.rank)
+        file = exports.open_record(folder, self._gauges.identity.run_id, self.rank, self._provisional)
         self.folder = file.folder
         recorder = Recorder(file, self._gauges, self._run.start, self._clock)
         file.new_beginning, file.unwritten_saves = recorder.new_beginning, recorder.unwritten_saves
@@ -123,9 +149,30 @@ class Reporting:
         return file
 
     def _post_snapshot(self, now: float, figures: Figures, urgent: bool, end: RunEnd | None) -> None:
-        found = self._run.anomalies
-        self._post(Update(now, (), (), figures, found.unrecorded, found.unsent, urgent, end))
-        found.unrecorded, found.unsent = [], []
+        run, found, windows = self._run, self._run.anomalies, self._run.phase_times.windows
+        if self._provisional:  # the run's own record is to have them too
+            self._post(Update(now, (), (), figures, found.unsent, found.unsent, urgent))
+            found.unsent = []
+            return
+        replicas = []
+        while run.replicas and all(map(is_ready, run.replicas[0].sums)):
+            replicas.append(run.replicas.popleft())
+        self._post(
+            Update(now, (), (), figures, found.unrecorded, found.unsent, urgent, end, windows.finished, replicas)
+        )
+        found.unrecorded, found.unsent, windows.finished = [], [], []
+
+    def _announce_long_wait(self, now: float) -> bool:
+        """Says whether there is one. A wait that comes again and again, as for rank 0's saves, is announced once."""
+        still, since = self._run.watchdog.standstill, self._run.peer_waits.since
+        if still is None or since is None or now - since <= still.threshold:
+            return False
+        if since == self._announced_wait:
+            self._longest_wait = now - since
+        elif now - since > STALL_RECURRING_FACTOR * self._longest_wait:
+            self._announced_wait = since
+            self.post_event(peer_wait_event(still, now - since, now, self.rank))
+        return True
 
     def _post(self, update: Update) -> None:
         self._outbox.waiting.append((self._sinks, update))

@@ -7,11 +7,10 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from otel_train._internal.compat import grpc_forks, notebook, patches
+from otel_train._internal.compat import crashes, garbage, grpc_forks, notebook, patches
 from otel_train._internal.compat.children import instrument_children
 from otel_train._internal.compat.sdk_guards import isolate_random
-from otel_train._internal.host import endings, process_group
-from otel_train._internal.runtime import watching
+from otel_train._internal.host import endings, process_group, stacks
 from otel_train._internal.runtime.exiting import Exiting
 from otel_train._internal.runtime.lifecycle import Runs
 from otel_train._internal.util import background, diagnostics, own_time
@@ -50,18 +49,24 @@ class Session:
         self.run_delivered()
 
     def training_expected(self) -> None:
+        self.watch_start()
+        self._patch()
+        self._exiting.run_began(self.runs.settings().exit_timeout)
+
+    def watch_start(self) -> None:
         if not self._has_worker:
             self._has_worker = True
             # Now, not in the first step: under `torch.profiler`, an import can garble the trace of PyTorch 2.4.
-            importlib.import_module("otel_train._internal.runtime.reporting")
+            for module in "reporting", "watching":
+                importlib.import_module(f"otel_train._internal.runtime.{module}")
             background.start(self._work, "otel-train")
             endings.at_child_exit(self._exiting.at_exit)
+            endings.before_threads_end(lambda: self.runs.record_failed_start(self._exiting.ending()))
 
     def run_activated(self, run: Run, reporting: Reporting) -> None:
         settings, profiler = run.tally.settings, self.runs.options and self.runs.options.profiler
         self.training_expected()
-        self._patch()
-        self._exiting.run_began(settings.exit_timeout)
+        garbage.watch()
         if settings.profile or profiler is not None:
             from otel_train._internal.runtime.profiles import director_of
 
@@ -78,19 +83,21 @@ class Session:
             patches.undo_all(export_is_idle=runs.release_exports())
 
     def _patch(self) -> None:
-        self._exiting.patch()
+        self._exiting.patch(self.runs.exit_called)
         notebook.watch_cells(self.runs.cell_began, self.runs.cell_ended)
 
     def _work(self) -> None:
         while not self._exiting.dying.wait(TICK_SECONDS):
             with own_time.counted():
                 self.runs.tick()
-        self._exiting.report_end(watching.job_has_returned(self.runs.training_thread))
+        site, frames = self.runs.training_thread.site, stacks.frames_of(self.runs.training_thread.ident)
+        self._exiting.report_end(site is not None and site.job_has_returned(frames))
 
     def _after_fork(self) -> None:
         """The parent's run is the parent's to report. A child that trains has a run of its own."""
         grpc_forks.note_fork()
         process_group.note_fork()
+        crashes.forget_after_fork()
         self._exiting.reset()
         self._has_worker = False
         self.runs.forget_after_fork()

@@ -19,7 +19,10 @@ _BACKLOG = 1024
 
 
 class ThreadState:
-    __slots__ = ("backlog", "emit", "ident", "ignored", "inside", "must_check_in", "site", "steps")
+    __slots__ = (
+        "_failure", "backlog", "emit", "ident", "ignored", "inside", "must_check_in", "native_id", "site", "steps",
+        "waiting",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
@@ -27,9 +30,27 @@ class ThreadState:
         self.must_check_in = True  # the next hook must call `RunControl.check_in`
         self.inside: object = False  # the model call that is being timed, or else the name of the phase
         self.ignored = False  # what it does is no part of the run
-        self.ident = thread_id()
+        self.waiting: tuple[float, str | None] | None = None  # for other ranks: since when, and in which collective
+        self.ident, self.native_id = thread_id(), threading.get_native_id()
+        self._failure: tuple[object, str | None] = None, None
         self.site: LoopSite | None = None
         self.steps = 0  # grows with each update or marked step
+
+    def phase(self) -> str | None:
+        """That of the hook which the thread is in."""
+        if not (inside := self.inside):
+            return None
+        if type(inside) is str:
+            return inside
+        return "evaluation" if getattr(inside, "optimized", False) and not getattr(inside, "grad", True) else "forward"
+
+    def note_error(self, error: BaseException) -> None:
+        """It is passing through a hook. The innermost knows the phase."""
+        if (key := ((id(error), type(error)), self.steps)) != self._failure[0]:
+            self._failure = key, self.phase()
+
+    def phase_of_error(self, raised: object) -> str | None:
+        return self._failure[1] if self._failure[0] == (raised, self.steps) else None
 
     def send_to(self, queue: deque[Fact]) -> None:
         self.emit.put = queue.append

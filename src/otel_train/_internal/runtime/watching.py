@@ -1,43 +1,107 @@
-"""Samples the training thread's stack for the watchdog."""
+"""Looks at the training thread from the background thread: its stack, its waits, and what the host gives it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from time import perf_counter
+from types import FrameType
 
-from otel_train._internal.host import stacks
+from otel_train._internal.compat import garbage
+from otel_train._internal.core.memory_growth import MemoryUse, MemoryWatch
+from otel_train._internal.core.peer_waits import RENDEZVOUS, Collective, PeerSample
+from otel_train._internal.core.run import Run
+from otel_train._internal.core.watchdog import StackSample
+from otel_train._internal.core.windows import Delays
+from otel_train._internal.hardware.host import HostMonitor
+from otel_train._internal.hardware.scheduling import ThreadTimes, thread_times
+from otel_train._internal.host import collectives, process_group, stacks
 from otel_train._internal.runtime.threads import ThreadState
+from otel_train._internal.schema import catalog, thresholds
 
-if TYPE_CHECKING:
-    from otel_train._internal.core.run import Run
-    from otel_train._internal.core.watchdog import StackSample
-
-
-def watch(run: Run, thread: ThreadState, now: float) -> None:
-    run.watchdog.look(now, run.activity(_phase_of_hook(thread.inside)), lambda: _sample(thread))
-
-
-def job_has_returned(thread: ThreadState) -> bool:
-    return thread.site is not None and thread.site.job_has_returned(stacks.frames_of(thread.ident))
+_STILL_SECONDS = 1.0  # with no progress, before the Flight Recorder is asked
+_SHORTEST_SECONDS = 0.05  # between two readings of the thread's times
+_BUSY_SECONDS = 2.0  # that a thread counts as busy after it has used the CPU
+_MEMORY_SECONDS = 1.0, 30.0  # between readings: a twentieth of the run so far, within these
+_MEMORY = catalog.HOST_MEMORY_LIMIT, catalog.HOST_MEMORY_AVAILABLE, catalog.PROCESS_MEMORY, catalog.LOADER_MEMORY
 
 
-def _phase_of_hook(inside: object) -> str | None:
-    from otel_train._internal.core.facts import Call
+class Watcher:
+    """One for each run. The `read` methods may block on the kernel, so they are called outside the core's lock."""
 
-    if not inside:
-        return None
-    if isinstance(inside, str):
-        return inside
-    return "evaluation" if isinstance(inside, Call) and inside.optimized and not inside.grad else "forward"
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._recorder = collectives.FlightRecorder()
+        self._host: HostMonitor | None = None
+        self._memory_watch = MemoryWatch()
+        self._memory: MemoryUse | None = None
+        self._memory_due = self._busy_until = 0.0
+        self._earlier: tuple[float, int, ThreadTimes | None, float] | None = None
+        self._delays = Delays()
 
+    def read_delays(self, thread: ThreadState) -> None:
+        now, earlier = perf_counter(), self._earlier
+        if earlier is not None and now - earlier[0] < _SHORTEST_SECONDS:
+            return
+        times, collecting = thread_times(thread.native_id), garbage.seconds()
+        self._earlier = now, thread.native_id, times, collecting
+        if earlier is None:
+            return
+        (then, same_id, times_then, collecting_then), cpu_wait = earlier, None
+        if times and times_then and same_id == thread.native_id:
+            cpu_wait = min(1.0, (times.waiting - times_then.waiting) / (now - then))
+            if times.running - times_then.running > thresholds.BUSY_CPU_SHARE * (now - then):
+                self._busy_until = now + _BUSY_SECONDS
+        part = (collecting - collecting_then) / (now - then)
+        self._delays = Delays(cpu_wait, part if 0 <= part <= 1 else None)
 
-def _sample(thread: ThreadState) -> StackSample:
-    from otel_train._internal.core.watchdog import StackSample
+    def read_memory(self) -> None:
+        if (now := perf_counter()) >= self._memory_due and self._run.steps.count > thresholds.WARM_UP_STEPS:
+            shortest, longest = _MEMORY_SECONDS
+            self._memory_due = now + min(max(shortest, (now - self._run.start) / 20), longest)
+            self._host = self._host or HostMonitor()
+            values = self._host.read(*_MEMORY)
+            self._memory = MemoryUse(*(int(values.get(each, 0)) for each in _MEMORY)) if _MEMORY[0] in values else None
 
-    frames = stacks.frames_of(thread.ident)
-    return StackSample(
-        stack=stacks.formatted(frames),
-        phase=stacks.phase_of(frames),
-        compiling=stacks.any_is_compiling(),
-        debugging=stacks.is_debugging(frames),
-        left_loop=thread.site is not None and thread.site.is_left(frames),
-    )
+    def apply_readings(self, now: float) -> None:
+        """Before the facts that the readings were taken during."""
+        run, memory, self._memory = self._run, self._memory, None
+        run.phase_times.windows.set_delays(self._delays)
+        if memory is not None and (growth := self._memory_watch.add(memory, run.steps.number, now)):
+            run.anomalies.add(growth)
+
+    def look_at_peers(self, thread: ThreadState, timed: tuple[float, str | None] | None, now: float) -> None:
+        """`timed` is what `thread.waiting` was at `now`, before the facts up to then were taken."""
+        if timed is None and not process_group.exists():
+            sample = PeerSample()
+        elif timed and timed[1] == RENDEZVOUS.name:
+            sample = PeerSample(True, timed[0], RENDEZVOUS)
+        elif now - self._run.watchdog.last_progress > _STILL_SECONDS:
+            sample = self._at_a_standstill(stacks.frames_of(thread.ident), timed)
+        else:
+            sample = PeerSample(True, timed[0]) if timed else PeerSample(self._not_waiting())
+        self._run.peer_waits.look(now, sample)
+
+    def look_for_stall(self, thread: ThreadState, now: float) -> None:
+        self._run.watchdog.look(now, self._run.activity(thread.phase()), lambda: self._sample(thread, now))
+
+    def _not_waiting(self) -> bool | None:
+        return False if self._recorder.can_see_waits() else None
+
+    def _at_a_standstill(self, frames: list[FrameType], timed: tuple[float, str | None] | None) -> PeerSample:
+        unfinished, collective = self._recorder.latest()
+        blocked = collectives.is_in_distributed(frames) and perf_counter() > self._busy_until
+        if not (timed or unfinished or blocked):
+            return PeerSample(self._not_waiting(), None, collective)
+        known = collective if unfinished and collective else Collective()
+        name = known.name or collectives.name_on_stack(frames) or (timed[1] if timed else None)
+        return PeerSample(True, timed[0] if timed else None, known._replace(name=name))
+
+    def _sample(self, thread: ThreadState, now: float) -> StackSample:
+        frames = stacks.frames_of(thread.ident)
+        return StackSample(
+            stack=stacks.formatted((frame, frame.f_lineno) for frame in frames),
+            phase=stacks.phase_of(frames),
+            compiling=stacks.any_is_compiling(),
+            debugging=stacks.is_debugging(frames),
+            left_loop=thread.site is not None and thread.site.is_left(frames),
+            busy=now < self._busy_until,
+        )

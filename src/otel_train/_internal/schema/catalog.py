@@ -76,6 +76,11 @@ CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", 
     "Length of a checkpoint that succeeded, by training.checkpoint.operation.")
 PHASE_TIME = _metric("training.phase.time", "counter", "s", "mean",
     "Time by training.phase.name. Phases never overlap, and add up to the elapsed time at the end.")
+PEER_WAIT_TIME = _metric("training.peer_wait.time", "counter", "s", "mean",
+    "Time spent waiting for other ranks, the transfer included. It overlaps the phases. "
+    "On a GPU, only the wait for DDP's all-reduce.")
+CURRENT_PEER_WAIT = _metric("training.peer_wait.current", "gauge", "s", "maximum",
+    "How long the present wait for other ranks has lasted; 0 with none. Absent where a wait would not be seen.")
 LOSS = _metric("training.loss", "gauge", "", "mean", "The latest step's loss. Absent while it is not finite.")
 LOSS_SCALE = _metric("training.loss_scale", "gauge", "", "mean", "The gradient scaler's factor in the latest step.")
 GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
@@ -136,11 +141,14 @@ PROCESS_MEMORY = _metric("training.process.memory.usage", "gauge", "By", "sum",
     "This rank's resident memory, without its loader workers'.")
 PROCESS_CPU_TIME = _metric("training.process.cpu.time", "counter", "s", "sum",
     "CPU time of this rank's process since it started, without its loader workers'.")
+LOADER_MEMORY = _metric("training.loader.memory.usage", "gauge", "By", "sum",
+    "Memory of this rank's loader workers, with shared pages counted once. Absent with no workers.")
 HOST_MEMORY_AVAILABLE = _metric("training.host.memory.available", "gauge", "By", _PER_HOST,
-    "The machine's memory that can still be had without swapping.")
-HOST_MEMORY_LIMIT = _metric("training.host.memory.limit", "gauge", "By", _PER_HOST, "Size of the machine's memory.")
+    "Memory that the job can still have, within its control group's limit and without swapping.")
+HOST_MEMORY_LIMIT = _metric("training.host.memory.limit", "gauge", "By", _PER_HOST,
+    "The memory limit of the job's control group, or else the size of the machine's memory.")
 HOST_CPU_UTILIZATION = _metric("training.host.cpu.utilization", "gauge", "1", _PER_HOST,
-    "Busy share of all the machine's cores since the reading before.")
+    "Busy share of the job's CPUs since the reading before: of its control group's quota, or of the cores it may use.")
 GPU_UTILIZATION = _metric("hw.gpu.utilization", "gauge", "1", _PER_GPU, "Share of time with a kernel running.")
 GPU_MEMORY_USAGE = _metric("hw.gpu.memory.usage", "updowncounter", "By", _PER_GPU,
     "GPU memory in use, by all processes.")
@@ -171,7 +179,7 @@ EVALUATION_SPAN = _named(SPANS, "training.evaluation", "One evaluation, with the
 CHECKPOINT_SPAN = _named(SPANS, "training.checkpoint",
     "One save or load, with its operation, path, size and the number of the step before it.")
 
-START_EVENT = _named(EVENTS, "training.run.start", "The run has reached its first step.")
+START_EVENT = _named(EVENTS, "training.run.start", "The run has reached its first step, or has ended before it.")
 END_EVENT = _named(EVENTS, "training.run.end",
     "The run is over. Has its state and, where known, training.run.stop_reason, error.type and process.exit.code.")
 NONFINITE_EVENT = _named(EVENTS, "training.nonfinite",
@@ -180,6 +188,10 @@ NONFINITE_EVENT = _named(EVENTS, "training.nonfinite",
 SPIKE_EVENT = _named(EVENTS, "training.loss_spike", "The loss has jumped. Has training.loss and training.usual_loss.")
 STALL_EVENT = _named(EVENTS, "training.stall",
     "The run has stopped making progress. Has the phase, the idle time, the threshold and code.stacktrace.")
+PEER_WAIT_EVENT = _named(EVENTS, "training.peer_wait",
+    "This rank has waited for others past the stall threshold. Has the phase and the collective. It is no anomaly.")
+MEMORY_GROWTH_EVENT = _named(EVENTS, "training.memory_growth",
+    "The job's memory is growing towards its limit. Has the available memory and the limit.")
 PROFILE_EVENT = _named(EVENTS, "training.profile",
     "A profile that begins at this step has been written. Has its path and its trigger.")
 OUT_OF_MEMORY_EVENT = _named(EVENTS, "training.out_of_memory",
@@ -199,6 +211,9 @@ STOP_REASON = _attribute("training.run.stop_reason",
     "Why a trainer stopped before its planned end: early_stopping, max_time or requested.")
 MICRO_STEPS = _attribute("training.step.micro_steps", "Backward passes in the step.")
 STEP_PHASE = _attribute("training.step.time.<phase>", "Seconds of the step spent in that phase.")
+STEP_PEER_WAIT = _attribute("training.step.peer_wait", "Seconds of the step spent waiting for other ranks.")
+COLLECTIVE_NAME = _attribute("training.collective.name", "Such as all_reduce or barrier.")
+COLLECTIVE_SEQUENCE = _attribute("training.collective.sequence", "Its number in its process group.")
 EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
 MEAN_LOSS = _attribute("training.epoch.mean_loss", "Mean of the losses of the epoch's steps.")
 EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduction, over this epoch.")

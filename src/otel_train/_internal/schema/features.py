@@ -131,6 +131,16 @@ PIPELINES = _feature(
     },
     BACKWARD,
 )
+PEER_WAITS = _feature(
+    "the wait for other ranks, and the culprits that it shows",
+    {
+        "torch.distributed": "_broadcast_coalesced _verify_params_across_processes"
+        " ProcessGroup._get_sequence_number_for_group distributed_c10d._new_process_group_helper",
+        "torch.autograd": "Variable._execution_engine.queue_callback",
+    },
+    BACKWARD,
+    TENSOR_VALUES,
+)
 PROFILES = _feature(
     "profiles",
     {"torch._C": "_autograd._profiler_enabled", "torch.autograd.profiler": "_prepare_profiler _enable_profiler"},

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeAlias
 from msgspec import Meta, Struct, defstruct
 
 from otel_train._internal.schema import phases
+from otel_train._internal.schema.stamps import FileStamp
 
 FORMAT = "otel-train record"
 VERSION = 1
 MAX_LINE_BYTES = 2**20
 FILES = "rank-*.jsonl"
+STARTING_SUFFIX = ".starting.jsonl"  # the record of a slow start, which the run's own replaces at the first step
+CRASH_SUFFIX = ".crash"  # a file beside the record, for the Python stacks at a fatal signal
 SAVES_SUFFIX = ".saves"  # a file beside the record, with the latest saves that the record had no room for
 
 # The bounds keep a damaged number out of the arithmetic.
@@ -45,6 +48,7 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     launch: str | None = None
     group: str | None = None  # tells apart jobs that were given one id
     begun_again: Seconds | None = None  # when the file was started again, after someone deleted it
+    host_ranks: tuple[Count, Count] | None = None  # the first and the last that its launcher runs on this machine
 
 
 class _FixedColumns(NamedTuple):
@@ -133,6 +137,9 @@ class Reading(_Line):
     step_time: Percentiles | None = None
     peak_flops: Amount | None = None
     price_per_hour: Amount | None = None
+    inert_steps: dict[str, Count] | None = None  # whose update could change nothing, by the reason
+    point_to_point: bool = False
+    accelerated: bool = False
 
 
 class Interval(_Line):
@@ -160,6 +167,7 @@ class Step(_WithPhases):
     micro_steps: Count = 0
     stalled: Seconds = 0.0
     profile: str | None = None
+    peer_wait: Seconds | None = None
 
 
 class Stage(Interval):
@@ -183,6 +191,8 @@ class Checkpoint(Interval):
     operation: str = "save"
     path: str | None = None
     size: Count | None = None
+    stamp: FileStamp | None = None
+    finite: bool | None = None
 
 
 class Event(_Line):
@@ -202,6 +212,44 @@ class Repeats(_Line):
     steps: list[Count]
 
 
+class Window(_Line):
+    """Sums over a few steps. Every rank's windows end at the same steps."""
+
+    until: Count  # the run's step count
+    steps: Count
+    seconds: Seconds
+    work: list[Seconds]  # in each of `phases.IN_STEP`, less the waits for peers
+    peer_wait: Seconds | None = None
+    cpu_wait: Seconds | None = None
+    gc: Seconds | None = None
+
+
+class Standstill(_Line):
+    """What the rank has been doing, with no progress, from `since` until the next such line."""
+
+    since: Seconds
+    step: Count = 0
+    phase: str | None = None  # None: it is making progress again
+    threshold: Seconds = 0.0
+    waiting: bool | None = None  # for its peers; None where that would not be seen
+    collective: str | None = None  # that it waits in, or else has last finished
+    group: str | None = None
+    sequence: Count | None = None
+    left_loop: bool = False
+    excused: bool = False
+    location: str | None = None
+
+
+class Replica(_Line):
+    """A look at weights that the ranks of a group should share."""
+
+    updates: Count
+    step: Count
+    group: Count
+    collectives: Count
+    sums: list[float | None]
+
+
 class Hyperparameters(_Line):
     values: Attributes
 
@@ -212,7 +260,11 @@ class End(_Line):
     error: str | None = None
     exit_code: Whole | None = None
     stop_reason: str | None = None
+    by_peer: bool | None = None  # for a failure: whether its error only says that another rank is gone or late
+    phase: str | None = None
+    location: str | None = None
+    in_loop: bool = False  # `sys.exit` was called from inside the training loop
 
 
 Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint
-Line: TypeAlias = Progress | Reading | Span | Event | Repeats | Hyperparameters | End
+Line: TypeAlias = Progress | Reading | Span | Event | Repeats | Window | Standstill | Replica | Hyperparameters | End

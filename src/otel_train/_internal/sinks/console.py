@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import shlex
 
-from otel_train._internal.core.anomalies import NonFinite, Stall
+from otel_train._internal.core.anomalies import MemoryGrowth, NonFinite, Stall
 from otel_train._internal.core.figures import Figures, Health
 from otel_train._internal.core.rates import WINDOW_STEPS
 from otel_train._internal.host.identity import Identity
+from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import Settings, variable
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 from otel_train._internal.sinks.record_file import RecordFile, folder_name
@@ -29,11 +30,16 @@ class Console:
 
     def write(self, update: Update) -> None:
         identity, figures = self._identity, update.figures
+        for event in update.events:
+            if event.name == catalog.PEER_WAIT_EVENT:
+                say(event.text)
         for anomaly in update.announced:
             if isinstance(anomaly, Stall):
                 say("\n".join(filter(None, [anomaly.describe(identity.rank), anomaly.stack])))
             elif isinstance(anomaly, NonFinite) and self._settings.on_nonfinite != "raise":
                 warn_once(anomaly.describe(identity.rank), key=f"{identity.run_id} {anomaly.name}")
+            elif isinstance(anomaly, MemoryGrowth):
+                say(anomaly.describe(identity.rank))
         if figures is None or identity.rank:
             return
         if update.end is None:

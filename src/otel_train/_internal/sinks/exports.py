@@ -55,9 +55,10 @@ class Exports:
                 meters.append(endpoint)
         return meters
 
-    def open_record(self, folder: Path, run_id: str, rank: int) -> RecordFile:
-        self._records = [*(each for each in self._records if not each.ended.is_set()), RecordFile(folder, run_id, rank)]
-        return self._records[-1]
+    def open_record(self, folder: Path, run_id: str, rank: int, starting: bool) -> RecordFile:
+        record = RecordFile(folder, run_id, rank, starting)
+        self._records = [*(each for each in self._records if not each.ended.is_set()), record]
+        return record
 
     def wait_for_flush(self, seconds: float) -> None:
         """While export is failing, the script is not kept waiting for it."""

@@ -29,12 +29,14 @@ class Gauges:
         self._last_host_figures: dict[Metric, float] = {}
 
     def watch_hardware(self) -> None:
-        self._host = self._host or HostMonitor()
+        if self._host is None:
+            self._host = HostMonitor()
+            self._host.read(catalog.HOST_CPU_UTILIZATION)  # which is measured from here
 
     def write(self, update: Update) -> None:
         if update.figures is not None:
             self.figures, self._spent = update.figures, max(self._spent, own_time.spent.seconds - self._spent_before)
-            if update.end is None:
+            if update.end is None and not update.withdrawn:
                 self._follow_devices(update.figures)
             else:
                 self._stop()

@@ -66,8 +66,12 @@ class OtelSink:
         self._add(update.intervals)
         for anomaly in update.announced:
             self._emit(event_of(anomaly, self._identity.rank))
-        if update.end is not None:
-            self._close(update.at, update.end.exit_code)
+        if update.withdrawn:
+            for meter in self._meters:
+                meter.retire(self._gauges.points)
+            self._delivery.flush()
+        elif update.end is not None:
+            self._close(update.at, update.end.ending.exit_code)
             self._delivery.flush(closing=update.end.process_exits)
         elif update.urgent:
             self._delivery.flush()

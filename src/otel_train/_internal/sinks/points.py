@@ -73,6 +73,8 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.NONFINITE_STEPS, health.nonfinite_steps),
         (catalog.SKIPPED_STEPS, health.skipped_steps),
         *((kind.counter, count) for kind, count in health.anomaly_counts.items() if kind.counter),
+        (catalog.PEER_WAIT_TIME, figures.peer_wait),
+        (catalog.CURRENT_PEER_WAIT, figures.current_peer_wait if running else None),
         (catalog.LOSS, figures.loss),
         (catalog.LOSS_SCALE, figures.loss_scale),
         (catalog.GRADIENT_NORM, figures.gradient_norm),

@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from otel_train._internal.schema.record_format import SAVES_SUFFIX
+from otel_train._internal.compat import crashes
+from otel_train._internal.schema.record_format import CRASH_SUFFIX, SAVES_SUFFIX, STARTING_SUFFIX
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.util import background, own_time
 from otel_train._internal.util.diagnostics import warn_once
@@ -34,8 +35,11 @@ def make_folder(of_run: Path) -> None:
 
 
 class RecordFile:
-    def __init__(self, records: Path, run_id: str, rank: int) -> None:
-        self._failed = False
+    def __init__(self, records: Path, run_id: str, rank: int, starting: bool = False) -> None:
+        """`starting`: it is that of a slow start, and will be discarded unless the process dies first."""
+        self._failed = self._discarded = False
+        self._suffix = STARTING_SUFFIX if starting else ".jsonl"
+        self._crash_file = None if starting else crashes.CrashFile()
         self.folder, self._rank = records / folder_name(run_id), rank
         self._chunks: deque[bytes] = deque()  # kept until they are written, so a disk that fills for a while loses none
         self._given = self._written = 0
@@ -61,6 +65,11 @@ class RecordFile:
         self.closed = True
         self._wake.set()
 
+    def discard(self) -> None:
+        """Delete it. Its folder stays, since another rank may be about to write there."""
+        self._discarded = True
+        self.close()
+
     def has_failed(self, seconds: float) -> bool:
         """Call it after `close`. Waits up to `seconds` for the first write of a very short run."""
         if not self._written:
@@ -84,6 +93,11 @@ class RecordFile:
                 os.close(self._descriptor)
             except OSError as error:  # NFS tells of a full disk only now
                 self._complain(str(error.strerror))
+        with contextlib.suppress(OSError):
+            if self._crash_file is not None:
+                self._crash_file.remove()
+            if self._discarded and self._path is not None:
+                self._path.unlink()
 
     def _write(self) -> None:
         chunks = self._chunks
@@ -140,11 +154,14 @@ class RecordFile:
         """Each file has one writer, since appends from two machines can overwrite each other."""
         make_folder(self.folder)
         for launch in itertools.count(1):  # an id that the user has fixed comes again with each restart
-            path = self.folder / f"rank-{self._rank}{f'.{launch}' * (launch > 1)}.jsonl"
+            path = self.folder / f"rank-{self._rank}{f'.{launch}' * (launch > 1)}{self._suffix}"
             with contextlib.suppress(FileExistsError):
                 descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
                 self._path = path
                 break
+        if self._crash_file is not None:
+            with contextlib.suppress(OSError):
+                self._crash_file.create(path.with_suffix(CRASH_SUFFIX))
         return descriptor
 
     def _complain(self, cause: str) -> None:

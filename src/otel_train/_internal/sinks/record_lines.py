@@ -7,9 +7,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from otel_train._internal.core import intervals
+from otel_train._internal.core.facts import Replica
 from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.peer_waits import Collective
+from otel_train._internal.core.pending import value_of
+from otel_train._internal.core.watchdog import Standstill
+from otel_train._internal.core.windows import Window
+from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.host.presence import this_process
+from otel_train._internal.host.stacks import users_line
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.sinks.durations import Buckets, StepTimes
@@ -38,7 +45,7 @@ IN_PROGRESS = {
     "remaining": catalog.REMAINING_TIME,
 }
 _NOT_IN_READINGS = {*IN_PROGRESS.values(), catalog.PHASE_TIME, catalog.RUN_STATUS, catalog.RUN_INFO}
-_TIMES = {"duration", "stalled", *phases.IN_STEP}
+_TIMES = {"duration", "stalled", "peer_wait", *phases.IN_STEP}
 _MAX_SECONDS = 1e9
 
 
@@ -65,6 +72,7 @@ def header(identity: Identity, started: float) -> lines.Header:
         restarts=identity.restarts,
         launch=identity.launch,
         group=identity.group,
+        host_ranks=identity.host_ranks,
     )
 
 
@@ -111,6 +119,9 @@ def reading(
         step_time=lines.Percentiles(*(round(each, 9) for each in percentiles)) if percentiles else None,
         peak_flops=figures.peak,
         price_per_hour=figures.price_per_hour,
+        inert_steps=figures.health.inert_steps if figures.learning_rates else None,
+        point_to_point=figures.point_to_point,
+        accelerated=figures.devices is not None and figures.devices.accelerated,
     )
 
 
@@ -123,6 +134,40 @@ def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:
     for name, moment in ("start", interval.start), ("end", interval.end), ("parent", parent):
         fields[name] = None if moment is None else round(max(0.0, moment - run_start), 6)
     return kind(**fields)
+
+
+def window(summed: Window) -> lines.Window:
+    delays = summed.peer_wait, summed.cpu_wait, summed.garbage_collection
+    work = [rounded(summed.work[phase]) for phase in phases.IN_STEP]
+    known = (None if each is None else rounded(each) for each in delays)
+    return lines.Window(summed.until, summed.steps, rounded(summed.seconds), work, *known)
+
+
+def standstill(still: Standstill, run_start: float) -> lines.Standstill:
+    return lines.Standstill(
+        rounded(still.since - run_start),
+        still.step_number,
+        still.phase,
+        rounded(still.threshold),
+        still.peers.waiting,
+        *(still.peers.collective or Collective()),
+        still.left_loop,
+        still.excused,
+        users_line(still.stack),
+    )
+
+
+def replica(seen: Replica, step: int) -> lines.Replica:
+    return lines.Replica(seen.updates, step, seen.group, seen.collectives, [_digits(value_of(s), 9) for s in seen.sums])
+
+
+def end(figures: Figures, ending: Ending) -> lines.End:
+    time, failed = rounded(figures.elapsed), figures.state == "failed"
+    line = lines.End(time, figures.state, figures.error, ending.exit_code, figures.stop_reason)
+    if failed:
+        line.by_peer, line.phase, line.location = ending.by_peer, ending.phase, ending.location
+    line.in_loop = figures.exited_in_loop
+    return line
 
 
 def _points(points: Iterable[Point]) -> list[lines.Point]:

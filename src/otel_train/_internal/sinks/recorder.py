@@ -11,8 +11,11 @@ import msgspec
 from otel_train._internal.core.anomalies import Anomaly
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
 from otel_train._internal.core.rate_limit import RateLimit
+from otel_train._internal.core.watchdog import Standstill
+from otel_train._internal.host.endings import Ending
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema import record_format as lines
+from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS
 from otel_train._internal.sinks import record_lines
 from otel_train._internal.sinks.durations import Buckets, StepTimes
 from otel_train._internal.sinks.gauges import Gauges
@@ -27,14 +30,16 @@ _READING_SECONDS = 2.0, 300.0
 _READINGS = 20
 _MAX_REPEATS_IN_LINE = 10_000
 _MAX_UNCOUNTED_STEPS = 2000
-# Bytes at first, and bytes a second. With 30 MB of progress lines and four kinds of anomaly, a week has 47 MB.
+# Bytes at first, and bytes a second. With 30 MB of progress lines and five kinds of anomaly, a week has 48 MB.
 _BUDGETS = {"reading": (1_000_000, 12.0), "step": (300_000, 2.0), "checkpoint": (300_000, 3.0), "other": (300_000, 2.0)}
+_BUDGETS["standstill"] = 100_000, 0.5
 _ANOMALY_BUDGET = 200_000, 1.0
 
 
 class LineFile(Protocol):
     def append(self, lines: bytes) -> None: ...
     def close(self) -> None: ...
+    def discard(self) -> None: ...
 
 
 class Recorder:
@@ -58,15 +63,25 @@ class Recorder:
         self._saves = LatestSaves()
         self._essentials: dict[str, lines.Line] = {}  # the latest reading and the like, and each kind's first event
         self._header = record_lines.header(gauges.identity, self._started())
+        self._standstill: Standstill | None = None  # the one that the record has open
         self._put(self._header)
+        self._put(record_lines.progress(gauges.figures, 0.0))
+        self._flush()  # or a rank that dies in its first steps would leave nothing
 
     def write(self, update: Update) -> None:
         for event in update.events:
             self._event(event)
         self._add(update.intervals)
         self._report(update.anomalies)
-        if update.end is not None:
-            self._close(update.end.exit_code)
+        for window in update.windows:
+            self._put(record_lines.window(window))
+        for replica in update.replicas:
+            self._put(record_lines.replica(replica, self._gauges.figures.step_number))
+        if update.withdrawn:
+            self._file.discard()
+        elif update.end is not None:
+            self._show_standstill(update.at)
+            self._close(update.end.ending)
         elif update.figures is not None:
             self._show(update.at)
 
@@ -123,20 +138,32 @@ class Recorder:
         known = figures.planned_steps, figures.sources, figures.peak, figures.overall.steps is None
         outline = *known, len(health.first_anomalies), health.stalled, self._started()
         reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
-        if reading or elapsed >= self._progress_due:
+        if self._show_standstill(now) or reading or elapsed >= self._progress_due:
             self._progress()
         if reading:
             self._outline = outline
             self._reading()
         self._flush()
 
-    def _close(self, exit_code: int | None) -> None:
-        figures = self._gauges.figures
+    def _show_standstill(self, now: float) -> bool:
+        """Whether there was a change to write. Past the budget, only a long standstill is."""
+        figures, budget = self._gauges.figures, self._budgets["standstill"]
+        still = figures.health.standstill
+        if still and still is not self._standstill and not budget.has_room(now):
+            still = still if now - still.since > STALL_LONG_SECONDS else None
+        if still is self._standstill:
+            return False
+        self._standstill = still
+        moving = lines.Standstill(record_lines.rounded(figures.elapsed - figures.health.idle_time))
+        self._essentials["standstill"] = record_lines.standstill(still, self._run_start) if still else moving
+        self._put(self._essentials["standstill"], budget)
+        return True
+
+    def _close(self, ending: Ending) -> None:
         self._put_saves(self._saves.take())
         self._progress()
         self._reading()
-        time = record_lines.rounded(figures.elapsed)
-        self._put(lines.End(time, figures.state, figures.error, exit_code, figures.stop_reason))
+        self._put(record_lines.end(self._gauges.figures, ending))
         self._flush()
         self._file.close()
 
@@ -172,7 +199,7 @@ class Recorder:
 
     def _progress(self) -> None:
         figures = self._gauges.figures
-        self._progress_due = figures.elapsed + min(figures.elapsed / _PROGRESS_LINES, _PROGRESS_SECONDS)
+        self._progress_due = figures.elapsed + progress_interval(figures.elapsed)
         self._count_steps()
         progress = record_lines.progress(figures, self._step_seconds)
         self._put(progress)
@@ -204,6 +231,10 @@ class Recorder:
         if self._unwritten:
             self._file.append(bytes(self._unwritten))
             self._unwritten.clear()
+
+
+def progress_interval(elapsed: float) -> float:
+    return min(elapsed / _PROGRESS_LINES, _PROGRESS_SECONDS)
 
 
 def _encoded(line: lines.Header | lines.Line) -> bytes:

@@ -6,12 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from otel_train._internal.core.anomalies import Anomaly, OutOfMemory
-from otel_train._internal.core.facts import Attribute
+from otel_train._internal.core.facts import Attribute, Replica
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.core.intervals import AnyInterval
+from otel_train._internal.core.peer_waits import Collective
+from otel_train._internal.core.watchdog import Standstill
+from otel_train._internal.core.windows import Window
 from otel_train._internal.hardware.host import HostMonitor
+from otel_train._internal.host.endings import Ending
 from otel_train._internal.schema import catalog
 from otel_train._internal.sinks.points import known
+from otel_train._internal.util.wording import duration
 
 _HOST_MEMORY = (catalog.PROCESS_MEMORY, catalog.HOST_MEMORY_AVAILABLE, catalog.HOST_MEMORY_LIMIT)
 
@@ -26,7 +31,7 @@ class Event(NamedTuple):
 
 
 class RunEnd(NamedTuple):
-    exit_code: int | None
+    ending: Ending
     process_exits: bool
 
 
@@ -41,6 +46,9 @@ class Update(NamedTuple):
     announced: Sequence[Anomaly] = ()  # those of the anomalies that are within the rate limit
     urgent: bool = False  # an alert may depend on it, so flush now instead of at the next periodic export
     end: RunEnd | None = None  # in the last update, which has figures
+    windows: Sequence[Window] = ()
+    replicas: Sequence[Replica] = ()
+    withdrawn: bool = False  # a slow start is over, and its sinks get no more. With figures, these are their last
 
 
 class Sink(Protocol):
@@ -52,10 +60,24 @@ class Sink(Protocol):
         """Called by one thread at a time, in order, and never under the core's lock. One that raises is dropped."""
 
 
+def peer_wait_event(still: Standstill, waited: float, now: float, rank: int) -> Event:
+    collective = still.peers.collective or Collective()
+    where = "before its first step" if still.phase == "startup" else f"at step {still.step_number:,}"
+    where = "after its loop" if still.left_loop else where
+    text = f"rank {rank} has been waiting for other ranks for {duration(waited)}, in {collective}, {where}"
+    attributes = {
+        catalog.PHASE_NAME: still.phase,
+        catalog.COLLECTIVE_NAME: collective.name,
+        catalog.COLLECTIVE_SEQUENCE: collective.sequence,
+        catalog.CURRENT_PEER_WAIT.name: waited,
+    }
+    return Event(catalog.PEER_WAIT_EVENT, now, still.step_number, "INFO", text, known(attributes))
+
+
 def event_of(anomaly: Anomaly, rank: int) -> Event:
     attributes = anomaly.attributes()
     if isinstance(anomaly, OutOfMemory):  # the core reads no hardware
-        host = HostMonitor().read()
+        host = HostMonitor().read(*_HOST_MEMORY)
         attributes |= {metric.name: host.get(metric) for metric in _HOST_MEMORY}
     text = anomaly.describe(rank)
     return Event(anomaly.event, anomaly.at, anomaly.step_number, anomaly.severity, text, known(attributes))

@@ -22,11 +22,12 @@ class Sources:
 
     def add(self, source: Source, common: Attributes) -> None:
         now = time.monotonic()
-        kept = [(old, entry) for old, entry in self._sources.items() if entry[1] > now]
+        kept = [(old, entry) for old, entry in self._sources.items() if entry[1] > now and entry[0] != common]
         self._sources = {**dict(kept[-_MAX_FINISHED_RUNS:]), source: (common, math.inf)}
 
     def retire(self, source: Source) -> None:
-        self._sources = {**self._sources, source: (self._sources[source][0], time.monotonic() + _LINGER_SECONDS)}
+        if source in self._sources:  # a slow start's is replaced by its run's
+            self._sources = {**self._sources, source: (self._sources[source][0], time.monotonic() + _LINGER_SECONDS)}
 
     def values(self) -> Iterator[tuple[Metric, float, Attributes]]:
         for source, (common, until) in self._sources.items():

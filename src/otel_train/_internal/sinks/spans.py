@@ -162,6 +162,7 @@ def _attributes(interval: AnyInterval) -> Attributes:
                 catalog.MICRO_STEPS: interval.micro_steps or None,
                 **{_STEP_PHASES[phase]: seconds or None for phase, seconds in interval.seconds.items()},
                 _STEP_PHASES["stalled"]: interval.stalled or None,
+                catalog.STEP_PEER_WAIT: interval.peer_wait,
             }
         )
     if isinstance(interval, Epoch):

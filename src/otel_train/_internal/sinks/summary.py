@@ -65,6 +65,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         "time",
         ", ".join(f"{labels.get(phase, phase)} {share(seconds / total)}" for phase, seconds in by_size),
     )
+    if figures.peer_wait and total:
+        yield "time", f"within those, waiting for other ranks {share(min(1.0, figures.peer_wait / figures.elapsed))}"
     if figures.memory is not None and figures.memory.peak:
         yield "memory", f"{number(figures.memory.peak / 2**30)} GiB at the peak"
     if on_device or figures.price_per_hour is not None:

@@ -24,6 +24,10 @@ def flop_rate(rate: float) -> str:
     return f"{number(rate)} FLOP/s"
 
 
+def size(amount: float) -> str:
+    return f"{number(amount / 2**30)} GiB" if amount >= 2**30 else f"{number(amount / 2**20)} MiB"
+
+
 def money(amount: float, currency: str) -> str:
     return f"{f'{amount:,.2f}' if amount >= 0.1 else number(amount)} {currency}"
 

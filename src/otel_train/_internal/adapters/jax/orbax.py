@@ -83,7 +83,7 @@ def _at_first_argument(operation: str, given: Arguments) -> contextlib.AbstractC
 def _commit(commit: Callable[[], None], save: Checkpoint, path: str | None, emitted: threading.Event) -> None:
     try:
         commit()
-        save.size = checkpoint_files.size_of(path)
+        checkpoint_files.note_result(save, path, checkpoint_files.size_of(path), is_closed=True)
     except BaseException as error:
         save.error = type(error).__name__
         raise

@@ -37,15 +37,22 @@ class BackwardProbe(Probe):
     def install(self) -> None:
         # `Tensor.backward` goes through this.
         original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
-        hand = training.hand
+        hand, replicas = training.hand, training.replicas
         timer, audits, running_graph_task = training.timer, training.supervisor.audits, torch._C._current_graph_task_id
 
         @dynamo.transparent
         @stands_for(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            # Activation checkpoints and tensor subclasses call it again from within.
-            if is_tracing() or not self.on or (training.in_backward and running_graph_task() != -1):
+            if is_tracing() or not self.on:
                 return original(tensors, *args, **kwargs)
+            # Activation checkpoints and tensor subclasses call it again from within, and DDP may then wait in there.
+            if training.in_backward and running_graph_task() != -1:
+                wait = replicas.before_backward(local.thread, tensors, nested=True) if replicas.active else None
+                try:
+                    return original(tensors, *args, **kwargs)
+                finally:
+                    if wait:
+                        wait.end()
             entered, thread = perf_counter(), local.thread
             seen: _Seen | None = None
             if hand.weights and not thread.inside:
@@ -62,6 +69,7 @@ class BackwardProbe(Probe):
                 return original(tensors, *args, **kwargs)
             if timer.on:
                 timer.mark("backward")
+            wait = replicas.before_backward(thread, tensors) if replicas.active else None
             start = training.backward_began = perf_counter()
             spent.seconds += start - entered
             try:
@@ -73,6 +81,8 @@ class BackwardProbe(Probe):
                 raise
             finally:
                 thread.inside = training.in_backward = False
+                if wait:
+                    wait.end()
             thread.emit.backward(start, perf_counter(), seen[0], seen[1], training.repeating)
             if timer.on:
                 timer.mark("other")

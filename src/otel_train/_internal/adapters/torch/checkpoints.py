@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
-from otel_train._internal.adapters.torch.hand_updates import HandUpdates
+from otel_train._internal.adapters.torch.saved_weights import weights_are_finite
+from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
@@ -37,7 +38,10 @@ class _Transfer:
         self.position = _position(file)
         self.checkpoint = checkpoint_files.starting(operation, path)
 
-    def size(self) -> int | None:
+    def measure(self) -> None:
+        checkpoint_files.note_result(self.checkpoint, self.path, self._size(), is_closed=self.file is None)
+
+    def _size(self) -> int | None:
         if self.file is None or self.checkpoint.operation == "load":
             return checkpoint_files.size_of(self.path)
         position = _position(self.file)  # the file may not be flushed yet
@@ -47,12 +51,14 @@ class _Transfer:
 class CheckpointProbe(Probe):
     name = "watching checkpoints"
 
-    def __init__(self, hand: HandUpdates) -> None:
+    def __init__(self, training: Training) -> None:
         super().__init__()
-        self._hand = hand
+        self._training, self._hand = training, training.hand
         self._saving: dict[str | None, _Transfer] = {}  # asynchronous saves, by path
 
     def install(self) -> None:
+        runs.weights_are_finite = functools.partial(weights_are_finite, self._training)
+        self._undo.append(lambda: setattr(runs, "weights_are_finite", None))
         for operation in ("save", "load"):
             self._watch([torch, torch.serialization], operation, operation, lambda given: given["f"])
 
@@ -150,7 +156,8 @@ class CheckpointProbe(Probe):
                 return
             self._forget(seen)
             checkpoint.end, checkpoint.error = now, error
-            checkpoint.size = None if error else seen.size()
+            if not error:
+                seen.measure()
             runs.emit.checkpoint(checkpoint)
         except Exception as failure:
             self.fail(failure)
@@ -163,7 +170,7 @@ class CheckpointProbe(Probe):
         elif (error := future.exception()) is not None:
             checkpoint.error = type(error).__name__
         else:
-            checkpoint.size = seen.size()
+            seen.measure()
         runs.emit.scope_end(checkpoint, now)
 
     def _forget(self, seen: _Transfer) -> None:

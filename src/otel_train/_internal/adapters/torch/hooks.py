@@ -20,6 +20,7 @@ from otel_train._internal.adapters.torch.generation import GenerationProbe
 from otel_train._internal.adapters.torch.loaders import LoaderProbe
 from otel_train._internal.adapters.torch.models import ModelProbe
 from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
+from otel_train._internal.adapters.torch.peers import PeerProbe
 from otel_train._internal.adapters.torch.pipelines import PipelineProbe
 from otel_train._internal.adapters.torch.samplers import SamplerProbe
 from otel_train._internal.adapters.torch.scalers import ScalerProbe
@@ -28,7 +29,7 @@ from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.hooks.probe import Arguments, Probe
 from otel_train._internal.hooks.progress_bars import ProgressBarProbe
-from otel_train._internal.runtime import runs
+from otel_train._internal.runtime import ThreadState, runs
 from otel_train._internal.schema import features
 
 
@@ -36,14 +37,16 @@ class Hooks:
     def __init__(self) -> None:
         for method in filter(inspect.isfunction, vars(Emitter).values()):  # hooks call them between compiled regions
             dynamo.transparent(method)
+        dynamo.transparent(ThreadState.phase)
         training = Training()
         schedules, samplers = ScheduleProbe(), SamplerProbe()
         optimizers = OptimizerProbe(training, schedules)
         self._compiled = CompiledProbe(training)
         self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(training, optimizers)
-        self._checkpoints = CheckpointProbe(training.hand)
+        self._checkpoints = CheckpointProbe(training)
         self._engines = EngineProbe(training, optimizers)
+        self._peers = PeerProbe(training.replicas)
         self._pipelines, self._generation = PipelineProbe(training), GenerationProbe(training)
         # Each with the feature whose private names it needs, if any.
         self._probes: dict[Probe, features.Feature | None] = {
@@ -61,6 +64,7 @@ class Hooks:
             self._engines: None,
             self._pipelines: None,
             self._generation: None,
+            self._peers: None,
         }
         if not dynamo.CAN_SKIP_FRAMES:
             self._probes[_CompileGuard(self.remove)] = None
@@ -80,6 +84,7 @@ class Hooks:
             ("torch.distributed.checkpoint", self._checkpoints, self._checkpoints.watch_distributed),
             ("torch.distributed.fsdp.sharded_grad_scaler", self._scalers, self._scalers.watch_sharded),
             ("torch.distributed.pipelining.schedules", self._pipelines, self._pipelines.watch),
+            ("torch.distributed._functional_collectives", self._peers, self._peers.watch_functional),
             ("accelerate.accelerator", self._engines, self._engines.watch_accelerate),
             ("deepspeed.runtime.engine", self._engines, self._engines.watch_deepspeed),
             ("transformers.generation.utils", self._generation, self._generation.watch),

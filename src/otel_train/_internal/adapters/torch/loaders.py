@@ -21,6 +21,7 @@ from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.prefetching import Prefetching
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
+from otel_train._internal.hardware.loader_workers import loader_workers
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.schema import features
@@ -197,6 +198,8 @@ class LoaderProbe(Probe):
             iterator, lambda _: None if finalizing() else self._end(key, perf_counter(), False)
         )
         self._feeds[key] = feed
+        if workers := stored.attributes(iterator).get("_workers"):
+            loader_workers.add(worker.pid for worker in workers)
 
     @dynamo.private
     def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:

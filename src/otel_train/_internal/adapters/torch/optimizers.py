@@ -25,6 +25,7 @@ from otel_train._internal.readers import read, tensors
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
+_UPDATES_BETWEEN_LOOKS = 13  # a prime, so that it meets every step of a short cycle
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -97,6 +98,9 @@ class OptimizerProbe(Probe):
             # One rate that has not changed is the usual case, and needs no new list.
             if len(groups) != 1 or groups[0].get("lr") is not known.rates[0] or len(known.rates) != 1:
                 known.rates = [read(group.get("lr")) for group in groups[:MAX_GROUPS]] or [None]
+            known.updates_to_look -= 1
+            if known.updates_to_look <= 0 and start is None:
+                _look_for_gradients(thread, known, described, optimizer)
             if known.places:
                 training.timer.updated(thread, known.places, training.updates_in_step)
             thread.emit.update(began, end, described, len(training.optimizers), known.rates)
@@ -233,6 +237,20 @@ class OptimizerProbe(Probe):
         for model in list(training.trained_models.values()):
             current.update(id(each) for layer in layers_of(model) for each in layer._parameters.values())
         return new.isdisjoint(current)
+
+
+@dynamo.private
+def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: facts.Optimizer, optimizer: Any) -> None:
+    """Only PyTorch's own optimizers are known to need `.grad`, and to leave it in place."""
+    step = type(optimizer).step
+    is_stock = str(getattr(step, "__module__", "")).startswith("torch.optim.") and not vars(optimizer).get(
+        "_optimizer_step_post_hooks"
+    )
+    has_any = not is_stock or any(each.grad is not None for each in parameters_of(optimizer))
+    known.updates_to_look = _UPDATES_BETWEEN_LOOKS if has_any else 1
+    if not (has_any and known.has_gradients):
+        thread.emit.gradients(described, has_any)
+    known.has_gradients = has_any
 
 
 def _step_counts(optimizer: Any, on_device: int = 0) -> list[Value | None]:

@@ -20,7 +20,7 @@ _MAX_MARKS = 2048
 class PhaseTimer:
     def __init__(self) -> None:
         self.on = False  # hooks must call `mark`
-        self._timing = False
+        self.timing = False
         self._listener: Callable[[str], None] | None = None
         self._device = torch.device("cpu")
         self._marks: device_clock.Marks = []
@@ -36,7 +36,11 @@ class PhaseTimer:
             return
         if self._listener is not None:
             self._listener(phase)
-        if not self._timing:
+        self.mark_on_device(phase)
+
+    def mark_on_device(self, phase: str) -> None:
+        """Also for autograd's own thread, while the training thread waits for it."""
+        if not self.timing:
             return
         try:
             if len(self._marks) < _MAX_MARKS and torch.cuda.is_initialized() and not tensors.capturing():
@@ -50,7 +54,7 @@ class PhaseTimer:
         self._listener, self.on = listener, True
 
     def updated(self, thread: ThreadState, places: list[torch.device], updates_in_step: int) -> None:
-        runs.device_steps.end_torch_step(places, thread.emit, self._marks if self._timing else None)
+        runs.device_steps.end_torch_step(places, thread.emit, self._marks if self.timing else None)
         if self._marks:
             self._marks = []
         self._updates += 1
@@ -64,7 +68,7 @@ class PhaseTimer:
         self._device = places[0]
 
     def _time(self, timing: bool) -> None:
-        self._timing, self.on = timing, timing or self._listener is not None
+        self.timing, self.on = timing, timing or self._listener is not None
 
     def _plan(self, updates_in_step: int) -> None:
         # Skip a random number of steps. Waiting for a time would favour the step after a slow one.

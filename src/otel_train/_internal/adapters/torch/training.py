@@ -11,6 +11,7 @@ import torch
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.hand_updates import HandUpdates
 from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
+from otel_train._internal.adapters.torch.replicas import Replicas
 from otel_train._internal.adapters.torch.tokens import Unlabelled
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
@@ -33,6 +34,8 @@ class OptimizerInfo:
         self.first_parameter = self.first_of_later_part = 0  # ids: a step may call it once for each part of a model
         self.restored_steps: list[Value | None] = []
         self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
+        self.has_gradients = True
+        self.updates_to_look = 1  # until its gradients are looked for again
         self.run = 0  # the last run in which it made an update
 
 
@@ -42,6 +45,7 @@ class Training:
         self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.supervisor = Supervisor()
         self.timer = PhaseTimer()
+        self.replicas = Replicas(self.timer)
         self.generation = 0  # grows with each new optimizer: the model may have changed, so it is inspected again
         self.sees_compiled_graphs = False
         self.in_engines: set[int] = set()  # the parameters of DeepSpeed's latest engines, which update flat copies

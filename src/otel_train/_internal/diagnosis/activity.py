@@ -1,0 +1,150 @@
+"""What each rank is doing now, or was when the run ended. The checks for hangs and endings all start from here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from otel_train._internal.core.peer_waits import Collective
+from otel_train._internal.host.stacks import users_line
+from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
+from otel_train._internal.records.runs import RecordedRun, numbers_in_words
+from otel_train._internal.schema import catalog, thresholds
+from otel_train._internal.schema.record_format import Event, Standstill
+from otel_train._internal.sinks.recorder import progress_interval
+
+State = Literal["waiting", "stalled", "idle", "busy", "silent", "completed"]
+_LATE_SECONDS = 2.5  # a line may come this much after it is due
+_DYING_SECONDS = 5.0  # from the error that ends a standstill to the rank's end
+
+
+@dataclass(frozen=True)
+class Activity:
+    rank: Rank
+    state: State
+    still: Standstill | None
+    seconds: float  # that it has been so
+    stall: Event | None  # its own, that has not ended
+
+    @property
+    def is_long(self) -> bool:
+        return self.still is not None and self.seconds >= self.still.threshold
+
+    @property
+    def waits_long(self) -> bool:
+        return self.state == "waiting" and self.is_long
+
+    @property
+    def phase(self) -> str | None:
+        if self.state == "silent":
+            return None
+        if self.stall is not None and self.state == "stalled":
+            return str(self.stall.attributes.get(catalog.PHASE_NAME))
+        return self.still.phase if self.still else None
+
+    @property
+    def step(self) -> int:
+        """The one under way; after its loop, or where that is not known, the last that it finished."""
+        if self.stall is not None and self.state == "stalled":
+            return self.stall.step
+        return self.still.step if self.still and not self.still.left_loop else self.rank.latest.step
+
+    @property
+    def location(self) -> str | None:
+        if self.stall is not None and self.state == "stalled":
+            return users_line(str(self.stall.attributes.get(catalog.STACK)))
+        return self.still.location if self.still and self.state != "silent" else None
+
+    @property
+    def collective(self) -> Collective | None:
+        still = self.still
+        known = still is not None and (still.waiting or still.collective or still.sequence is not None)
+        return Collective(still.collective, still.group, still.sequence) if still and known else None
+
+    def describe(self) -> str:
+        if self.state in ("silent", "completed"):
+            return self.state
+        if self.still is None and self.state == "busy":
+            return "making progress" if self.rank.state == "running" else self.rank.state
+        after_loop = self.still is not None and self.still.left_loop
+        where = "after the loop" if after_loop else f"in phase {self.phase}"
+        text = f"waiting in {self.collective}, {where}" if self.state == "waiting" else f"{self.state} {where}"
+        return text + f", at {self.location}" * bool(self.location)
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """The fields are keys of `--json`, so they can't be renamed."""
+
+    ranks: list[int]
+    state: str
+    phase: str | None
+    collective: str | None
+    location: str | None
+    text: str
+
+
+def activities(run: RecordedRun) -> list[Activity]:
+    last = max(run.ranks, key=lambda rank: rank.ended)
+    return [_activity(rank, last) for rank in run.ranks]
+
+
+def groups(found: list[Activity]) -> list[RankGroup]:
+    """The smallest first, since the cause is usually there."""
+    alike: defaultdict[str, list[Activity]] = defaultdict(list)
+    for each in found:
+        alike[each.describe()].append(each)
+    made = []
+    for text, (first, *rest) in alike.items():
+        numbers = [each.rank.number for each in (first, *rest)]
+        collective = first.collective.name if first.collective and first.state == "waiting" else None
+        text = f"{numbers_in_words(numbers).capitalize()}: {text}"
+        made.append(RankGroup(numbers, first.state, first.phase, collective, first.location, text))
+    return sorted(made, key=lambda group: len(group.ranks))
+
+
+def wrote_until(rank: Rank, other: Rank) -> float:
+    """The latest that a rank can have been alive without writing again, by the other's clock."""
+    skew = 0.0 if rank.header.host == other.header.host else CLOCK_SKEW_SECONDS
+    return rank.ended + progress_interval(rank.elapsed) + _LATE_SECONDS + skew
+
+
+def _activity(rank: Rank, last_to_write: Rank) -> Activity:
+    if rank.state == "completed":
+        return Activity(rank, "completed", None, 0.0, None)
+    (still, seconds), stall = _standstill(rank), _unended_stall(rank)
+    state: State = "busy"
+    if still is not None and still.waiting:
+        state = "waiting"
+    elif stall is not None:
+        state = "stalled"
+    elif still is not None and not still.excused and seconds >= still.threshold:
+        state = "idle"
+    # A save may hold the interpreter's lock, and so write nothing.
+    patience = thresholds.STALL_LONG_SECONDS if still and still.excused and rank.state == "running" else 0.0
+    has_fallen_silent = rank.end is None and last_to_write.ended > wrote_until(rank, last_to_write) + patience
+    if has_fallen_silent and state != "stalled" and not (state == "waiting" and still and seconds >= still.threshold):
+        return Activity(rank, "silent", still, last_to_write.ended - rank.ended, None)
+    return Activity(rank, state, still, seconds, stall)
+
+
+def _standstill(rank: Rank) -> tuple[Standstill | None, float]:
+    """For a rank that has ended, a long one just before that counts: the error or the signal may have ended it."""
+    lines = list(rank.standstills)
+    ends = [*(each.since for each in lines[1:]), rank.elapsed] if lines else []
+    lasted = [(each, end - each.since, end) for each, end in zip(lines, ends, strict=True) if each.phase is not None]
+    for still, seconds, end in reversed(lasted if rank.end else []):
+        if seconds >= still.threshold and rank.elapsed - end < _DYING_SECONDS and rank.latest.step <= still.step:
+            return still, seconds
+    return lasted[-1][:2] if lines and lines[-1].phase is not None else (None, 0.0)
+
+
+def _unended_stall(rank: Rank) -> Event | None:
+    if not (stalls := rank.events(catalog.STALL_EVENT)):
+        return None
+    stall = stalls[-1]
+    # The error that ends a hang resets the idle time, so for a rank that has ended the step number decides.
+    in_setup = stall.attributes.get(catalog.PHASE_NAME) == "startup"
+    ended_in_it = rank.state != "running" and rank.latest.step < stall.step and not in_setup
+    return stall if ended_in_it or rank.latest.time - rank.latest.idle < stall.time - 0.1 else None

@@ -1,0 +1,73 @@
+"""Which ranks ended a run. When one dies its peers fail or are stopped, and they are the ones that report an end."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from otel_train._internal.diagnosis.activity import Activity, activities
+from otel_train._internal.host.endings import PEER_ERRORS
+from otel_train._internal.records.ranks import Rank
+from otel_train._internal.records.runs import RecordedRun
+
+# A library may raise these for a peer's death, in words that we don't know.
+_MAY_BE_A_PEERS = "RuntimeError", "XlaRuntimeError", "JaxRuntimeError", "HorovodInternalError", "SystemExit", "_OTHER"
+_AFTER_SECONDS = 0.5
+
+
+class Cause(NamedTuple):
+    state: str
+    ended: list[Rank]  # the first to end so
+    at_fault: bool  # False where that is the whole job, or they may be another's victims
+    after_a_hang: bool = False
+
+
+def first_to_stop(run: RecordedRun) -> Cause | None:
+    found = activities(run)
+    failed = [rank for rank in run.ranks if rank.state == "failed"]
+    stopped = [rank for rank in run.ranks if rank.state == "interrupted"]
+    dead = [each for each in found if each.rank.state == "killed" and not each.rank.may_have_lost_its_end()]
+    if not (failed or dead):
+        return Cause("interrupted", stopped, run.world_size == 1) if stopped else None
+    suspects = [each.rank for each in found if each.rank in failed and not is_victim(each.rank) and not each.waits_long]
+    own = [rank for rank in suspects if rank.end and rank.end.error not in _MAY_BE_A_PEERS]
+    died = _died_first(dead, failed + stopped)
+    if own or (suspects and (not died or len(suspects) + len(stopped) < len(died))):
+        ended, state = own or suspects, "failed"
+        at_fault = bool(own) or len(suspects) == 1
+    elif died:
+        ended, state = died, "killed"
+        at_fault = not suspects or len(died) < len(failed) + len(stopped)
+    elif stopped and not any(rank.ended < stopped[0].ended for rank in failed):
+        return Cause("interrupted", stopped, False)
+    else:
+        ended, state, at_fault = failed or [each.rank for each in dead], "failed" if failed else "killed", False
+    hung = _hung_first(found, ended, state)
+    return Cause(state, ended, run.world_size == 1 or (at_fault and not hung and len(ended) < run.world_size), hung)
+
+
+def is_victim(rank: Rank) -> bool:
+    return rank.end is not None and rank.state == "failed" and bool(rank.end.by_peer or rank.end.error in PEER_ERRORS)
+
+
+def _died_first(dead: list[Activity], ended: list[Rank]) -> list[Rank]:
+    """Not those that were still writing after another had ended, or that were killed while they waited."""
+    first_end = min((rank.ended for rank in ended), default=float("inf"))
+    early = [each for each in dead if not each.waits_long and each.rank.ended < first_end + _AFTER_SECONDS]
+    crashed = [each for each in early if each.rank.crash_report()]
+    return [each.rank for each in crashed or [each for each in early if each.state == "silent"] or early]
+
+
+def _hung_first(found: list[Activity], ended: list[Rank], state: str) -> bool:
+    """Whether the job was already hanging, so that this ending is only how somebody got rid of it."""
+    ended_ones = set(ended)
+    theirs, others = [each for each in found if each.rank in ended_ones], [e for e in found if e.rank not in ended_ones]
+    if any(each.stall or each.waits_long for each in theirs):
+        return True
+    if state == "failed" or any(each.rank.crash_report() for each in theirs):
+        return False
+    if any(each.state != "silent" for each in theirs):  # they were there until the end
+        return any(each.waits_long or each.stall for each in others)
+    # A dead rank's connections close, and its launcher notices. A frozen one keeps its peers waiting.
+    is_gone = all(each.rank.is_alive is False for each in theirs) and any(e.rank.state == "running" for e in others)
+    noticed = any(is_victim(each.rank) and not (each.waits_long or each.stall) for each in others)
+    return not (is_gone or noticed) and any(each.waits_long or each.stall for each in others)

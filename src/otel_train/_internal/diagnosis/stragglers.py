@@ -1,0 +1,187 @@
+"""Checks for ranks that hold the others up. All ranks' steps are equally long, so it shows only in their own work."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from otel_train._internal.diagnosis.findings import Finding, blame, in_common, rank_and_host
+from otel_train._internal.diagnosis.slowness import MeanStep, mean_steps
+from otel_train._internal.diagnosis.stretches import Stretch, quick_rows, slow_stretches
+from otel_train._internal.records.ranks import Array, Rank
+from otel_train._internal.records.runs import RecordedRun, ranks_in_words
+from otel_train._internal.records.windows import COLUMNS
+from otel_train._internal.schema import catalog, phases, thresholds
+from otel_train._internal.util.wording import share, short_duration
+
+_SHOWN_RANKS = 4
+_ON_DEVICE = "See whether its batches are longer, or its GPU is throttled or shared. Else try without that host."
+_ADVICE = {
+    "data": "Look at that rank's shard, its loader's workers and its host's disk and network.",
+    "other": "Look for work that only this rank does in each step, such as logging.",
+}
+
+
+class _Slow(NamedTuple):
+    rank: Rank
+    phase: str
+    seconds: float  # a step, in that phase
+    usual: float
+    share: float  # of a step, that it loses in all
+    steps: tuple[int, int] | None = None  # the first and the last, where it is only a part of the run
+
+
+def straggler(run: RecordedRun) -> Finding | None:
+    means, slow = {step.rank: step for step in mean_steps(run)}, []
+    for peers in _comparable(run):
+        table = _Table(peers)
+        if table.has_every_wait:
+            slow += table.by_own_work()
+        else:
+            slow += _by_phase([means[rank] for rank in peers if rank in means]) or table.by_phase()
+    if not slow:
+        return None
+    slow.sort(key=lambda each: -each.share)
+    ranks, phase = [each.rank for each in slow], in_common(each.phase for each in slow)
+    evidence = [line for each in slow[:_SHOWN_RANKS] for line in _evidence(each, len(slow) > 1)]
+    if len(slow) > max(2, thresholds.STRAGGLER_MAX_RANKS * len(run.ranks)) and phase != "data":
+        quick = ranks_in_words(set(run.ranks) - set(ranks))
+        return Finding(f"Uneven work: most ranks take longer than {quick}", evidence, "See whether that is meant.")
+    if rest := ranks[_SHOWN_RANKS:]:
+        evidence.append(f"Also slow: {ranks_in_words(rest)}")
+    headline = f"Straggler: {rank_and_host(*ranks)} {'are' if slow[1:] else 'is'} slow" + f" in phase {phase}" * bool(
+        phase
+    )
+    first = last = None
+    if all(each.steps for each in slow):
+        first, last = min(e.steps[0] for e in slow if e.steps), max(e.steps[1] for e in slow if e.steps)
+        headline += f", from about step {first:,} to {last:,}"
+    advice = _ADVICE.get(slow[0].phase, _ON_DEVICE)
+    return blame(ranks, headline, evidence, advice, phase=phase, step=first, last_step=last)
+
+
+def why_unchecked(run: RecordedRun) -> str | None:
+    if run.world_size == 1:
+        return "it has one rank"
+    if sum(map(len, groups := _comparable(run))) < len(run.ranks) or len(run.ranks) < 2:
+        return "a rank has no peer with the same role to be compared with"
+    tables = [_Table(peers) for peers in groups]
+    if not mean_steps(run) or any(table.has_every_wait and not table.is_long_enough for table in tables):
+        return "it has too few steps"
+    if not all(table.has_every_wait for table in tables):
+        return "its waits for peers were not all timed, so a rank that is slow in backward or optimizer may be missed"
+    return None
+
+
+def _comparable(run: RecordedRun) -> list[list[Rank]]:
+    alike: defaultdict[Hashable, list[Rank]] = defaultdict(list)
+    for rank in run.ranks:
+        role = rank.info(catalog.ROLE_PIPELINE)
+        if role is None and rank.reading and rank.reading.point_to_point:  # a pipeline of the script's own making
+            role = ("replica", rank.replicas[-1].group) if rank.replicas else ("alone", rank.number)
+        # Compiled code waits for its tensor-parallel peers unseen, so those are compared only with each other.
+        split = None if rank.info(catalog.ROLE_TENSOR) is None else rank.info(catalog.ROLE_DATA)
+        alike[role, split, rank.info(catalog.PARAMETERS) if role is None else None].append(rank)
+    return [peers for peers in alike.values() if len(peers) > 1]
+
+
+class _Table:
+    """The windows that all of these ranks have."""
+
+    def __init__(self, ranks: list[Rank]) -> None:
+        self._ranks = ranks
+        edges = functools.reduce(np.intersect1d, (rank.windows.column("until") for rank in ranks))
+        rows = [
+            rank.windows.rows[np.intersect1d(rank.windows.column("until"), edges, return_indices=True)[1]]
+            for rank in ranks
+        ]
+        cube = np.array(rows).reshape(len(ranks), len(edges), len(COLUMNS))
+        cube = cube[:, np.ptp(cube[:, :, COLUMNS.index("steps")], axis=0) == 0]  # a lost line leaves no false sum
+        self._has_waits = cube.size > 0 and bool(np.isfinite(cube[:, -1, COLUMNS.index("peer_wait")]).all())
+        self._of = dict(zip(COLUMNS, np.moveaxis(np.nan_to_num(cube), 2, 0), strict=True))
+        self._own = self._of["seconds"] - self._of["peer_wait"]
+        self._of["other"] = self._own - sum(self._of[phase] for phase in phases.IN_STEP)
+        # The rank that saves or evaluates leaves that out of its steps, and the others wait for it in theirs.
+        self._seconds, self._steps = np.maximum(self._of["seconds"].min(axis=0), 1e-9), self._of["steps"][0]
+        self.has_every_wait = self._has_waits and not any(rank.reading and rank.reading.accelerated for rank in ranks)
+        self.is_long_enough = len(self._steps) >= thresholds.STRAGGLER_MIN_WINDOWS
+
+    def by_own_work(self) -> list[_Slow]:
+        """Each step less its waits, in whichever phase."""
+        found, quick, waits = [], quick_rows(self._own), self._of["peer_wait"]
+        for stretch in self._stretches(self._own, thresholds.STRAGGLER_TIMED_SHARE):
+            waited = np.median(waits[quick, stretch.windows], axis=0).sum() - waits[stretch.row, stretch.windows].sum()
+            if waited > thresholds.STRAGGLER_PEER_WAIT * stretch.lost:
+                in_phases = (self._slow(stretch, phase, quick) for phase in (*phases.IN_STEP, "other"))
+                found.append(max(in_phases, key=lambda each: each.seconds - each.usual))
+        return found
+
+    def by_phase(self) -> list[_Slow]:
+        """Where a phase may hide a wait: the first phase in which a few ranks are slow."""
+        for phase in ("data", "forward", "backward")[: 2 + self._has_waits]:
+            stretches = self._stretches(self._of[phase], thresholds.STRAGGLER_SHARE)
+            if stretches and (phase == "data" or len(stretches) < len(self._ranks) / 2 + (phase == "backward") / 2):
+                return [self._slow(each, phase, quick_rows(self._of[phase])) for each in stretches]
+            if stretches:
+                break
+        return []
+
+    def _stretches(self, own: Array, limit: float) -> list[Stretch]:
+        return (
+            slow_stretches(own, self._of["cpu_wait"], self._seconds, self._steps, limit) if self.is_long_enough else []
+        )
+
+    def _slow(self, stretch: Stretch, phase: str, quick: list[int]) -> _Slow:
+        rank, windows, work = self._ranks[stretch.row], stretch.windows, self._of[phase]
+        until, steps = self._of["until"][0, windows], self._steps[windows]
+        span = rank.start_step + int(until[0] - steps[0]) + 1, rank.start_step + int(until[-1])
+        return _Slow(
+            rank,
+            phase,
+            float(work[stretch.row, windows].sum() / steps.sum()),
+            float(np.median(work[quick, windows], axis=0).sum() / steps.sum()),
+            min(1.0, stretch.lost / float(self._seconds[windows].sum())),
+            None if steps.sum() > 0.9 * self._steps.sum() else span,
+        )
+
+
+def _by_phase(means: list[MeanStep]) -> list[_Slow]:
+    """For ranks that can't tell work from waiting, over the whole run.
+
+    deploy/prometheus/templates/recording_rules.yml.j2 has this rule in PromQL, and a test holds the two together.
+    """
+    if len(means) < 2:
+        return []
+    median_backward = sorted(step.phases["backward"] for step in means)[len(means) // 2]
+    longest_pause = max(step.paused for step in means)
+    for phase in thresholds.STRAGGLER_PHASES:
+        baseline = sorted(step.phases[phase] for step in means)[int((len(means) - 1) * thresholds.STRAGGLER_BASELINE)]
+        slow = []
+        for step in means:
+            seconds = step.phases[phase]
+            excess = seconds - baseline
+            if phase != "data":  # it may be waiting for another rank's checkpoint or evaluation
+                excess -= longest_pause - step.paused
+            peers_wait = median_backward - step.phases["backward"] > thresholds.STRAGGLER_PEER_WAIT * excess
+            limit = max(thresholds.STRAGGLER_SHARE * step.seconds, thresholds.STRAGGLER_MIN_SECONDS)
+            if excess > limit and (phase == "data" or peers_wait):
+                slow.append(_Slow(step.rank, phase, seconds, baseline, (seconds - baseline) / step.seconds))
+        if slow and (phase == "data" or len(slow) <= thresholds.STRAGGLER_MAX_RANKS * len(means)):
+            return slow
+    return []
+
+
+def _evidence(slow: _Slow, one_of_several: bool) -> Iterator[str]:
+    who, where = (f"Rank {slow.rank.number}", f"in {slow.phase}") if one_of_several else ("It", "there")
+    own, usual = (short_duration(max(0.0, seconds)) for seconds in (slow.seconds, slow.usual))
+    times = f"{own} a step {where}, against the others' {usual}"
+    during = ", from about step {:,} to {:,}".format(*slow.steps) if slow.steps and one_of_several else ""
+    yield f"{who} works {times}, which costs {share(slow.share)} of a step{during}"
+    for gpu in slow.rank.reading.gpus if slow.rank.reading else ():
+        for name, value, attributes in gpu.points:
+            if name == catalog.GPU_THROTTLED.name and value and attributes.get(catalog.THROTTLE_REASON) != "power":
+                yield f"Its GPU {gpu.id} is throttled: {attributes.get(catalog.THROTTLE_REASON)}"
