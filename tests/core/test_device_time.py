@@ -19,7 +19,7 @@ class Device:
         self.data = self.fake.new_pass()
         self.done = self.fake.now
 
-    def step(self, wait=0.0, timed=False):
+    def step(self, wait=0.0, timed=False, work=WORK):
         fake, before = self.fake, self.done
         fake.fetch(self.data, wait)
         fake.forward(devices=GPU)
@@ -27,7 +27,7 @@ class Device:
         self.done = max(before, fake.now) + 0.1
         times = facts.DeviceTimes()
         times.ready, times.value, times.lag = True, self.done - before, self.done - fake.now
-        times.phases = {**WORK, "data": times.value - 0.1} if timed else None
+        times.phases = {**work, "data": times.value - 0.1} if timed else None
         fake.emit.device_times(times)
         fake.update()
         return times
@@ -75,3 +75,16 @@ def test_a_step_is_counted_in_the_rates_only_once_its_time_has_arrived():
     for _ in range(10):
         device.step().ready = False
     assert device.fake.figures().recent.steps == approx(10)
+
+
+def test_the_devices_wait_for_the_all_reduce_is_a_part_of_backward_and_the_hosts_is_ignored():
+    device = Device()
+    device.fake.emit.peer_wait(*device.fake.spend(0.001), None)
+    assert device.step().phases is None
+    assert device.fake.figures().peer_wait is None
+    for number in range(1, 100):
+        times = device.step(timed=number < 3, work={**WORK, "backward": 0.04, facts.PEER_WAIT: 0.02})
+    device.fake.spend(times.lag)
+    figures = device.fake.finish()
+    assert (figures.peer_wait, figures.phases["backward"]) == approx((2.0, 6.0), rel=0.02)
+    assert [step.peer_wait for step in device.fake.records(Step)[:4]] == [None, 0.02, 0.02, None]

@@ -5,10 +5,7 @@ import signal
 import socket
 
 import pytest
-
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+from support.launchers import LOOPBACK, TORCHRUN
 
 DDP = """
 import os, sys, torch
@@ -116,18 +113,24 @@ def test_a_launchers_variables_give_each_rank_its_place_and_each_launch_an_id(st
     assert job == (["77", "70", 7, "gpu", "vision"] if variables is slurm else [None] * 5)
 
 
-def test_a_rank_blocked_in_a_collective_reports_the_stall_and_dies_on_sigterm(start_script, receiver):
+def test_a_rank_blocked_in_a_collective_says_that_it_waits_and_dies_on_sigterm(start_script, receiver):
     script = 'train(lambda number: number == 4 and os.environ["RANK"] == "1" and input())'
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     variables = {"OTEL_TRAIN_STALL_TIMEOUT": "3s", **group, **LOOPBACK, **receiver.variables}
     ranks = [start_script(DDP + script, RANK=str(rank), **variables) for rank in range(2)]
 
-    def stalls(seen):
-        found = [each for each in seen.named("stall") if each["training.step.number"] == 4]
-        return len(found) == 2 and {each["training.rank"]: each["training.phase.name"] for each in found}
+    def phases(seen, name):
+        found = [each for each in seen.named(name) if each["training.step.number"] == 4]
+        return {each["training.rank"]: each["training.phase.name"] for each in found}
 
-    assert receiver.wait_for(stalls) == {0: "backward", 1: "other"}
+    receiver.wait_for(lambda seen: phases(seen, "stall") and phases(seen, "peer_wait"))
+    assert (phases(receiver.telemetry, "stall"), phases(receiver.telemetry, "peer_wait")) == (
+        {1: "other"},
+        {0: "backward"},
+    )
+    receiver.wait_for(lambda seen: (seen.where("training.rank", 0).value("training.peer_wait.current") or 0) > 3)
+    receiver.wait_for(lambda seen: seen.where("training.rank", 1).value("training.peer_wait.current") == 0)
     for running in ranks:  # the collective can't end while rank 1 lives, so only the signal can end rank 0
         os.kill(running.pid, signal.SIGTERM)
         assert running.wait(60) == -signal.SIGTERM
@@ -162,3 +165,25 @@ def test_loader_workers_of_every_kind_export_nothing_even_if_they_take_steps(run
     steps = [point.value for point in seen.all_points if point.name == "training.steps"]
     assert (len({point.attributes["training.run.id"] for point in seen.all_points}), seen.scalars) == (1, {})
     assert (steps, steps[-1]) == (sorted(steps), 20)
+
+
+def test_ranks_keep_one_id_after_a_slow_start_in_which_one_held_the_store(run_script, receiver):
+    """As NCCL's ranks do in their first collective, while they wait for rank 0."""
+    script = """
+import time
+distributed.init_process_group("gloo")
+model, store = nn.Linear(2, 1), distributed.distributed_c10d._get_default_store()
+optimizer = torch.optim.SGD(model.parameters())
+if distributed.get_rank() == 0:
+    while len(glob.glob(".otel-train/*/*.starting.jsonl")) < 2:
+        time.sleep(0.1)
+    time.sleep(1)
+    store.set("ready", "")
+store.get("ready")
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+distributed.destroy_process_group()
+"""
+    run_script("import glob" + DDP + script, launcher=TORCHRUN, **LOOPBACK, **receiver.variables)
+    assert [column(spans, "rank") for spans in launches(receiver.telemetry)] == [[0, 1]]
+    assert len({point.attributes["training.run.id"] for point in receiver.telemetry.all_points}) == 1

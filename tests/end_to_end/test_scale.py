@@ -27,7 +27,7 @@ def test_a_rank_with_one_gpu_has_at_most_150_series(run_script, receiver, driver
     assert [metric.name for metric in absent if metric.kind == "histogram" or metric.name.startswith("hw.")] == []
     assert series[catalog.LEARNING_RATE] == 16
     never_seen = len(absent) + len(phases.NAMES) - series[catalog.PHASE_TIME]
-    assert sum(series.values()) + never_seen + len(["target_info"]) == 144
+    assert sum(series.values()) + never_seen + len(["target_info"]) == 147
 
 
 @pytest.mark.parametrize(("rank", "setting", "ordinary"), [(128, "auto", 100), (129, "auto", 0), (129, "all", 200)])

@@ -72,7 +72,7 @@ def test_the_page_is_readable_in_light_and_dark_and_on_a_phone(opened, browser, 
 
 
 def test_markup_in_a_name_or_a_path_stays_text(opened, browser, rank):
-    rank(id=NAME, name=NAME).train(9).checkpoint(NAME).train(1, loss=math.nan).end()
+    rank(id=NAME, name=NAME).train(9).save_file(NAME).train(1, loss=math.nan).end()
     find = opened()
     assert (find("h1")[0].text, browser.title) == (NAME, f"{NAME}: Diverged at step 10")
     assert (find("script, img"), browser.execute_script("return window.ran")) == ([], None)

@@ -111,7 +111,7 @@ def test_a_killed_run_is_replayed_with_its_times_and_in_traces_of_bounded_size(r
     assert (first.start, first.end, first["error.type"], first.id) == (LONG_AGO, LONG_AGO + 90, "killed", again.id)
     assert len({span.trace for span in receiver.telemetry.all_spans}) == 2
     steps = [point.value for point in receiver.telemetry.all_points if point.name == "training.steps"]
-    assert steps[:7] == [1, 16, 31, 46, 61, 76, 90]
+    assert steps[:7] == [0, 15, 30, 45, 60, 75, 90]
 
 
 @BOTH

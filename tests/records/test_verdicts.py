@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.fake_record import command, report_of
+from support.launchers import LOOPBACK, NO_EXPORT, TORCHRUN
 from support.monitoring import eventually
 
 RANKS = """
@@ -151,15 +152,7 @@ def test_a_lack_of_memory_is_the_verdict_only_if_the_run_did_not_get_over_it(ran
 
 
 def test_a_real_slow_loader_under_ddp(run_script):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    quiet = {f"OTEL_{signal}_EXPORTER": "none" for signal in ("TRACES", "METRICS", "LOGS")}
-    run_script(RANKS, launcher=[*launcher, "--local-addr=127.0.0.1"], GLOO_SOCKET_IFNAME="lo", **quiet)
+    run_script(RANKS, launcher=TORCHRUN, **LOOPBACK, **NO_EXPORT)
     assert verdict("rank", "phase") == ("straggler", 1, "data")
     assert (report_of()["samples"], report_of()["missing"]) == (60, [])
 

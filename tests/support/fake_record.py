@@ -11,6 +11,7 @@ from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.host.launchers import Job
 from otel_train._internal.sinks.gauges import Gauges
+from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
 from otel_train._internal.sinks.record_file import folder_name
 from otel_train._internal.sinks.recorder import Recorder
 from otel_train._internal.sinks.sink import RunEnd, Update
@@ -70,9 +71,20 @@ class FakeRank(FakeRun):
     def _hand_over(self, figures, end=None):
         intervals, anomalies = self.run.tally.finished, self.run.anomalies
         windows, replicas = self.run.phase_times.windows.finished, self.run.replicas
-        for sink in self.gauges, self.recorder:
+        for sink in self.gauges, GoodCheckpoints(), self.recorder:
             sink.write(
-                Update(self.now, (), intervals, figures, anomalies.unrecorded, (), False, end, windows, replicas)
+                Update(
+                    self.now,
+                    (),
+                    intervals,
+                    figures,
+                    anomalies.unrecorded,
+                    anomalies.unsent,
+                    False,
+                    end,
+                    windows,
+                    replicas,
+                )
             )
         for taken in intervals, anomalies.unrecorded, anomalies.unsent, windows, replicas:
             taken.clear()

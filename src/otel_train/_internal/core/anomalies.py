@@ -60,6 +60,7 @@ class NonFinite(Anomaly):
     good_saves: Sequence[Checkpoint]  # oldest first
     saves: deque[Checkpoint]  # the run's latest, which go on coming
     last_good: Checkpoint | None = None  # that exists, under its present path. A sink looks for it
+    none_is_left: bool = False
 
     @property
     def rate_limit_key(self) -> object:
@@ -77,7 +78,7 @@ class NonFinite(Anomaly):
     def describe(self, rank: int) -> str:
         text = f"{self.name or 'the loss'} is {self.value} {self._where(rank)}"
         if (save := self.last_good) is None:
-            return text + "; no good checkpoint is left" * bool(self.saves)
+            return text + "; no good checkpoint is left" * self.none_is_left
         path = f"{save.path}, " if save.path else ""
         return f"{text}; the last good checkpoint is {path}from step {save.step_number:,}"
 

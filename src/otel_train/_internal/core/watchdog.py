@@ -115,6 +115,10 @@ class Watchdog:
         if self.stall is None:
             self.last_progress = self._looked_at = now
 
+    def stand_by(self) -> None:
+        """In place of `look`, while nothing says that this process trains."""
+        self.threshold = self.standstill = None
+
     def look(self, now: float, activity: Activity, sample: Callable[[], StackSample]) -> None:
         self._looked_at = now
         long, limit = self._long_threshold(activity), self.step_threshold

@@ -55,7 +55,7 @@ def past_stalls(run: RecordedRun) -> Finding | None:
     if not told_apart and _waited_for_a_pause(run, stalled):
         return None
     times = counted(max(1, len(worst.events(catalog.STALL_EVENT)) + worst.repeats[catalog.STALL_EVENT]), "stall")
-    culprits = stalled if told_apart else _by_stacks(run, stalled)
+    culprits = stalled if told_apart else _by_stacks(run, stalled, rest_went_on=len(run.ranks) == run.world_size)
     return _finding(run, stalled, culprits, f"{times} took {duration(worst.latest.stalled)}, {share(part)} of the run")
 
 
@@ -111,16 +111,18 @@ def _all_silent(run: RecordedRun) -> Finding | None:
     return blame(named, headline, evidence, _SILENT_ADVICE, step=silent[0].latest.step)
 
 
-def _by_stacks(run: RecordedRun, stalled: list[Activity]) -> list[Activity]:
+def _by_stacks(run: RecordedRun, stalled: list[Activity], rest_went_on: bool = False) -> list[Activity]:
     """For ranks that could not tell a wait from a stall of their own. Nobody, unless the stacks leave no doubt."""
     if run.world_size == 1:
         return stalled
     own = [each for each in stalled if not _looks_like_a_wait(each)]
+    if certain := [each for each in own if each.phase in _OWN_PHASES]:
+        return certain
     if len(stalled) < run.world_size:  # a rank that has no stall may be the one that they all wait for
-        return []
-    if any(rank.reading is None or rank.info(catalog.DEVICE_NAME) != "cpu" for rank in run.ranks):
-        return [each for each in own if each.phase in _OWN_PHASES]  # the host runs ahead, and may block on any line
-    return [each for each in own if each.phase in _OWN_PHASES] or (own if len(own) <= len(stalled) / 2 else [])
+        return own if rest_went_on and len(stalled) <= run.world_size / 2 else []
+    # On a device the host runs ahead, and may block on any line.
+    on_cpus = all(rank.info(catalog.DEVICE_NAME) == "cpu" for rank in run.ranks)
+    return own if on_cpus and len(own) <= len(stalled) / 2 else []
 
 
 def _looks_like_a_wait(each: Activity) -> bool:

@@ -130,6 +130,12 @@ def before_threads_end(action: Callable[[], None]) -> None:
         threading._register_atexit(action)  # type: ignore[attr-defined]
 
 
+def on_main_thread_now() -> Ending:
+    """By the exception that the main thread is handling, as a child's is between its job's failure and its exit."""
+    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return ending_by(handled[1] if isinstance(handled, tuple) else handled)  # a tuple before Python 3.12
+
+
 def at_child_exit(action: Callable[[], None]) -> None:
     """A forked `multiprocessing` child leaves by `os._exit`, which skips `atexit` but not these."""
     multiprocessing = sys.modules.get("multiprocessing")

@@ -54,19 +54,26 @@ def identify(
     name: str | None,
     assignment: Assignment | None,
     shared_ids: SharedIds,
+    own_id: str,
+    provisional: bool = False,
 ) -> Identity:
-    """`ordinal` counts this process's runs from 1. A rank or world size given here overrides the launcher's."""
+    """`ordinal` counts this process's runs from 1. A rank or world size given here overrides the launcher's.
+
+    `own_id` is for a run with no other. A `provisional` identity uses up no id.
+    """
+    shared_ids = dict(shared_ids) if provisional else shared_ids
     place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
     rank = place.rank if rank is None else rank
     world_size = max(world_size or place.world_size, rank + 1)
     given = settings.run_id or (assignment and assignment.run_id)
     run_id = _numbered(given, ordinal) if given else None
     if run_id is None and world_size > 1:
-        run_id = _shared_id(place, shared_ids) if world_size == place.world_size else None
-        if run_id is None and rank == 0:
+        run_id = _shared_id(place, shared_ids, provisional) if world_size == place.world_size else None
+        if run_id is None and rank == 0 and not provisional:
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
+    grouped = settings.run_id and 1 < world_size == place.world_size
     return Identity(
-        run_id=printable(run_id or random_id()),
+        run_id=printable(run_id or own_id),
         name=printable(settings.run_name or (assignment.name if assignment else default_name(name))),
         rank=rank,
         world_size=world_size,
@@ -76,7 +83,7 @@ def identify(
         restarts=launchers.restart_count(os.environ),
         job=job,
         launch=assignment.launch if assignment else None,
-        group=_group(place, assignment, shared_ids) if settings.run_id and 1 < world_size == place.world_size else None,
+        group=_group(place, assignment, shared_ids, provisional) if grouped else None,
         host_ranks=launchers.host_ranks(os.environ) if world_size > 1 and (rank, world_size) == place[:2] else None,
     )
 
@@ -86,24 +93,11 @@ def is_settled() -> bool:
     return process_group.rank_and_size() is not None or _place().world_size == 1
 
 
-def release_id(shared_ids: SharedIds, before: SharedIds, was_settled: bool) -> None:
-    """Undo a call of `identify`. An id from the store is kept, since the store gives it to each rank only once."""
-    for size, (shared, _) in list(shared_ids.items()):
-        if was_settled or size in before:
-            shared_ids[size] = before.get(size, (shared, 0))
-        else:
-            del shared_ids[size]
-
-
-def has_id_in_common(settings: Settings) -> bool:
-    return bool(is_settled() or settings.run_id or _id_of_launch(_place()))
-
-
-def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds) -> str | None:
+def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds, provisional: bool) -> str | None:
     if assignment:
         return assignment.run_id
     port = launchers.integer(os.environ, "MASTER_PORT")
-    return _shared_id(place, shared_ids) or (None if port is None else _digest([str(port)]))
+    return _shared_id(place, shared_ids, provisional) or (None if port is None else _digest([str(port)]))
 
 
 def default_name(by_framework: str | None) -> str:
@@ -127,8 +121,11 @@ def _first_known(numbers: list[int | None]) -> int | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def _shared_id(place: Place, shared_ids: SharedIds) -> str | None:
-    shared, runs = shared_ids.get(place.world_size) or (process_group.agreed_id(random_id()) or _id_of_launch(place), 0)
+def _shared_id(place: Place, shared_ids: SharedIds, provisional: bool) -> str | None:
+    of_launch = _id_of_launch(place)
+    # In a slow start some ranks may not reach the store, and must still have the same id as those that do.
+    proposal = (provisional and of_launch) or random_id()
+    shared, runs = shared_ids.get(place.world_size) or (process_group.agreed_id(proposal, provisional) or of_launch, 0)
     if shared is None:
         return None
     shared_ids[place.world_size] = shared, runs + 1

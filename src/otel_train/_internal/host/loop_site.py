@@ -32,11 +32,14 @@ class LoopSite:
         job = self._job()
         return bool(job) and not any(frame.f_code is job[0][0] for frame in frames)
 
-    def is_left(self, frames: list[FrameType]) -> bool:
+    def leads_back(self, frames: list[FrameType]) -> bool:
+        """Whether a loop in Python would bring the thread to that place again."""
         job = self._job()
-        for frame in frames:
-            if any(frame.f_code is code and _leads_to(code, frame.f_lasti, offset) for code, offset in job):
-                return False
+        return any(f.f_code is code and _leads_to(code, f.f_lasti, offset) for f in frames for code, offset in job)
+
+    def is_left(self, frames: list[FrameType]) -> bool:
+        if self.leads_back(frames):
+            return False
         if self.job_has_returned(frames):
             return True
         # A loop in native code leaves every frame around it where it was.

@@ -6,16 +6,25 @@ import contextlib
 import functools
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_train._internal.host.stacks import main_frames
 from otel_train._internal.util import background
 
 _ANSWER_SECONDS = 5.0
+_PROVISIONAL_SECONDS = 0.2  # the training thread may be holding the connection, in a wait of its own
 _MAX_TRIES = 4
 _ID_KEY = "otel_train/{}/id"
 
+
+class _Question(NamedTuple):
+    group: weakref.ref[Any]
+    answers: list[str]
+    ended: background.Event
+
+
 _inherited: weakref.ref[Any] | None = None
+_unclaimed: _Question | None = None
 
 
 def _group() -> Any:
@@ -51,14 +60,22 @@ def is_loader_worker() -> bool:
     return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
 
 
-def agreed_id(proposal: str) -> str | None:
-    """The first proposal to reach the rendezvous store. Asked on a thread, since its server may be hung."""
+def agreed_id(proposal: str, provisional: bool = False) -> str | None:
+    """The first proposal to reach the rendezvous store. Asked on a thread, since its server may be hung.
+
+    The store answers each rank only once, so the answer to a `provisional` question is kept for the next one.
+    """
+    global _unclaimed
     if (group := _own_group()) is None:
         return None
-    answers: list[str] = []
-    ask = functools.partial(_agree, proposal, group.rank(), group.size(), answers)
-    background.start(ask, "otel-train-id").wait(_ANSWER_SECONDS)
-    return answers[0] if answers else None
+    if (question := _unclaimed) is None or question.group() is not group:
+        answers: list[str] = []
+        ask = functools.partial(_agree, proposal, group.rank(), group.size(), answers)
+        question = _Question(weakref.ref(group), answers, background.start(ask, "otel-train-id"))
+    del group  # or our background thread might be the one to destroy it
+    _unclaimed = question if provisional else None
+    question.ended.wait(_PROVISIONAL_SECONDS if provisional else _ANSWER_SECONDS)
+    return question.answers[0] if question.answers else None
 
 
 def a_peer_has_begun() -> bool:
@@ -67,8 +84,8 @@ def a_peer_has_begun() -> bool:
         return False
     answers: list[bool] = []
     ask = functools.partial(_has_id, group.size(), answers)
-    del group  # or this thread might be the one to destroy it
-    background.start(ask, "otel-train-id").wait(_ANSWER_SECONDS)
+    del group
+    background.start(ask, "otel-train-id").wait(_PROVISIONAL_SECONDS)
     return any(answers)
 
 

@@ -40,9 +40,11 @@ class Exiting:
         watch_exits(note_exit)
         self.signals.hide_wakeup()
 
-    def run_began(self, timeout: float) -> None:
-        self.timeout = timeout
+    def watch_ending(self) -> None:
         self._process.run_began()
+
+    def watch_signals(self, timeout: float) -> None:
+        self.timeout = timeout
         self.signals.watch()
 
     def ending(self) -> Ending:
@@ -56,7 +58,7 @@ class Exiting:
 
     def report_end(self, job_has_returned: bool) -> None:
         """After a fatal signal. A pool kills its idle workers: if the job had returned, the run was complete."""
-        ending = Ending() if job_has_returned else Ending("interrupted", self.fatal_signal)
+        ending = endings.on_main_thread_now() if job_has_returned else Ending("interrupted", self.fatal_signal)
         self._close(self._process.uncaught() or ending, True)
         self.signals.run_closed = True
         self._deliver()

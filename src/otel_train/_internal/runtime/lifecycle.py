@@ -1,4 +1,4 @@
-"""When runs begin and end. `RunControl` describes the methods that hooks call.
+"""When runs begin and end. `RunControl` describes the methods that hooks call, and `ticks.py` keeps watch.
 
 There is always a run collecting facts. It stays silent until a first step activates it.
 """
@@ -38,7 +38,7 @@ MAX_INFERRED_RUNS = 50
 _CONTEXT_TRIES = 64
 _DEVICE_WAIT_SECONDS = 1.0
 _DEVICE_WAIT_WHEN_KILLED = 0.2
-_EXPORT_SHARE = 0.9  # of the exit timeout; the rest is for the summary, and for the interpreter to leave
+EXPORT_SHARE = 0.9  # of the exit timeout; the rest is for the summary, and for the interpreter to leave
 
 
 class RunListener(Protocol):
@@ -213,22 +213,13 @@ class Runs(Intake):
                 yield variables
         finally:
             if tracer is not None:
-                self._wait_left = wait * _EXPORT_SHARE
+                self._wait_left = wait * EXPORT_SHARE
 
     # The session calls those below.
 
-    def tick(self) -> None:
-        if self.reporting is not None:
-            self._tick_active_run()
-        elif self._start.is_watched:
-            self._tick_slow_start()
-        elif self._expecting:
-            self._watch_first_step()
-        self._outbox.send()
-
     def exit_called(self) -> None:
         thread = self.training_thread
-        in_loop = thread is local.thread and thread.site and not thread.site.is_left(stacks.frames_of(thread.ident))
+        in_loop = thread is local.thread and thread.site and thread.site.leads_back(stacks.frames_of(thread.ident))
         self._exit_in_loop_at = thread.steps if in_loop else None
 
     def record_failed_start(self, ending: Ending) -> None:
@@ -305,7 +296,7 @@ class Runs(Intake):
         (self.options or RunOptions()).apply_to(run)
         reporting = Reporting(run, identity, self._outbox, now)
         reporting.open_sinks(self._open_exports(), self._given_providers(), self._enclosing_span, now)
-        self._wait_left = run.tally.settings.exit_timeout * _EXPORT_SHARE
+        self._wait_left = run.tally.settings.exit_timeout * EXPORT_SHARE
         if not has_ended:
             self._listener.run_activated(run, reporting)
             run.watchdog.restart_timer(perf_counter())
@@ -313,12 +304,13 @@ class Runs(Intake):
             self._watcher.read_delays(thread)
         self.reporting, self.active_run, self.rank = reporting, self.started, reporting.rank
 
-    def _identify(self) -> Identity:
-        from otel_train._internal.host.identity import identify
+    def _identify(self, provisional: bool = False) -> Identity:
+        from otel_train._internal.host.identity import identify, random_id
 
         run, options = self._run, self.options or RunOptions()
         given = options.rank, options.world_size, run.fits.trainer and run.fits.trainer.run_name, self.assignment
-        return identify(run.tally.settings, self.started + 1, *given, self._shared_ids)
+        self._start.own_id = own_id = self._start.own_id or random_id()
+        return identify(run.tally.settings, self.started + 1, *given, self._shared_ids, own_id, provisional)
 
     def _watch_start(self, is_training: bool) -> None:
         """After a process's first run, only `init` says that another is coming."""
@@ -327,97 +319,13 @@ class Runs(Intake):
             self._listener.training_expected()
         elif not is_training:
             self._listener.watch_start()
-        if watched:
+        if watched and local.thread is self.training_thread:
             start.has_own_sign, start.in_group = start.has_own_sign or is_training, start.in_group or not is_training
             self.emit.alive(perf_counter())
-
-    def _tick_slow_start(self) -> None:
-        start, thread = self._start, self.training_thread
-        if self._made_watcher is not None:
-            self._made_watcher.read_delays(thread)
-        with self._guarded() as free:
-            if not free or self.reporting is not None or start is not self._start:
-                return
-            run, now = self._run, self._look_at_thread(judge=start.is_training)
-            if start.is_training and start.reporting is None and run.watchdog.standstill is not None:
-                self._report_slow_start(now)
-            if not start.is_training:
-                start.withdraw(None)
-            elif start.reporting is not None:
-                start.reporting.post_figures(now)
-        start.look_for_signs(run, thread)
-
-    def _report_slow_start(self, now: float) -> None:
-        from otel_train._internal.host.identity import has_id_in_common
-        from otel_train._internal.runtime.reporting import Reporting
-
-        start, settings = self._start, self._run.tally.settings
-        if sdk_disabled(os.environ) or not has_id_in_common(settings):
-            return
-        id_is_final = start.borrow_id(self._shared_ids)
-        start.reporting = Reporting(self._run, self._identify(), self._outbox, now)
-        start.return_id(self._shared_ids)
-        start.reporting.open_provisional_sinks(
-            self._open_exports(), self._given_providers() if id_is_final else None, now
-        )
-        self._wait_left = settings.exit_timeout * _EXPORT_SHARE
 
     def _give_up_start(self) -> None:
         self._start.withdraw(None)
         self._start = SlowStart(in_group=self._start.in_group)
-
-    def _look_at_thread(self, judge: bool = True) -> float:
-        """Take the facts so far, and see what the training thread is doing. Gives the time."""
-        thread = self.training_thread
-        waiting, now = thread.waiting, perf_counter()
-        self._take_facts()
-        if self.times_peer_waits:
-            self._watcher.look_at_peers(thread, waiting, now)
-        if self.reporting is not None:
-            self._run.tick(now)
-        if judge:
-            self._watcher.look_for_stall(thread, now)
-        return now
-
-    def _tick_active_run(self) -> None:
-        if (watcher := self._made_watcher) is not None:
-            watcher.read_delays(self.training_thread)
-            watcher.read_memory()
-            with self._lock:
-                watcher.apply_readings(perf_counter())
-        self._take_most_facts()
-        self.training_thread.must_check_in = self._wants_site = True
-        with self._lock:
-            # With its process group still there, other ranks may be waiting for this one.
-            if self._advance() and self.options is None and not self._has_peers():
-                self._end_run(Ending(), device_wait=None, process_exits=False)
-
-    def _has_peers(self) -> bool:
-        return process_group.exists() and self.reporting is not None and self.reporting.world_size > 1
-
-    def _advance(self) -> bool:
-        """Bring the active run up to date. True once the script has been out of its loop for the idle timeout."""
-        with self._guarded() as free:
-            if free and self.reporting is not None:
-                run, now = self._run, self._look_at_thread()
-                self.reporting.post_intervals()
-                self.reporting.post_figures(perf_counter())
-                if self.profiling is not None:
-                    self.profiling.schedule.look(run.tally.totals, now)
-                return run.watchdog.left_loop and now - run.watchdog.last_progress > run.tally.settings.idle_timeout
-        return False
-
-    def _watch_first_step(self) -> None:
-        """At a prompt, or after a first run, only a hang inside a hook is a stall: nothing may be about to train."""
-        with self._guarded() as free:
-            if not free or self.reporting is not None:
-                return
-            if not self.training_thread.inside:
-                self._run.watchdog.restart_timer(perf_counter())
-                return
-            self._look_at_thread()
-            if self._run.watchdog.stall is not None:
-                self._activate(self.training_thread)
 
     def _close(self, ending: Ending, device_wait: float | None, process_exits: bool = False) -> bool:
         deadline = self._end_run(ending, device_wait, process_exits)
@@ -445,7 +353,7 @@ class Runs(Intake):
                     self._give_up_start()
                 return None
             run, began = self._run, perf_counter()
-            wait = run.tally.settings.exit_timeout * _EXPORT_SHARE
+            wait = run.tally.settings.exit_timeout * EXPORT_SHARE
             if device_wait is not None:
                 self.device_steps.catch_up(min(device_wait, wait / 2))
             now, thread = perf_counter(), self.training_thread

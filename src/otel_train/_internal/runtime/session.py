@@ -12,7 +12,7 @@ from otel_train._internal.compat.children import instrument_children
 from otel_train._internal.compat.sdk_guards import isolate_random
 from otel_train._internal.host import endings, process_group, stacks
 from otel_train._internal.runtime.exiting import Exiting
-from otel_train._internal.runtime.lifecycle import Runs
+from otel_train._internal.runtime.ticks import WatchedRuns
 from otel_train._internal.util import background, diagnostics, own_time
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ TICK_SECONDS = 0.5
 
 class Session:
     def __init__(self) -> None:
-        self.runs = Runs(self)
+        self.runs = WatchedRuns(self)
         self._exiting = Exiting(self.runs.close_at_exit, self.runs.deliver)
         self._has_worker = False
         self._instrumentors: set[object] = set()  # those whose framework has been imported
@@ -51,9 +51,10 @@ class Session:
     def training_expected(self) -> None:
         self.watch_start()
         self._patch()
-        self._exiting.run_began(self.runs.settings().exit_timeout)
+        self._exiting.watch_signals(self.runs.settings().exit_timeout)
 
     def watch_start(self) -> None:
+        self._exiting.watch_ending()
         if not self._has_worker:
             self._has_worker = True
             # Now, not in the first step: under `torch.profiler`, an import can garble the trace of PyTorch 2.4.

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 from otel_train._internal.host import process_group, stacks
 from otel_train._internal.runtime.threads import ThreadState
-from otel_train._internal.schema.thresholds import STANDSTILL_SHARE
+from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS, STANDSTILL_SHARE
 
 if TYPE_CHECKING:
     from otel_train._internal.core.run import Run
-    from otel_train._internal.host.identity import Identity, SharedIds
+    from otel_train._internal.host.identity import Identity
     from otel_train._internal.runtime.reporting import Reporting
 
 _ASK_SECONDS = 2.0  # with no progress, before the store is asked; and between two questions, at least
@@ -30,12 +30,12 @@ class SlowStart:
     has_own_sign: bool = False  # an optimizer, a DDP wrapper or `init`
     in_group: bool = False
     reporting: Reporting | None = None
+    own_id: str | None = None  # for a run with no id in common, so that it keeps its provisional one
+    _sign_at: float = 0.0
     _waits: bool = False  # for its peers, and has for long
     _is_awaited: bool = False  # it has not been in a collective since a peer began to report
     _waited: float | None = None  # its total wait at that time
     _ask_at: float = 0.0
-    _ids_before: SharedIds = dataclasses.field(default_factory=dict)
-    _was_settled: bool = False
 
     @property
     def is_watched(self) -> bool:
@@ -52,7 +52,7 @@ class SlowStart:
         idle, name = now - run.watchdog.last_progress, waits.latest.collective and waits.latest.collective.name
         is_long = waits.since is not None and now - waits.since > run.watchdog.step_threshold * STANDSTILL_SHARE
         is_telling = bool(name and not name.startswith(_IDLE_SERVERS_WAIT_IN) and not run.has_called_a_model)
-        if self._is_awaited or (self._waits and self._was_settled):
+        if self._is_awaited or (self._waits and process_group.exists()):
             self._ask_at = math.inf  # the id stays in the store, and would mislead a later question
         self._waits, self._is_awaited = is_long and is_telling, self._is_awaited and waits.seconds == self._waited
         if idle < _ASK_SECONDS:
@@ -63,22 +63,16 @@ class SlowStart:
             self._ask_at, self._waited = now + max(_ASK_SECONDS, idle / 4), waits.seconds
             self._is_awaited = process_group.a_peer_has_begun()
 
+    def has_lapsed(self, run: Run, now: float) -> bool:
+        """After a wait for its peers, a training goes on to make its optimizer, and a server to call its model."""
+        if self.is_training:
+            self._sign_at = now
+        return not self.is_training and (run.has_called_a_model or now - self._sign_at > STALL_LONG_SECONDS)
+
     def counts_as_a_run(self, run: Run, state: str) -> bool:
         """For a process that ends before its first step. A rank that fails takes its peers along."""
         sign = self.is_training or (self.in_group and state == "failed" and not run.has_called_a_model)
         return state != "completed" and sign and self.is_watched
-
-    def borrow_id(self, shared_ids: SharedIds) -> bool:
-        """Call it before `identify`. Says whether that id will be the run's too."""
-        from otel_train._internal.host.identity import is_settled
-
-        self._ids_before, self._was_settled = dict(shared_ids), is_settled()
-        return self._was_settled
-
-    def return_id(self, shared_ids: SharedIds) -> None:
-        from otel_train._internal.host.identity import release_id
-
-        release_id(shared_ids, self._ids_before, self._was_settled)
 
     def withdraw(self, successor: Identity | None) -> None:
         if self.reporting is not None:

@@ -35,4 +35,5 @@ def find_last_good(found: NonFinite) -> None:
         if (path := files.place_of(save, later)) is not None or save.path is None:
             shown = path if path is None or path == save.path else printable(redacted(path), 1024)
             found.last_good = dataclasses.replace(save, path=shown)
-            return
+            break
+    found.none_is_left = bool(saves) and found.last_good is None
