@@ -58,7 +58,8 @@ def test_a_hang_is_named_with_its_line_and_only_the_culprit_prints_a_stall(stage
         assert outcome["report"]["verdict"]["location"].endswith(", in hang")
         assert outcome["report"]["anomaly_counts"] == {"training.stall": 1}
         assert "rank 1 has been waiting for other ranks" in outcome["stderr"][1]
-        assert ("in all_reduce" if layout == "ddp" else "gather") in outcome["stderr"][1]
+        next_collective = "all_reduce" if phase == "backward" else "gather" if layout == "fsdp" else "broadcast"
+        assert next_collective in outcome["stderr"][1]
 
 
 def test_a_hang_before_or_after_the_loop_is_named(stage):

@@ -354,3 +354,18 @@ def test_a_caught_lack_of_memory_is_reported_with_the_allocators_figures(train):
     (event,) = seen.named("out_of_memory")
     assert (event["training.memory.allocated"], seen.state) == (allocated, "completed")
     assert event["exception.message"].startswith("CUDA out of memory")
+
+
+def test_ddp_over_nccl_has_a_wait_for_peers_and_a_standstill_is_none(train):
+    script = """
+        from torch import distributed
+        distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        seconds = timed(30)
+        time.sleep(3)
+        print(seconds + timed(5))
+        distributed.destroy_process_group()
+    """
+    seconds, seen = train(MATMUL, script)
+    assert 0 <= seen.value("training.peer_wait.time") < seconds
+    assert not any(point.value for point in seen.all_points if point.name == "training.peer_wait.current")

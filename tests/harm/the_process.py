@@ -24,6 +24,55 @@ PROGRAMS = {
                 print(traceback.format_exc() if sys.version_info >= (3, 11) else repr(error))
         """
     ),
+    "Ctrl-C during a garbage collection": Program(
+        """
+        import ctypes, functools, gc
+        class Cycle:
+            __del__ = staticmethod(functools.partial(getattr(ctypes.PyDLL(None), "raise"), signal.SIGINT))
+        train()
+        gc.collect()
+        cycle = Cycle()
+        cycle.itself = cycle
+        try:
+            del cycle
+            gc.collect()
+            time.sleep(1)
+        except KeyboardInterrupt:
+            print("interrupted")
+        train()
+        """
+    ),
+    "faulthandler, turned on and off after the first steps": Program(
+        """
+        import faulthandler
+        train()
+        print(faulthandler.is_enabled(), faulthandler.disable())
+        faulthandler.enable()
+        print(faulthandler.is_enabled(), faulthandler.disable(), faulthandler.is_enabled())
+        """
+    ),
+    "DDP, compiled and not, beside collectives and a Work of the script's own": Program(
+        """
+        from torch import distributed
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        plain, model = model, nn.parallel.DistributedDataParallel(model)
+        train(9)
+        loss = model(torch.ones(2, 4)).sum()
+        with model.no_sync():
+            again = model(torch.ones(2, 4)).sum()
+            again.backward(retain_graph=True), again.backward()
+        graphs = []
+        model = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+        train()
+        class Done(distributed.Work):
+            def wait(self, timeout=None):
+                return "done"
+        print(len(graphs), distributed.all_reduce(loss.detach(), async_op=True).wait(), Done().wait())
+        distributed.destroy_process_group()
+        """,
+        variables={"GLOO_SOCKET_IFNAME": "lo"},
+        same_stderr=False,
+    ),
     "a SIGTERM that is blocked during a save": Program(
         """
         train()

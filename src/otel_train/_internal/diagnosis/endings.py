@@ -17,6 +17,7 @@ from otel_train._internal.util.wording import duration, number
 _EARLY_ENDS = "failed", "killed", "interrupted"
 _CTRL_C = "KeyboardInterrupt", "SIGINT"
 _SHOWN_FRAMES = 8
+_OURS = "otel_train/_internal/"
 _MEMORY_EVIDENCE = {
     catalog.MEMORY_ALLOCATED: "Tensors held {} GiB",
     catalog.MEMORY_RESERVED: "The allocator held {} GiB",
@@ -75,7 +76,6 @@ def killed(run: RecordedRun) -> Finding | None:
         advice = "Look at the native code that the last line calls, and in dmesg for a GPU's or the memory's errors."
         return _finding(run, cause, "Crashed", evidence, advice, location=location)
     evidence = [f"Its record stops after {duration(rank.elapsed)} without reporting an end, as after SIGKILL"]
-    evidence += [f"Before that, {event.text}" for event in rank.events(catalog.MEMORY_GROWTH_EVENT)]
     return _finding(run, cause, "Killed", evidence, _KILLED_ADVICE)
 
 
@@ -141,7 +141,7 @@ def _crash(rank: Rank) -> tuple[str, list[str]] | None:
         return None
     # Where a native thread crashed, none is the current one. The main thread is the last.
     stack = next((each for each in threads if each.startswith("Current")), threads[-1] if threads else "")
-    frames = [redacted(line) for line in stack.splitlines() if line.startswith("  File") and "otel_train" not in line]
+    frames = [redacted(line) for line in stack.splitlines() if line.startswith("  File") and _OURS not in line]
     return first.strip().splitlines()[0].removeprefix("Fatal Python error: "), frames[::-1]
 
 
@@ -150,6 +150,7 @@ def _finding(
 ) -> Finding:
     """Adds what happened to the other ranks."""
     first = set(cause.ended)
+    evidence += [f"Before that, {event.text}" for event in cause.ended[0].events(catalog.MEMORY_GROWTH_EVENT)]
     # A killed rank's record may lack its last seconds, and its peers got no further than it did.
     step = cause.ended[0].latest.step if cause.state == "failed" else run.step
     headline = f"{verb} after step {step:,}" if step or cause.state == "killed" else f"{verb} before the first step"
