@@ -7,6 +7,7 @@ from support.fake_job import FakePeer, write_big_job
 from support.fake_record import command, report_of
 
 from otel_train._internal.core import facts
+from otel_train._internal.core.intervals import Checkpoint
 
 
 @pytest.fixture
@@ -175,3 +176,23 @@ def test_a_missing_rank_or_a_damaged_end_is_no_all_clear(job):
     assert verdict() == ("unknown", [])
     assert {check["status"] for check in report_of()["checks"].values()} == {"not_checked"}
     assert "only 1 of its 2 ranks" in report_of()["checks"]["stalled"]["reason"]
+
+
+def test_a_rank_that_polls_for_anothers_save_is_not_blamed(job):
+    saving, polling = (each.steps(10) for each in job(2))
+    start = saving.now
+    saving.stands_still(30, "checkpoint"), polling.stands_still(30)
+    assert report_of()["verdict"]["ranks"] == []
+    saving.emit.checkpoint(Checkpoint(start, saving.now))
+    saving.steps(10).end(), polling.steps(10).end()
+    assert verdict() == ("healthy", [])
+
+
+@pytest.mark.parametrize(("behind", "expected"), [(0, ("replicas_differ", [0])), (3, ("healthy", []))])
+def test_weights_are_compared_only_after_the_same_collectives(job, behind, expected):
+    for number, each in enumerate(job(3)):
+        for updates in 4, 8, 12:
+            is_odd = number == 0 and updates == 12
+            each.steps(4).emit.replica(facts.Replica(updates, 0, updates - behind * is_odd, [updates + 0.1 * is_odd]))
+        each.tick().end()
+    assert verdict() == expected

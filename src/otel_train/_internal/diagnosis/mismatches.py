@@ -107,8 +107,13 @@ def _looks(run: RecordedRun) -> list[list[dict[Rank, Replica]]]:
     for rank in run.ranks:
         for look in rank.replicas:
             found[look.group][look.updates][rank] = look
-    by_group = ([group[updates] for updates in sorted(group) if len(group[updates]) > 1] for group in found.values())
+    by_group = ([group[updates] for updates in sorted(group) if _are_level(group[updates])] for group in found.values())
     return [looks for looks in by_group if looks]
+
+
+def _are_level(look: dict[Rank, Replica]) -> bool:
+    """A rank that also trains a probe of its own has more updates, and so is behind at the same count."""
+    return len(look) > 1 and len({each.collectives for each in look.values()}) == 1
 
 
 def _by_weights(look: dict[Rank, Replica]) -> list[list[Rank]]:

@@ -13,6 +13,7 @@ from otel_train._internal.diagnosis.causes import first_to_stop
 from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
 from otel_train._internal.diagnosis.mismatches import desynchronized
 from otel_train._internal.records.arithmetic import ratio
+from otel_train._internal.records.ranks import PAUSES
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, thresholds
 from otel_train._internal.util.wording import counted, duration, share
@@ -52,7 +53,7 @@ def past_stalls(run: RecordedRun) -> Finding | None:
     (step, _), *_ = Counter(stall.step for _, stall in stalls).most_common(1)
     stalled = [Activity(rank, "stalled", None, 0.0, stall) for rank, stall in stalls if stall.step == step]
     told_apart = all(any(line.waiting is not None for line in rank.standstills) for rank in run.ranks)
-    if not told_apart and _waited_for_a_pause(run, stalled):
+    if _waited_for_a_save(run, stalled) or (not told_apart and _waited_for_a_pause(run, stalled)):
         return None
     times = counted(max(1, len(worst.events(catalog.STALL_EVENT)) + worst.repeats[catalog.STALL_EVENT]), "stall")
     culprits = stalled if told_apart else _by_stacks(run, stalled, rest_went_on=len(run.ranks) == run.world_size)
@@ -70,6 +71,8 @@ def _hang(run: RecordedRun) -> Finding | None:
         return None
     found = activities(run)
     stalled, waiting = [each for each in found if each.state == "stalled"], [each for each in found if each.waits_long]
+    if any(each.state == "busy" and each.phase in PAUSES for each in found):  # they may be polling for its file
+        stalled = [each for each in stalled if each.phase != "other"]
     # A record on another machine may only be late.
     silent = [each for each in found if each.state == "silent" and (each.rank.is_alive or each.rank.state == "killed")]
     if not (stalled or waiting):
@@ -82,6 +85,8 @@ def _hang(run: RecordedRun) -> Finding | None:
         if not silent and any(each.still and each.still.excused for each in found):
             return None
         return _finding(run, found, silent or _by_stacks(run, stalled), lasted)
+    if stalled and any(rank.reading and rank.reading.accelerated for rank in run.ranks):
+        silent = []  # a call that waits for the device may hold the GIL
     # An idle rank that has no stall of its own is before or after its loop.
     if culprits := (stalled + silent) or [each for each in found if each.state == "idle" and not is_busy]:
         return _finding(run, found, culprits, lasted)
@@ -128,6 +133,14 @@ def _by_stacks(run: RecordedRun, stalled: list[Activity], rest_went_on: bool = F
 def _looks_like_a_wait(each: Activity) -> bool:
     innermost = str(each.stall.attributes.get(catalog.STACK))[-200:] if each.stall else ""
     return each.phase == "backward" or bool(_IN_A_COLLECTIVE.search(innermost))
+
+
+def _waited_for_a_save(run: RecordedRun, stalled: list[Activity]) -> bool:
+    """Whether another rank made a long save just before that step."""
+    step, least = stalled[0].step, thresholds.STALL_MIN_SECONDS * thresholds.STANDSTILL_SHARE
+    saves = (save for rank in set(run.ranks) - {each.rank for each in stalled} for save in rank.checkpoints)
+    between_steps = all(each.phase == "other" for each in stalled)
+    return between_steps and any(save.step_number == step - 1 and save.end - save.start > least for save in saves)
 
 
 def _waited_for_a_pause(run: RecordedRun, stalled: list[Activity]) -> bool:
