@@ -16,7 +16,7 @@ import sink
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.launchers import LOOPBACK, TORCHRUN
 
-STEP_SECONDS, BLOCK_STEPS, PAIRS, LIMIT = 0.1, 10, 60, 0.002
+STEP_SECONDS, BLOCK_STEPS, PAIRS, LIMIT = 0.1, 10, 30, 0.002
 
 
 def switch_for_the_timing():

@@ -78,7 +78,7 @@ def test_ranks_that_are_out_of_step(stage):
     stage("run_out", 2, "ddp", [0])
     stage("leave", 3, "ddp", [1])
     if HAS_RECORDER:
-        stage("extra_barrier", 3, SHARDED, [2])
+        stage("extra_barrier", 3, "ddp", [2])  # rank 1 gets past rank 0's broadcast
 
 
 def test_the_rank_that_died_is_named_and_not_those_that_failed_for_it(stage):
@@ -86,6 +86,7 @@ def test_the_rank_that_died_is_named_and_not_those_that_failed_for_it(stage):
     assert stage("segfault", 3, SHARDED, [0])["report"]["verdict"]["location"].endswith(", in between_steps")
     assert stage("raise", 3, "ddp", [1], "forward")["report"]["verdict"]["location"].endswith(", in work")
     stage("raise_in_setup", 3, "ddp", [2])
+    stage("raise_in_setup", 3, SHARDED, [0])  # which takes the store along
 
 
 def test_replicas_that_differ(stage):

@@ -84,6 +84,7 @@ class Job:
         elif fault == "segfault":
             ctypes.string_at(0)
         elif fault == "hold_gil":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # which would end the sleep
             ctypes.PyDLL(None).sleep(3600)
         elif fault == "extra_barrier":
             distributed.barrier()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
 
 from otel_train._internal.diagnosis.activity import Activity, activities, groups
 from otel_train._internal.diagnosis.causes import is_victim
@@ -14,6 +13,7 @@ from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import thresholds
 from otel_train._internal.schema.record_format import Replica
 
+_ROOTED = "broadcast", "scatter", "gather", "reduce"
 _DESYNC_ADVICE = (
     "Give every rank the same number of batches, or use DDP's join(); and look for a collective that some ranks skip."
 )
@@ -43,12 +43,17 @@ def desynchronized(run: RecordedRun) -> Finding | None:
 
 
 def _has_left(each: Activity) -> bool:
-    return each.state == "completed" or bool(each.still and each.still.left_loop)
+    return _ended_after_loop(each) or bool(each.still and each.still.left_loop)
+
+
+def _ended_after_loop(each: Activity) -> bool:
+    """One that closes its connections makes its peers fail, and the launcher may then stop it before its own end."""
+    return each.state == "completed" or bool(each.rank.end and each.rank.end.left_loop and not each.is_long)
 
 
 def _by_loop(found: list[Activity]) -> list[list[Activity]]:
     """Some have left the loop, and the others are held up in a step that those never began."""
-    left = [each for each in found if _has_left(each) and (each.state == "completed" or each.waits_long)]
+    left = [each for each in found if _has_left(each) and (_ended_after_loop(each) or each.waits_long)]
     rest = [each for each in found if not _has_left(each)]
     held_up = all(each.waits_long or is_victim(each.rank) or each.rank.state == "interrupted" for each in rest)
     if not (left and rest and held_up) or len(left) + len(rest) < len(found):
@@ -66,13 +71,21 @@ def _is_in_a_step(each: Activity) -> bool:
 
 def _by_collective(found: list[Activity]) -> list[list[Activity]]:
     """All are waiting, and those at one place of one group have called different collectives there."""
-    at_place: defaultdict[Hashable, defaultdict[str, list[Activity]]] = defaultdict(lambda: defaultdict(list))
+    at_place: defaultdict[tuple[str, int], defaultdict[str, list[Activity]]] = defaultdict(lambda: defaultdict(list))
     for each in found:
         if not each.waits_long:
             return []
-        if (call := each.collective) and call.name and call.group is not None:
+        if (call := each.collective) and call.name and call.group is not None and call.sequence is not None:
             at_place[call.group, call.sequence][call.name].append(each)
-    return next((list(by_name.values()) for by_name in at_place.values() if len(by_name) > 1), [])
+    for (group, sequence), by_name in at_place.items():
+        if len(by_name) > 1:
+            # A rank that has got further took part in the one call that need not wait for every rank.
+            rooted = [side for name, side in by_name.items() if name in _ROOTED]
+            for (other_group, later), others in at_place.items() if len(rooted) == 1 else ():
+                if other_group == group and later > sequence:
+                    rooted[0] += [each for side in others.values() for each in side]
+            return list(by_name.values())
+    return []
 
 
 def replicas_differ(run: RecordedRun) -> Finding | None:

@@ -33,6 +33,7 @@ class Ending(NamedTuple):
     raised: tuple[int, type] | None = None  # which exception it was, without keeping its frames alive
     phase: str | None = None
     location: str | None = None
+    left_loop: bool = False
 
 
 def ending_by(error: BaseException | None) -> Ending:

@@ -9,7 +9,7 @@ import sys
 import uuid
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from otel_train._internal.host import launchers, process_group
 from otel_train._internal.host.launchers import Job, Place
@@ -18,6 +18,7 @@ from otel_train._internal.util.diagnostics import printable, warn_once
 
 _ID_LENGTH = 16
 
+Start: TypeAlias = Literal["done", "slow", "failed"]  # how it stands with the way to the first step
 SharedIds: TypeAlias = dict[int, tuple[str, int]]  # by world size: the id that the ranks agreed on, and its runs so far
 
 
@@ -55,21 +56,21 @@ def identify(
     assignment: Assignment | None,
     shared_ids: SharedIds,
     own_id: str,
-    provisional: bool = False,
+    start: Start,
 ) -> Identity:
     """`ordinal` counts this process's runs from 1. A rank or world size given here overrides the launcher's.
 
-    `own_id` is for a run with no other. A `provisional` identity uses up no id.
+    `own_id` is for a run with no other. The identity of a slow start is provisional, and uses up no id.
     """
-    shared_ids = dict(shared_ids) if provisional else shared_ids
+    shared_ids = dict(shared_ids) if start == "slow" else shared_ids
     place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
     rank = place.rank if rank is None else rank
     world_size = max(world_size or place.world_size, rank + 1)
     given = settings.run_id or (assignment and assignment.run_id)
     run_id = _numbered(given, ordinal) if given else None
     if run_id is None and world_size > 1:
-        run_id = _shared_id(place, shared_ids, provisional) if world_size == place.world_size else None
-        if run_id is None and rank == 0 and not provisional:
+        run_id = _shared_id(place, shared_ids, start) if world_size == place.world_size else None
+        if run_id is None and rank == 0 and start == "done":
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
     grouped = settings.run_id and 1 < world_size == place.world_size
     return Identity(
@@ -83,7 +84,7 @@ def identify(
         restarts=launchers.restart_count(os.environ),
         job=job,
         launch=assignment.launch if assignment else None,
-        group=_group(place, assignment, shared_ids, provisional) if grouped else None,
+        group=_group(place, assignment, shared_ids, start) if grouped else None,
         host_ranks=launchers.host_ranks(os.environ) if world_size > 1 and (rank, world_size) == place[:2] else None,
     )
 
@@ -93,11 +94,11 @@ def is_settled() -> bool:
     return process_group.rank_and_size() is not None or _place().world_size == 1
 
 
-def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds, provisional: bool) -> str | None:
+def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds, start: Start) -> str | None:
     if assignment:
         return assignment.run_id
     port = launchers.integer(os.environ, "MASTER_PORT")
-    return _shared_id(place, shared_ids, provisional) or (None if port is None else _digest([str(port)]))
+    return _shared_id(place, shared_ids, start) or (None if port is None else _digest([str(port)]))
 
 
 def default_name(by_framework: str | None) -> str:
@@ -121,11 +122,12 @@ def _first_known(numbers: list[int | None]) -> int | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def _shared_id(place: Place, shared_ids: SharedIds, provisional: bool) -> str | None:
-    of_launch = _id_of_launch(place)
-    # In a slow start some ranks may not reach the store, and must still have the same id as those that do.
-    proposal = (provisional and of_launch) or random_id()
-    shared, runs = shared_ids.get(place.world_size) or (process_group.agreed_id(proposal, provisional) or of_launch, 0)
+def _shared_id(place: Place, shared_ids: SharedIds, start: Start) -> str | None:
+    of_launch = _id_of_launch(place) or (_id_of_siblings() if start == "failed" else None)
+    # Before the first step the store may be busy or gone for some ranks, which must still have the others' id.
+    proposal = (start != "done" and of_launch) or random_id()
+    known = shared_ids.get(place.world_size)
+    shared, runs = known or (process_group.agreed_id(proposal, start == "slow") or of_launch, 0)
     if shared is None:
         return None
     shared_ids[place.world_size] = shared, runs + 1
@@ -138,6 +140,13 @@ def _id_of_launch(place: Place) -> str | None:
         return None
     marks = launchers.launch_marks(os.environ, place)
     return _digest(marks) if marks else None
+
+
+def _id_of_siblings() -> str | None:
+    """For ranks that one process has spawned. Its next spawn on that port has the same, so it is a last resort."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent = multiprocessing and multiprocessing.parent_process()
+    return _digest([socket.gethostname(), str(parent.pid), os.environ.get("MASTER_PORT", "")]) if parent else None
 
 
 def _digest(marks: list[str]) -> str:

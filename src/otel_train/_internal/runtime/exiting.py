@@ -56,9 +56,11 @@ class Exiting:
             self._deliver()
         self.signals.release()
 
-    def report_end(self, job_has_returned: bool) -> None:
+    def report_end(self, job_has_returned: bool, left_loop: bool) -> None:
         """After a fatal signal. A pool kills its idle workers: if the job had returned, the run was complete."""
-        ending = endings.on_main_thread_now() if job_has_returned else Ending("interrupted", self.fatal_signal)
+        ending = endings.on_main_thread_now()
+        if not job_has_returned:  # an exception leaves the loop too
+            ending = Ending("interrupted", self.fatal_signal, left_loop=left_loop and ending.state == "completed")
         self._close(self._process.uncaught() or ending, True)
         self.signals.run_closed = True
         self._deliver()

@@ -28,7 +28,7 @@ from otel_train._internal.util import diagnostics
 
 if TYPE_CHECKING:
     from otel_train._internal.core.run import Run
-    from otel_train._internal.host.identity import Assignment, Identity, SharedIds
+    from otel_train._internal.host.identity import Assignment, Identity, SharedIds, Start
     from otel_train._internal.profiling.director import Director
     from otel_train._internal.runtime.reporting import Reporting
     from otel_train._internal.runtime.watching import Watcher
@@ -290,7 +290,7 @@ class Runs(Intake):
             diagnostics.warn_once(warning)
         self._take_facts()
         self._context_tries, self._wants_site = _CONTEXT_TRIES, True
-        run, now, identity = self._run, perf_counter(), self._identify()
+        run, now, identity = self._run, perf_counter(), self._identify("failed" if has_ended else "done")
         self.started += 1
         self._start.withdraw(identity)
         (self.options or RunOptions()).apply_to(run)
@@ -304,13 +304,13 @@ class Runs(Intake):
             self._watcher.read_delays(thread)
         self.reporting, self.active_run, self.rank = reporting, self.started, reporting.rank
 
-    def _identify(self, provisional: bool = False) -> Identity:
+    def _identify(self, start: Start) -> Identity:
         from otel_train._internal.host.identity import identify, random_id
 
         run, options = self._run, self.options or RunOptions()
         given = options.rank, options.world_size, run.fits.trainer and run.fits.trainer.run_name, self.assignment
         self._start.own_id = own_id = self._start.own_id or random_id()
-        return identify(run.tally.settings, self.started + 1, *given, self._shared_ids, own_id, provisional)
+        return identify(run.tally.settings, self.started + 1, *given, self._shared_ids, own_id, start)
 
     def _watch_start(self, is_training: bool) -> None:
         """After a process's first run, only `init` says that another is coming."""

@@ -92,7 +92,7 @@ class Session:
             with own_time.counted():
                 self.runs.tick()
         site, frames = self.runs.training_thread.site, stacks.frames_of(self.runs.training_thread.ident)
-        self._exiting.report_end(site is not None and site.job_has_returned(frames))
+        self._exiting.report_end(bool(site and site.job_has_returned(frames)), bool(site and site.is_left(frames)))
 
     def _after_fork(self) -> None:
         """The parent's run is the parent's to report. A child that trains has a run of its own."""

@@ -83,7 +83,7 @@ class WatchedRuns(Runs):
 
         if sdk_disabled(os.environ):
             return
-        start, identity = self._start, self._identify(provisional=True)
+        start, identity = self._start, self._identify("slow")
         if identity.world_size == 1 or identity.run_id != start.own_id:  # or no report could join it to its peers'
             start.reporting = Reporting(self._run, identity, self._outbox, now)
             providers = self._given_providers() if is_settled() else None

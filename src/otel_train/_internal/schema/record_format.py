@@ -264,6 +264,7 @@ class End(_Line):
     phase: str | None = None
     location: str | None = None
     in_loop: bool = False  # `sys.exit` was called from inside the training loop
+    left_loop: bool = False  # a signal came after the script had gone on from that loop
 
 
 Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint

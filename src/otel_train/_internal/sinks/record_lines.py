@@ -166,7 +166,7 @@ def end(figures: Figures, ending: Ending) -> lines.End:
     line = lines.End(time, figures.state, figures.error, ending.exit_code, figures.stop_reason)
     if failed:
         line.by_peer, line.phase, line.location = ending.by_peer, ending.phase, ending.location
-    line.in_loop = figures.exited_in_loop
+    line.in_loop, line.left_loop = figures.exited_in_loop, ending.left_loop
     return line
 
 
