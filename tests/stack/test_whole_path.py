@@ -17,7 +17,7 @@ RUNS = ["healthy", "nan", "hang", "slow", "killed"]
 EXPECTED = {
     "healthy": {},
     "nan": {"TrainingLossNotFinite": {"1"}},
-    "hang": {"TrainingStalled": {"0", "1"}},
+    "hang": {"TrainingStalled": {"1"}},
     "slow": {"TrainingStraggler": {"1"}},
     "killed": {"TrainingLost": {"0", "1"}},
 }
