@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from otel_train._internal.compat import patches, wrappers
-from otel_train._internal.compat.signals import high_duplicate, native_handler
+from otel_train._internal.compat.signals import native_handler
+from otel_train._internal.host.descriptors import high_duplicate, is_still_on
 
 _NAMES = "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"
 _enable, _disable, _is_enabled = faulthandler.enable, faulthandler.disable, faulthandler.is_enabled
@@ -39,22 +40,16 @@ class _Handler:
         descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None and _handlers() == self._installed:  # or it would remove a later library's too
             _disable()
-            if self._is_ours(descriptor):
+            if is_still_on(descriptor, self.file):
                 os.close(descriptor)
 
     def write_to(self, path: Path) -> bool:
-        if (descriptor := self.descriptor) is None or not self._is_ours(descriptor):
+        if (descriptor := self.descriptor) is None or not is_still_on(descriptor, self.file):
             return False
         with path.open("wb") as file:
             os.dup2(file.fileno(), descriptor, inheritable=False)
         self.file = os.fstat(descriptor)
         return True
-
-    def _is_ours(self, descriptor: int) -> bool:
-        try:
-            return self.file is not None and os.path.samestat(os.fstat(descriptor), self.file)
-        except OSError:
-            return False
 
     def _hide(self) -> None:
         def enable(*args: Any, **kwargs: Any) -> None:

@@ -17,12 +17,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from otel_train._internal.compat import patches, wrappers
+from otel_train._internal.host.descriptors import high_duplicate
 from otel_train._internal.util import background
 
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _HOLD_SECONDS = 0.5
 _POLL_SECONDS = 0.005
-_LOWEST_DESCRIPTOR = 512
 
 _native: Any = importlib.import_module("_signal")  # `signal` calls into it, so even `from signal import` is covered
 _socket: Any = importlib.import_module("_socket")  # gevent leaves it alone
@@ -222,15 +222,6 @@ class Signals:
         for end in sockets or ():
             end.close()
         self._forget()
-
-
-def high_duplicate(descriptor: int) -> int:
-    """A script that closes every descriptor gives the low numbers to files of its own."""
-    import fcntl
-    import resource
-
-    lowest = min(_LOWEST_DESCRIPTOR, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 2)
-    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
 
 
 def native_handler(number: int) -> int | None:

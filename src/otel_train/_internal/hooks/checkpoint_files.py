@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.hooks.scopes import marked
-from otel_train._internal.host.saved_files import folder_size, stamp_of
+from otel_train._internal.host.saved_files import folder_size, is_url, stamp_of
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.diagnostics import printable
@@ -40,7 +40,7 @@ def starting(operation: str, path: str | None) -> Checkpoint:
 
 
 def _shown(path: str) -> str:
-    if "://" not in path:
+    if not is_url(path):
         with contextlib.suppress(OSError):  # the working directory is gone
             path = str(Path(path).absolute())
     safe = redacted(path)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otel_train._internal.compat import crashes
+from otel_train._internal.host.descriptors import is_still_on
 from otel_train._internal.schema.record_format import CRASH_SUFFIX, SAVES_SUFFIX, STARTING_SUFFIX
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.util import background, own_time
@@ -88,7 +89,7 @@ class RecordFile:
                     self._write_saves()
             except (OSError, ValueError) as error:
                 self._complain(getattr(error, "strerror", None) or str(error))
-        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+        if self._descriptor is not None and is_still_on(self._descriptor, self._opened):
             try:
                 os.close(self._descriptor)
             except OSError as error:  # NFS tells of a full disk only now
@@ -104,7 +105,7 @@ class RecordFile:
         if self._path is not None and self._was_deleted(self._path):
             self._begin_again()
         while chunks:
-            if self._descriptor is None or not self._is_still_ours(self._descriptor):
+            if self._descriptor is None or not is_still_on(self._descriptor, self._opened):
                 self._descriptor = self._open()
             done = os.write(self._descriptor, chunks[0])
             self._written += done
@@ -124,25 +125,18 @@ class RecordFile:
 
     def _was_deleted(self, path: Path) -> bool:
         """A file that was only moved is still written to."""
-        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+        if self._descriptor is not None and is_still_on(self._descriptor, self._opened):
             return not os.fstat(self._descriptor).st_nlink
         return not path.exists()
 
     def _begin_again(self) -> None:
         warn_once(f"the run's record in {self.folder} was deleted; it is begun again, with the totals so far")
-        if self._descriptor is not None and self._is_still_ours(self._descriptor):
+        if self._descriptor is not None and is_still_on(self._descriptor, self._opened):
             os.close(self._descriptor)
         self._descriptor, self._path, self._saves_written = None, None, b""
         essentials, coming = self.new_beginning(), b"".join(self._chunks.copy())
         self._chunks.appendleft(lines := b"".join(line for line in essentials if line not in coming))
         self._written -= len(lines)
-
-    def _is_still_ours(self, descriptor: int) -> bool:
-        """If the script closes every descriptor, the number may now belong to one of its own files."""
-        try:
-            return self._opened is not None and os.path.samestat(os.fstat(descriptor), self._opened)
-        except OSError:
-            return False
 
     def _open(self) -> int:
         flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
