@@ -1,6 +1,7 @@
 """Real gloo ranks of which some go wrong. `benchmarks/incidents.py` draws many more."""
 
 import json
+import signal
 import socket
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 from support.incident_job import HANGS, Plan, right_verdict
 from support.launchers import NO_EXPORT
+
+from otel_train._internal.records.ranks import Rank
 
 LAUNCHER = Path(__file__).parents[1] / "support" / "incident_launcher.py"
 HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
@@ -79,6 +82,29 @@ def test_ranks_that_are_out_of_step(stage):
     stage("leave", 3, "ddp", [1])
     if HAS_RECORDER:
         stage("extra_barrier", 3, "ddp", [2])  # rank 1 gets past rank 0's broadcast
+
+
+@pytest.mark.parametrize(("when", "has_left"), [("pass", True), ("del held", False)])
+def test_a_signal_while_the_loops_function_returns_finds_the_loop_left(start_script, tmp_path, when, has_left):
+    """Freeing a DDP model there closes its connections, so that is when a launcher stops a rank that left early."""
+    script = f"""
+        import os, signal, time, otel_train
+        class Connections:
+            def __del__(self):
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(60)
+        def train():
+            held = Connections()
+            for number in range(5):
+                with otel_train.step():
+                    pass
+                if number == 3:
+                    {when}
+        train()
+    """
+    start_script(script, instrumented=False).outcome(-signal.SIGTERM)
+    (record,) = tmp_path.glob(".otel-train/*/rank-0.jsonl")
+    assert Rank(record).end.left_loop == has_left
 
 
 def test_the_rank_that_died_is_named_and_not_those_that_failed_for_it(stage):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import itertools
 import sys
 from types import CodeType, FrameType
 
@@ -48,6 +49,18 @@ class LoopSite:
                 return False
             if frame.f_lineno != _line(code, offset):
                 return True
+        return False
+
+    def is_returning(self, frames: list[FrameType]) -> bool:
+        """Whether the function with the loop is gone, and its caller has yet to go on.
+
+        Its locals are freed then. With DDP's goes the process group, and the peers fail at that very moment.
+        """
+        for frame, (code, offset) in itertools.zip_longest(frames[: len(self._places)], self._places):
+            if frame is None or frame.f_code is not code:  # a finalizer or a signal handler may be in its place
+                return _leads_to(code, offset, offset)
+            if frame.f_lasti != offset:
+                break
         return False
 
     def _job(self) -> list[tuple[CodeType, int]]:

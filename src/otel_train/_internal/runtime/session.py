@@ -92,7 +92,8 @@ class Session:
             with own_time.counted():
                 self.runs.tick()
         site, frames = self.runs.training_thread.site, stacks.frames_of(self.runs.training_thread.ident)
-        self._exiting.report_end(bool(site and site.job_has_returned(frames)), bool(site and site.is_left(frames)))
+        left_loop = site is not None and (site.is_left(frames) or site.is_returning(frames))
+        self._exiting.report_end(bool(site and site.job_has_returned(frames)), left_loop)
 
     def _after_fork(self) -> None:
         """The parent's run is the parent's to report. A child that trains has a run of its own."""
