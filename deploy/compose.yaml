@@ -1,4 +1,5 @@
-# docker compose -f deploy/compose.yaml up -d
+# docker compose up -d
+# LISTEN_HOST is the address on which this machine takes OTLP. The other ports stay on loopback.
 name: otel-train
 
 services:
@@ -8,14 +9,22 @@ services:
     user: "0" # a new volume belongs to root
     cap_drop: [ALL]
     environment:
-      LISTEN_HOST: 0.0.0.0
+      LISTEN_HOST: 0.0.0.0 # inside the container
+      MEMORY_LIMIT_MIB: ${MEMORY_LIMIT_MIB:-1024}
       OTLP_BACKEND: ${OTLP_BACKEND:-http://jaeger:4318}
     volumes: ["./collector/config.yaml:/etc/otelcol/config.yaml:ro", "collector:/var/lib/otelcol"]
-    ports: ["127.0.0.1:4317:4317", "127.0.0.1:4318:4318"]
+    ports:
+      - ${LISTEN_HOST:-127.0.0.1}:${GRPC_PORT:-4317}:4317
+      - ${LISTEN_HOST:-127.0.0.1}:${HTTP_PORT:-4318}:4318
     restart: unless-stopped
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --storage.tsdb.retention.time=${RETENTION:-400d} # the default of 15 days is shorter than a run, or an account
+      - --storage.tsdb.retention.size=${RETENTION_SIZE:-50GB}
     volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
     ports: ["127.0.0.1:9090:9090"]
     restart: unless-stopped

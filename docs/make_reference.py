@@ -21,10 +21,14 @@ Standard `OTEL_*` variables work as everywhere. `OTEL_SDK_DISABLED=true` turns e
 `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS=torch` turns off only the PyTorch hooks."""
 
 METRICS = """Values are one rank's own, in one run; "Across ranks" says how they combine into the job's figure. They are
-exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step, on an anomaly
-and at the end. A process that lives on repeats a finished run's last values for five minutes."""
+exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step, on an anomaly,
+six times as a rank comes to a standstill, and at the end. A process that lives on repeats a finished run's last
+values for five minutes."""
 
 PHASES = "Each second of a run counts in one of these, in `training.phase.time`."
+
+CONDITIONS = """`training.run.condition` has the first of these that holds for a rank. The [alerts](alerts.md) find the
+culprit by setting the ranks' side by side."""
 
 SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
 Where a span has a figure that is also a metric, the attribute has the metric's name."""
@@ -62,6 +66,7 @@ def main() -> None:
         *("## Settings", SETTINGS, table(["Variable", "Meaning", "Accepts", "Default"], setting_rows)),
         *("## Metrics", METRICS, table(["Name", "Kind", "Unit", "Across ranks", "Meaning"], metric_rows)),
         *("## Phases", PHASES, described({phase.name: phase.description for phase in phases.PHASES})),
+        *("## Conditions", CONDITIONS, described(catalog.CONDITIONS)),
         *("## Spans", SPANS, described(catalog.SPANS)),
         *("## Events", "Log records with an event name, and `training.step.number`.", described(catalog.EVENTS)),
         *("## Attributes", described(catalog.ATTRIBUTES)),

@@ -184,6 +184,6 @@ def live():
             runs._take_facts()
             now = time.perf_counter()
             runs._run.tick(now + 1)
-            return runs.reporting._reader.read(now)
+            return runs.reporting._read(now)
 
     return read

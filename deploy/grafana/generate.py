@@ -1,12 +1,14 @@
-"""Writes the three dashboards into the folder given, by default dashboards/ beside this file."""
+"""Writes the dashboards into the folder given, by default dashboards/ beside this file."""
 
 import sys
 from pathlib import Path
 
-from grafana_foundation_sdk.builders import common, dashboard
+import runbook
+from grafana_foundation_sdk.builders import common, dashboard, table, text
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as models
-from panels import STATES, Column, choice, graph, latest, listing, number, page, stacked, state
+from owners import owners
+from panels import DURATION, STATES, Column, choice, filled, graph, latest, listing, number, page, stacked, state
 
 from otel_train._internal.schema import phases, thresholds
 
@@ -27,8 +29,8 @@ def fleet() -> dashboard.Dashboard:
             Column("State", latest(states), "none"),
             Column("Step", latest(f"run:training_step:max{NAMED}"), "locale"),
             Column("Progress", latest(f"run:training_progress:ratio{NAMED}"), "percentunit"),
-            Column("Time left", f"run:training_remaining_seconds:max{NAMED}", "dtdurations"),
-            Column("Elapsed", latest(f"run:training_elapsed_seconds:max{NAMED}"), "dtdurations"),
+            Column("Time left", f"run:training_remaining_seconds:max{NAMED}", DURATION),
+            Column("Elapsed", latest(f"run:training_elapsed_seconds:max{NAMED}"), DURATION),
             Column("MFU", latest(f"run:training_mfu:mean{NAMED}"), "percentunit"),
             Column("Cost", latest(f"run:training_cost:sum{NAMED}"), "short"),
             Column("Cost at the end", latest(f"run:training_projected_cost:sum{NAMED}"), "short"),
@@ -42,10 +44,8 @@ def fleet() -> dashboard.Dashboard:
     runs.sort_by([common.TableSortByFieldState().display_name("State").desc(True)])
     names = choice("name", "Name", "run:training_state:max", "training_run_name")
     legend = "{{training_run_name}} {{training_run_id}}"
-    return _with(
-        page("otel-train-fleet", "Fleet", "All runs.", "24h").with_variable(
-            names.multi(True).include_all(True).all_value(".*")
-        ),
+    return filled(
+        page("Fleet", "All runs.", "24h").with_variable(names.multi(True).include_all(True).all_value(".*")),
         number("Running", "Runs that are making progress.", f"count({states} == 2) or vector(0)", "none", 6),
         number(
             "In trouble",
@@ -58,12 +58,10 @@ def fleet() -> dashboard.Dashboard:
             "Next to end",
             "The shortest time left.",
             f"min(run:training_remaining_seconds:max{NAMED})",
-            "dtdurations",
+            DURATION,
             6,
         ),
-        number(
-            "Last to end", "The longest time left.", f"max(run:training_remaining_seconds:max{NAMED})", "dtdurations", 6
-        ),
+        number("Last to end", "The longest time left.", f"max(run:training_remaining_seconds:max{NAMED})", DURATION, 6),
         runs,
         graph(
             "MFU", "Of each run, while it runs.", "percentunit", {legend: f"run:training_mfu:mean{NAMED} {running}"}, 12
@@ -76,13 +74,14 @@ def fleet() -> dashboard.Dashboard:
 
 def run() -> dashboard.Dashboard:
     service = choice("service", "Service", f"training_run_info{RUN}", "job").hide(models.VariableHide.HIDE_VARIABLE)
+    service.regex(r"/^(?:[^\/]*\/)?(.*)$/")  # with a `service.namespace`, the job is `namespace/name`
     jaeger = dashboard.TextBoxVariable("jaeger").label("Jaeger").default_value("http://localhost:16686")
     search = "${jaeger:raw}/search?service=${service:percentencode}&start=${__from}000&end=${__to}000"
     traces = dashboard.DashboardLink("Traces").type(models.DashboardLinkType.LINK).target_blank(True)
     traces.url(search + "&tags=%7B%22training.run.id%22%3A%22${run:percentencode}%22%7D")
-    board = _of_one_run("otel-train-run", "Run", "One run, over all its ranks.")
+    board = _of_one_run("Run", "One run, over all its ranks.")
     counters = ("nonfinite_steps", "loss_spikes", "stalls")
-    return _with(
+    return filled(
         board.with_variable(service).with_variable(jaeger).link(traces),
         *_top_row(),
         dashboard.Row("Learning"),
@@ -152,13 +151,13 @@ def run() -> dashboard.Dashboard:
         graph(
             "Time left",
             "To the planned end, and to the job's limit.",
-            "dtdurations",
+            DURATION,
             {"ETA": f"run:training_remaining_seconds:max{RUN}", "limit": f"run:training_seconds_to_limit:max{RUN}"},
         ),
         graph(
             "Checkpoint age",
             "The work that a crash would lose.",
-            "dtdurations",
+            DURATION,
             {"age": f"run:training_checkpoint_age_seconds:min{RUN}"},
         ),
         graph("Checkpoint size", "Of the latest save.", "bytes", {"size": f"max(training_checkpoint_size_bytes{RUN})"}),
@@ -195,10 +194,25 @@ def ranks() -> dashboard.Dashboard:
         [Column("Excess", f"topk(10, {latest(excess)}) {hosts}", "percentunit")],
         height=7,
     ).sort_by([common.TableSortByFieldState().display_name("Excess").desc(True)])
-    return _with(
-        _of_one_run("otel-train-ranks", "Ranks", "The ranks of one run, side by side."),
+    return filled(
+        _of_one_run("Ranks", "The ranks of one run, side by side."),
         *_top_row(),
+        _who_waits(),
         slowest,
+        graph(
+            "Waiting for peers",
+            "Share of the last five minutes: the 16 lowest. The others wait for the rank that waits least.",
+            "percentunit",
+            {RANK: f"bottomk(16, rank:training_peer_wait:rate5m{RUN})"},
+            12,
+        ),
+        graph(
+            "Own work",
+            "A step less its waits for peers: the 16 highest.",
+            "s",
+            {RANK: f"topk(16, rank:training_work:seconds{RUN})"},
+            12,
+        ),
         graph(
             "Data",
             "Share of time waiting for a batch: the 16 highest.",
@@ -240,17 +254,48 @@ def ranks() -> dashboard.Dashboard:
     )
 
 
-def _of_one_run(uid: str, title: str, description: str) -> dashboard.Dashboard:
+def _who_waits() -> table.Panel:
+    """In a hang the ranks that wait are many and alike, so there is one row for each activity."""
+    conditions, fault = f"rank:training_condition:step{RUN}", f"rank:training_fault:timestamp{RUN}"
+    blamed = f'{fault} or label_replace(rank:training_straggler:ratio{RUN}, "training_fault", "straggler", "", "")'
+    named = f'label_join(group without (error_type) ({blamed}), "activity", "", "training_fault")'
+    info = f"rank:training_labels:info{RUN}"
+    host = f"+ on (training_rank) group_left (host_name) max by (training_rank, host_name) ({info})"
+    others = f"{conditions} unless on (training_rank) ({blamed})"
+    alike = "activity, training_phase_name, training_collective_name"
+    counted = f'count by ({alike}) (label_join({others}, "activity", "", "training_condition_name"))'
+    return listing(
+        "Who waits for whom",
+        "The ranks at fault, each with its host, and how many of the others are waiting for them, and in what.",
+        {
+            "activity": "Activity",
+            "training_rank": "Rank",
+            "host_name": "Host",
+            "training_phase_name": "Phase",
+            "training_collective_name": "Collective",
+        },
+        [Column("Ranks", f"{named} {host} or on (training_rank) {named} or {counted}", "none")],
+        height=7,
+    ).sort_by([common.TableSortByFieldState().display_name("Ranks").desc(False)])
+
+
+def runbook_page() -> dashboard.Dashboard:
+    entries = runbook.entries().items()
+    parts = (text.Panel().title(name).content(entry.text).span(12).height(7) for name, entry in entries)
+    return filled(page("Runbook", "What each alert means, and what to do.", "6h"), *parts)
+
+
+def _of_one_run(title: str, description: str) -> dashboard.Dashboard:
     names = choice("name", "Name", "run:training_state:max", "training_run_name")
     ids = choice("run", "Run", 'run:training_state:max{training_run_name="$name"}', "training_run_id")
-    return page(uid, title, description, "6h").with_variable(names).with_variable(ids)
+    return page(title, description, "6h").with_variable(names).with_variable(ids)
 
 
 def _top_row() -> list:
     left = f"run:training_remaining_seconds:max{RUN}"
     return [
         state(latest(f"run:training_state:max{RUN}")),
-        number("Time left", "With the evaluations and checkpoints to come.", left, "dtdurations"),
+        number("Time left", "With the evaluations and checkpoints to come.", left, DURATION),
         number("Ends", "At the present pace.", f"(time() + {left}) * 1000", "dateTimeAsLocalNoDateIfToday"),
         number("Progress", "Steps over planned steps.", latest(f"run:training_progress:ratio{RUN}"), "percentunit"),
         number("Step", "The latest step's number.", latest(f"run:training_step:max{RUN}"), "locale"),
@@ -265,14 +310,8 @@ def _spread(metric: str) -> dict[str, str]:
     return {name: f"{name}(max by (hw_id) ({metric}{RUN}))" for name in ("min", "avg", "max")}
 
 
-def _with(board: dashboard.Dashboard, *parts) -> dashboard.Dashboard:
-    for place, part in enumerate(parts, 1):
-        (board.with_row if isinstance(part, dashboard.Row) else board.with_panel)(part.id(place))
-    return board
-
-
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("dashboards")
-    for build in fleet, run, ranks:
-        text = JSONEncoder(sort_keys=True, indent=2).encode(build().build())
-        (folder / f"{build.__name__}.json").write_text(text + "\n")
+    for board in (build().build() for build in (fleet, run, ranks, owners, runbook_page)):
+        encoded = JSONEncoder(sort_keys=True, indent=2).encode(board)
+        (folder / f"{board.uid.removeprefix('otel-train-')}.json").write_text(encoded + "\n")

@@ -29,17 +29,32 @@ class Column(NamedTuple):
     unit: str
 
 
-def page(uid: str, title: str, description: str, since: str) -> dashboard.Dashboard:
-    others = dashboard.DashboardLink("Training").type(models.DashboardLinkType.DASHBOARDS).tags(["otel-train"])
+DURATION = "dtdurations"
+_DURATION_DECIMALS = 1  # one more unit: with none, Grafana shows 1.9 hours as "1 hour"
+_PAGES = "Fleet", "Run", "Ranks", "Owners", "Runbook"
+_OF_ONE_RUN = {"Run", "Ranks"}
+
+
+def page(title: str, description: str, since: str) -> dashboard.Dashboard:
+    # Only one run's pages pass their variables on. Fleet's name may be "All", which is no run's.
+    links = [
+        dashboard.DashboardLink(other)
+        .type(models.DashboardLinkType.LINK)
+        .url(f"/d/otel-train-{other.lower()}" + "?${datasource:queryparam}" * ({title, other} != _OF_ONE_RUN))
+        .include_vars({title, other} == _OF_ONE_RUN)
+        .keep_time(True)
+        for other in _PAGES
+        if other != title
+    ]
     return (
         dashboard.Dashboard(f"Training / {title}")
-        .uid(uid)
+        .uid(f"otel-train-{title.lower()}")
         .description(description)
         .tags(["otel-train"])
         .time(f"now-{since}", "now")
         .refresh("30s")
         .tooltip(models.DashboardCursorSync.CROSSHAIR)
-        .link(others.include_vars(True).keep_time(True))
+        .links(links)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     )
 
@@ -64,15 +79,24 @@ def _described(panel, title: str, description: str, width: int, height: int):
     return panel.title(title).description(description).datasource(SOURCE).span(width).height(height)
 
 
+def _in_unit(panel, unit: str):
+    return panel.unit(unit).decimals(_DURATION_DECIMALS) if unit == DURATION else panel.unit(unit)
+
+
+def filled(board: dashboard.Dashboard, *parts) -> dashboard.Dashboard:
+    for place, part in enumerate(parts, 1):
+        (board.with_row if isinstance(part, dashboard.Row) else board.with_panel)(part.id(place))
+    return board
+
+
 def number(title: str, description: str, query: str, unit: str, width: int = 3) -> stat.Panel:
     plain = dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps([models.Threshold(color="text")])
     return (
-        _described(stat.Panel(), title, description, width, 4)
+        _in_unit(_described(stat.Panel(), title, description, width, 4), unit)
         .with_target(prometheus.Dataquery().ref_id("A").expr(query).instant())
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .graph_mode(styles.BigValueGraphMode.NONE)
         .thresholds(plain)
-        .unit(unit)
         .no_value("-")
     )
 
@@ -85,7 +109,7 @@ def state(query: str) -> stat.Panel:
 def graph(title: str, description: str, unit: str, lines: dict[str, str], width: int = 8) -> timeseries.Panel:
     """`lines` has each query by its legend."""
     legend = common.VizLegendOptions().show_legend(True).display_mode(styles.LegendDisplayMode.LIST)
-    panel = _described(timeseries.Panel(), title, description, width, 8).unit(unit)
+    panel = _in_unit(_described(timeseries.Panel(), title, description, width, 8), unit)
     for letter, (name, query) in zip("ABCDEFGH", lines.items(), strict=False):
         panel.with_target(prometheus.Dataquery().ref_id(letter).expr(query).legend_format(name).range())
     if not all(query.startswith("run:") for query in lines.values()):
@@ -103,7 +127,8 @@ def listing(title: str, description: str, labels: dict[str, str], columns: list[
     for letter, column in zip("ABCDEFGHIJKL", columns, strict=False):
         query = f"max by ({', '.join(labels)}) ({column.query})"
         panel.with_target(prometheus.Dataquery().ref_id(letter).expr(query).instant().format(PromQueryFormat.TABLE))
-        panel.override_by_name(column.title, [models.DynamicConfigValue("unit", column.unit)])
+        style = {"unit": column.unit} | ({"decimals": _DURATION_DECIMALS} if column.unit == DURATION else {})
+        panel.override_by_name(column.title, [models.DynamicConfigValue(*each) for each in style.items()])
         titles[f"Value #{letter}" if len(columns) > 1 else "Value"] = column.title
     order = {name: place for place, name in enumerate(titles)}
     arrangement = {"excludeByName": {"Time": True}, "renameByName": titles, "indexByName": order}

@@ -8,6 +8,9 @@ receivers:
 exporters:
   jaeger_storage_exporter:
     trace_storage: memory
+  # Jaeger stores no events, so they go to its log.
+  debug:
+    verbosity: normal
 
 extensions:
   jaeger_storage:
@@ -27,6 +30,7 @@ service:
   extensions: [jaeger_storage, jaeger_query]
   pipelines:
     traces: { receivers: [otlp], exporters: [jaeger_storage_exporter] }
+    logs: { receivers: [otlp], exporters: [debug] }
   telemetry:
     metrics:
       level: none

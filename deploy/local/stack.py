@@ -36,6 +36,7 @@ _READY_AT = {
     "prometheus": "PROMETHEUS_PORT",
 }
 _GO_PACKAGES = {"collector": ".", "jaeger": "github.com/jaegertracing/jaeger/cmd/jaeger", "check-dashboards": "."}
+_STORAGE = "--storage.tsdb.path=prometheus", "--storage.tsdb.retention.time=400d", "--storage.tsdb.retention.size=50GB"
 _START_SECONDS = 120
 
 
@@ -128,7 +129,7 @@ class Stack(contextlib.AbstractContextManager):
     def _command(self, name: str) -> list[str]:
         listening = f"--web.listen-address={self.address(_READY_AT[name])}"
         if name == "prometheus":
-            return [installed(name), "--config.file=prometheus.yml", "--storage.tsdb.path=prometheus", listening]
+            return [installed(name), "--config.file=prometheus.yml", *_STORAGE, listening]
         if name == "alertmanager":
             alone = ["--config.file=alertmanager.yml", "--storage.path=alertmanager", "--cluster.listen-address="]
             return [installed(name, "prometheus-alertmanager"), *alone, listening]

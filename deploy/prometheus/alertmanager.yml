@@ -1,15 +1,42 @@
 route:
   receiver: team
   # One message for a run, however many of its ranks have the trouble.
-  group_by: [alertname, training_run_name, training_run_id]
-  group_wait: 10s
+  group_by: [alertname, training_run_name, training_run_id, training_job_key]
+  group_wait: 5s
   group_interval: 1m
   repeat_interval: 4h
+  routes:
+    # These stay for 12 hours once the run is over, and are sent once.
+    - matchers: ['alertname =~ "Training(Failed|Lost|TimedOut|Stalled|Desynchronized|LossNotFinite|Gpu(Lost|MemoryErrors|Xid))"']
+      repeat_interval: 24h
 
+# A cause inhibits its effects.
 inhibit_rules:
-  - source_matchers: [alertname = TrainingCollectorDown]
-    target_matchers: [alertname = TrainingLost]
-  - source_matchers: ['alertname =~ "TrainingStalled|TrainingStraggler|TrainingInputBound"']
+  - source_matchers: [alertname = TrainingCrashLoop]
+    target_matchers: ['alertname =~ "Training(Failed|Lost|Stalled|Desynchronized)"']
+    equal: [training_job_key]
+  - source_matchers: [alertname = TrainingGpuLost]
+    target_matchers: ['alertname =~ "TrainingGpu(MemoryErrors|Xid)"']
+    equal: [hw_id]
+  - source_matchers: [alertname = TrainingGpuMemoryErrors]
+    target_matchers: [alertname = TrainingGpuXid]
+    equal: [hw_id]
+  - source_matchers: ['alertname =~ "TrainingGpu(Lost|MemoryErrors|Xid)"']
+    target_matchers: ['alertname =~ "Training(Failed|Lost|Stalled|LossNotFinite)"']
+    equal: [training_run_id]
+  - source_matchers: [alertname = TrainingLossNotFinite]
+    target_matchers: ['alertname =~ "Training(ValueNotFinite|LossSpike|NotLearning|ReplicasDiffer)"']
+    equal: [training_run_id]
+  - source_matchers: [alertname = TrainingLossNotFinite]
+    target_matchers: [alertname = TrainingFailed, error_type = NonFiniteError]
+    equal: [training_run_id]
+  - source_matchers: ['alertname =~ "Training(Stalled|Desynchronized|Failed|Lost)"']
+    target_matchers: [severity = warning, 'alertname !~ "TrainingGpu.*"']
+    equal: [training_run_id]
+  - source_matchers: ['alertname =~ "TrainingGpuThrottled"']
+    target_matchers: ['alertname =~ "Training(Straggler|GpuHot)"']
+    equal: [training_run_id, training_rank]
+  - source_matchers: ['alertname =~ "Training(Straggler|InputBound|GcBound|CpuStarved|GpuThrottled)"']
     target_matchers: [alertname = TrainingThroughputDrop]
     equal: [training_run_id]
 
@@ -18,3 +45,4 @@ receivers:
   - name: team
     # webhook_configs:
     #   - url: http://127.0.0.1:5001/
+    #     send_resolved: false

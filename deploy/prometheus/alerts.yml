@@ -1,167 +1,501 @@
-# Written by `make rules`. Change templates/alerts.yml.j2, or the package's schema/thresholds.py, instead.
+# Written by `make rules`. Change templates/, or the package's schema/thresholds.py, instead.
 groups:
-  - name: training-alerts
+  # These only pick from what is recorded, so they can look often.
+  - name: training-incidents
+    interval: 2s
     rules:
-      - alert: TrainingLossNotFinite
-        expr: rank:training_nonfinite_steps:recent
-        labels: { severity: critical }
-        annotations:
-          summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            the loss was NaN or infinite in {{ $value }} steps
-          runbook: docs/alerts.md#traininglossnotfinite
-
-      - alert: TrainingValueNotFinite
+      - record: run:training_excused:bool
         expr: |
-          max by (training_run_id, training_run_name, training_rank, training_scalar_name) (training_nonfinite_values_total > 0
-            unless training_nonfinite_values_total == training_nonfinite_values_total offset 10m)
+          run:training_restarted:bool
+          or sgn(time() - run:training_over:timestamp < 2 * 60)
+            and on (training_run_id, training_run_name) run:training_labels:info{training_job_restarts_left=~"[1-9].*"}
+            unless on (training_run_id, training_run_name) rank:training_fault:timestamp{training_fault=~"stalled|desynchronized"}
+      # A NaN spreads with the gradients, so the ranks that had it first are named. Not in a pipeline, where only the
+      # last stage has a loss. An alert that explains why a run is over stays for as long as that one does.
+      - record: rank:training_first_nonfinite:step
+        expr: |
+          (max by (training_run_id, training_run_name, training_rank) (training_first_nonfinite_step) or 0 * max by (training_run_id, training_run_name, training_rank) (training_nonfinite_steps_total > 0))
+            and max by (training_run_id, training_run_name, training_rank) (training_nonfinite_steps_total > 0
+            unless training_nonfinite_steps_total == training_nonfinite_steps_total offset 10m)
+      - record: rank:training_diverged:step
+        expr: |
+          (
+            rank:training_first_nonfinite:step == on (training_run_id, training_run_name) group_left () min by (training_run_id, training_run_name) (rank:training_first_nonfinite:step)
+          ) and on (training_run_id, training_run_name) (run:training_alone:bool or count by (training_run_id, training_run_name) (rank:training_first_nonfinite:step
+              == on (training_run_id, training_run_name) group_left () min by (training_run_id, training_run_name) (rank:training_first_nonfinite:step)) < run:training_ranks:count
+            unless on (training_run_id, training_run_name) rank:training_labels:info{training_role_pipeline!=""})
+          or on (training_run_id, training_run_name) min by (training_run_id, training_run_name) (rank:training_first_nonfinite:step)
+          or on (training_run_id, training_run_name) (rank:training_diverged:step and on (training_run_id, training_run_name) (run:training_over:timestamp unless run:training_restarted:bool))
+      - record: rank:training_gpu_fault:bool
+        expr: |
+          ((label_replace(group by (training_run_id, training_run_name, training_rank, hw_id) (hw_status{hw_state="failed"} == 1), "training_fault", "gpu_lost", "", "")
+            or label_replace(group by (training_run_id, training_run_name, training_rank, hw_id) (hw_errors_total{error_type="uncorrected"} > 0), "training_fault", "gpu_memory", "", "")
+            or label_replace(group by (training_run_id, training_run_name, training_rank, hw_id, training_gpu_xid)
+              (training_gpu_xid_errors_total{training_gpu_xid!~"13|31|43|45|68|109"} > 0), "training_fault", "gpu_xid", "", "")) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0))
+          or (rank:training_gpu_fault:bool and on (training_run_id, training_run_name) run:training_over:timestamp)
+
+      - alert: TrainingLossNotFinite
+        expr: |
+          (((rank:training_diverged:step) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 5s
         labels: { severity: critical }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            {{ $labels.training_scalar_name }} was NaN or infinite
-          runbook: docs/alerts.md#trainingvaluenotfinite
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            the loss was NaN or infinite{{ if $value }} at step {{ $value | printf "%.0f" }}{{ end }}
+          description: "Stop the job, before later checkpoints overwrite good ones. If a rank is named, look at its batch and its GPU. Otherwise lower the learning rate, clip gradients or leave fp16."
+          runbook: &TrainingLossNotFinite http://localhost:3000/d/otel-train-runbook?viewPanel=1
+          runbook_url: *TrainingLossNotFinite
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingStalled
-        expr: rank:training_stalled:seconds
-        for: 1m
+        expr: |
+          (sgn(rank:training_fault:timestamp{training_fault=~"stalled"}) unless on (training_run_id, training_run_name) run:training_excused:bool)
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         labels: { severity: critical }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            no progress for {{ $value | humanizeDuration }}
-          runbook: docs/alerts.md#trainingstalled
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            hangs{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}
+          description: "Run otel-train report for the line. In data, check the storage and the loader\u0027s workers. With no rank named, check the network. Then restart from the last checkpoint."
+          runbook: &TrainingStalled http://localhost:3000/d/otel-train-runbook?viewPanel=3
+          runbook_url: *TrainingStalled
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingDesynchronized
+        expr: |
+          (sgn(rank:training_fault:timestamp{training_fault=~"desynchronized"}) unless on (training_run_id, training_run_name) run:training_excused:bool)
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            out of step with the other ranks
+          description: "End the job. Give every rank the same number of batches, and look for a collective that only some ranks call."
+          runbook: &TrainingDesynchronized http://localhost:3000/d/otel-train-runbook?viewPanel=4
+          runbook_url: *TrainingDesynchronized
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingFailed
         expr: |
-          max without (training_run_state) (rank:training_ended:bool{training_run_state="failed"})
-            unless on (training_run_name) rank:training_restarted:bool
-        for: 2m
+          (sgn(rank:training_fault:timestamp{training_fault=~"failed"}) unless on (training_run_id, training_run_name) run:training_excused:bool)
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         labels: { severity: critical }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            failed
-          runbook: docs/alerts.md#trainingfailed
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            failed{{ with $labels.error_type }} with {{ . }}{{ end }}{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}. This alert stays for 12 hours or until a restart, and its end is no recovery
+          description: "Read the traceback on the named rank\u0027s stderr, or run otel-train report, which also names the checkpoint to resume from."
+          runbook: &TrainingFailed http://localhost:3000/d/otel-train-runbook?viewPanel=5
+          runbook_url: *TrainingFailed
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingLost
-        expr: rank:training_lost:seconds unless on (training_run_name) rank:training_restarted:bool
-        for: 1m
+        expr: |
+          (sgn(rank:training_fault:timestamp{training_fault=~"killed|lost"}) unless on (training_run_id, training_run_name) run:training_excused:bool)
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         labels: { severity: critical }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            silent for {{ $value | humanizeDuration }}, without having reported an end
-          runbook: docs/alerts.md#traininglost
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if eq $labels.training_fault "killed" }}was killed or has crashed, and the other ranks ended after it{{ else }}has fallen silent without reporting an end{{ end }}. This alert stays for 12 hours or until a restart, and its end is no recovery
+          description: "Ask the scheduler how the job ended, and look in dmesg on the named host for the out-of-memory killer. After a crash, otel-train report has the Python stack."
+          runbook: &TrainingLost http://localhost:3000/d/otel-train-runbook?viewPanel=6
+          runbook_url: *TrainingLost
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
-      - alert: TrainingStraggler
-        # Only the first of these phases that has a slow rank: slowness in a later one may be a wait for that rank.
+      - alert: TrainingTimedOut
         expr: |
-          rank:training_straggler:rate5m{training_phase_name="data"}
-            or on (training_run_id) rank:training_straggler:rate5m{training_phase_name="forward"}
-            or on (training_run_id) rank:training_straggler:rate5m{training_phase_name="other"}
-        for: 5m
+          (sgn(rank:training_fault:timestamp{training_fault=~"timed_out"}) unless on (training_run_id, training_run_name) run:training_excused:bool)
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            the job's time limit ended it. This alert stays for 12 hours or until a restart, and its end is no recovery
+          description: "Submit it again from its last checkpoint, with more time if it can have it."
+          runbook: &TrainingTimedOut http://localhost:3000/d/otel-train-runbook?viewPanel=15
+          runbook_url: *TrainingTimedOut
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingGpuLost
+        expr: |
+          (rank:training_gpu_fault:bool{training_fault="gpu_lost"})
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ $labels.hw_id }} has fallen off the bus
+          description: "Drain the machine, which needs a reset, and resume elsewhere."
+          runbook: &TrainingGpuLost http://localhost:3000/d/otel-train-runbook?viewPanel=10
+          runbook_url: *TrainingGpuLost
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingGpuMemoryErrors
+        expr: |
+          (rank:training_gpu_fault:bool{training_fault="gpu_memory"})
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ $labels.hw_id }} has uncorrected memory errors
+          description: "Drain the machine, check nvidia-smi -q -d ECC,ROW_REMAPPER, and resume elsewhere from a checkpoint that is older than the error."
+          runbook: &TrainingGpuMemoryErrors http://localhost:3000/d/otel-train-runbook?viewPanel=11
+          runbook_url: *TrainingGpuMemoryErrors
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingGpuXid
+        expr: |
+          (rank:training_gpu_fault:bool{training_fault="gpu_xid"})
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ $labels.hw_id }} has had Xid {{ $labels.training_gpu_xid }}
+          description: "Look the number up in NVIDIA\u0027s Xid catalogue, and read dmesg on that host. Most call for a reset of the GPU."
+          runbook: &TrainingGpuXid http://localhost:3000/d/otel-train-runbook?viewPanel=12
+          runbook_url: *TrainingGpuXid
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingStraggler
+        expr: |
+          (((rank:training_straggler:ratio) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 40s
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $value | humanizePercentage }} more of a step in {{ $labels.training_phase_name }} than the others
-          runbook: docs/alerts.md#trainingstraggler
+          description: "For data, compare that host\u0027s storage and free CPUs, and the length of its samples. For other, look for work that only this rank does, such as logging. Otherwise compare its GPU\u0027s clock and temperature, and look for another process on it."
+          runbook: &TrainingStraggler http://localhost:3000/d/otel-train-runbook?viewPanel=14
+          runbook_url: *TrainingStraggler
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+  - name: training-alerts
+    interval: 10s
+    rules:
+      - alert: TrainingCrashLoop
+        expr: |
+          (job:training_failures:count >= 3)
+            + on (training_job_key) group_left (training_run_name, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name)
+            topk by (training_job_key) (1, run:training_labels:info)
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }}{{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            has failed {{ $value }} times in 60 minutes
+          description: "Stop the restarts. Look at the job\u0027s runs on the Fleet dashboard: if one host is at fault each time, exclude it; otherwise read the latest traceback."
+          runbook: &TrainingCrashLoop http://localhost:3000/d/otel-train-runbook?viewPanel=7
+          runbook_url: *TrainingCrashLoop
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingValueNotFinite
+        expr: |
+          (((((max by (training_run_id, training_run_name, training_rank, training_scalar_name) (training_nonfinite_values_total > 0
+            unless training_nonfinite_values_total == training_nonfinite_values_total offset 10m)) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (max by (training_run_id, training_run_name, training_rank, training_scalar_name) (training_nonfinite_values_total > 0
+            unless training_nonfinite_values_total == training_nonfinite_values_total offset 10m)) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (max by (training_run_id, training_run_name, training_rank, training_scalar_name) (training_nonfinite_values_total > 0
+            unless training_nonfinite_values_total == training_nonfinite_values_total offset 10m)))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 5s
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ $labels.training_scalar_name }} was NaN or infinite
+          description: "For a gradient norm, stop the job and lower the learning rate. For a metric, look for an empty evaluation set or a division by zero."
+          runbook: &TrainingValueNotFinite http://localhost:3000/d/otel-train-runbook?viewPanel=2
+          runbook_url: *TrainingValueNotFinite
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingReplicasDiffer
+        expr: |
+          (((group by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="unsynchronized"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool)
+            or on (training_run_id, training_run_name) ((rank:training_replica_differs:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (rank:training_replica_differs:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (rank:training_replica_differs:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            the replicas do not hold the same weights
+          description: "Stop the job, since each rank trains a model of its own. Call the DDP wrapper and not its .module, leave no_sync() before each update, and give every rank the same optimizer settings."
+          runbook: &TrainingReplicasDiffer http://localhost:3000/d/otel-train-runbook?viewPanel=8
+          runbook_url: *TrainingReplicasDiffer
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingNotLearning
+        expr: |
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool)) unless on (training_run_id, training_run_name, training_rank) rank:training_labels:info{training_role_pipeline!=""}) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 90s
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            most updates change nothing
+          description: "Stop the job. otel-train report says which of the three it is."
+          runbook: &TrainingNotLearning http://localhost:3000/d/otel-train-runbook?viewPanel=9
+          runbook_url: *TrainingNotLearning
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingStoppedEarly
+        expr: |
+          (((group by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="stopped_early"})) unless on (training_run_id, training_run_name) (rank:training_running:timestamp or run:training_over:timestamp)) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            ended cleanly, well short of its planned steps
+          description: "Look for an exit, a break or data that runs out. If it was meant, correct the planned steps."
+          runbook: &TrainingStoppedEarly http://localhost:3000/d/otel-train-runbook?viewPanel=17
+          runbook_url: *TrainingStoppedEarly
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingRankSilent
+        expr: |
+          (((rank:training_lost:seconds unless on (training_run_id, training_run_name) (run:training_over:timestamp or rank:training_fault:timestamp)) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            silent for {{ $value | humanizeDuration }}, while other ranks go on
+          description: "Check that its host can reach the Collector. If the ranks are independent, see whether that one has died."
+          runbook: &TrainingRankSilent http://localhost:3000/d/otel-train-runbook?viewPanel=18
+          runbook_url: *TrainingRankSilent
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingMemoryGrowing
+        expr: |
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 10s
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            its memory is growing towards the job's limit
+          description: "Save a checkpoint now. Then look for a list that grows, in the loop or in the dataset."
+          runbook: &TrainingMemoryGrowing http://localhost:3000/d/otel-train-runbook?viewPanel=19
+          runbook_url: *TrainingMemoryGrowing
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingGcBound
+        expr: |
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 90s
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            Python's garbage collector takes over 15% of the steps' time
+          description: "Call gc.freeze() after set-up, and keep large data in arrays and not in objects."
+          runbook: &TrainingGcBound http://localhost:3000/d/otel-train-runbook?viewPanel=20
+          runbook_url: *TrainingGcBound
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
+      - alert: TrainingCpuStarved
+        expr: |
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 90s
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            the training thread waits for a CPU over 30% of the time
+          description: "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
+          runbook: &TrainingCpuStarved http://localhost:3000/d/otel-train-runbook?viewPanel=21
+          runbook_url: *TrainingCpuStarved
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingLossSpike
         expr: |
-          max by (training_run_id, training_run_name, training_rank) (training_loss_spikes_total > 0
-            unless training_loss_spikes_total == training_loss_spikes_total offset 10m)
+          (((((max by (training_run_id, training_run_name, training_rank) (training_loss_spikes_total > 0
+            unless training_loss_spikes_total == training_loss_spikes_total offset 10m)) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (max by (training_run_id, training_run_name, training_rank) (training_loss_spikes_total > 0
+            unless training_loss_spikes_total == training_loss_spikes_total offset 10m)) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (max by (training_run_id, training_run_name, training_rank) (training_loss_spikes_total > 0
+            unless training_loss_spikes_total == training_loss_spikes_total offset 10m)))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 5s
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             the loss has jumped
-          runbook: docs/alerts.md#traininglossspike
+          description: "If it has come back, nothing is needed. If not, resume from before that step with other data or a lower learning rate."
+          runbook: &TrainingLossSpike http://localhost:3000/d/otel-train-runbook?viewPanel=22
+          runbook_url: *TrainingLossSpike
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingThroughputDrop
         expr: |
-          run:training_steps_per_second:mean / quantile_over_time(0.5, run:training_steps_per_second:mean[60m] offset 5m) < 0.7
-            and on (training_run_id) rank:training_live:bool
+          (((run:training_steps_per_second:mean / quantile_over_time(0.5, run:training_steps_per_second:mean[60m] offset 5m) < 0.7
+            and on (training_run_id, training_run_name) rank:training_live:bool) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), all ranks:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             at {{ $value | humanizePercentage }} of its usual speed
-          runbook: docs/alerts.md#trainingthroughputdrop
+          description: "On the Run dashboard, see which phase has grown. A longer sequence or a larger batch is harmless; otherwise look for a neighbour on the machine, the network or the storage."
+          runbook: &TrainingThroughputDrop http://localhost:3000/d/otel-train-runbook?viewPanel=23
+          runbook_url: *TrainingThroughputDrop
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingInputBound
         expr: |
-          min by (training_run_id, training_run_name) (rank:training_phase:rate5m{training_phase_name="data"}) > 0.3
+          (((min by (training_run_id, training_run_name) (rank:training_phase:rate5m{training_phase_name="data"}) > 0.3) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), all ranks:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $value | humanizePercentage }} of the time goes to waiting for data
-          runbook: docs/alerts.md#traininginputbound
+          description: "Raise the loader\u0027s num_workers and the job\u0027s CPUs, copy the data to a local disk, or do the preprocessing once beforehand."
+          runbook: &TrainingInputBound http://localhost:3000/d/otel-train-runbook?viewPanel=24
+          runbook_url: *TrainingInputBound
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingCheckpointOverdue
         expr: |
-          (
+          ((((
             run:training_checkpoint_age_seconds:min > 60 * 60
               > 3 * (run:training_elapsed_seconds:max - run:training_checkpoint_age_seconds:min)
               / max by (training_run_id, training_run_name) (training_checkpoint_duration_seconds_count{training_checkpoint_operation="save"})
             or (run:training_elapsed_seconds:max > 360 * 60 unless run:training_checkpoint_age_seconds:min)
-          ) and on (training_run_id) rank:training_live:bool
+          ) and on (training_run_id, training_run_name) rank:training_live:bool) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), all ranks:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             no checkpoint for {{ $value | humanizeDuration }}
-          runbook: docs/alerts.md#trainingcheckpointoverdue
+          description: "Look for failed training.checkpoint spans and a full disk. Saves that the hooks can\u0027t see need otel_train.checkpoint()."
+          runbook: &TrainingCheckpointOverdue http://localhost:3000/d/otel-train-runbook?viewPanel=25
+          runbook_url: *TrainingCheckpointOverdue
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingWillMissTimeLimit
-        expr: run:training_remaining_seconds:max - run:training_seconds_to_limit:max > 0
-        for: 10m
+        expr: |
+          (((run:training_remaining_seconds:max - run:training_seconds_to_limit:max > 0) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        for: 1m
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), all ranks:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             needs {{ $value | humanizeDuration }} more than the job's limit leaves
-          runbook: docs/alerts.md#trainingwillmisstimelimit
+          description: "Have the limit raised, or make sure that a checkpoint comes before it and the job is requeued."
+          runbook: &TrainingWillMissTimeLimit http://localhost:3000/d/otel-train-runbook?viewPanel=16
+          runbook_url: *TrainingWillMissTimeLimit
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingGpuHot
         expr: |
-          max by (training_run_id, training_run_name, training_rank, hw_id) (hw_temperature_celsius) > 85
-            and on (training_run_id, training_rank) rank:training_live:bool
+          (((max by (training_run_id, training_run_name, training_rank, hw_id) (hw_temperature_celsius) > 85 and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} is at {{ $value }} °C
-          runbook: docs/alerts.md#traininggpuhot
+          description: "If its neighbours are hot too, check the machine\u0027s fans and the room. If not, move the job and have the card\u0027s cooling serviced."
+          runbook: &TrainingGpuHot http://localhost:3000/d/otel-train-runbook?viewPanel=26
+          runbook_url: *TrainingGpuHot
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingGpuThrottled
         expr: |
-          max by (training_run_id, training_run_name, training_rank, hw_id, training_gpu_throttle_reason)
-            (training_gpu_throttled{training_gpu_throttle_reason!="power"}) == 1
-            and on (training_run_id, training_rank) rank:training_live:bool
+          (((max by (training_run_id, training_run_name, training_rank, hw_id, training_gpu_throttle_reason) (training_gpu_throttled{training_gpu_throttle_reason!="power"}) == 1 and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} is slowed ({{ $labels.training_gpu_throttle_reason }})
-          runbook: docs/alerts.md#traininggputhrottled
-
-      - alert: TrainingGpuMemoryErrors
-        expr: |
-          max by (training_run_id, training_run_name, training_rank, hw_id) (hw_errors_total{error_type="uncorrected"}) > 0
-        labels: { severity: critical }
-        annotations:
-          summary: >-
-            Run {{ $labels.training_run_name }} ({{ $labels.training_run_id }}), rank {{ $labels.training_rank }}:
-            {{ $labels.hw_id }} has uncorrected memory errors
-          runbook: docs/alerts.md#traininggpumemoryerrors
+          description: "Check nvidia-smi -q -d PERFORMANCE, and exclude the machine until it is repaired."
+          runbook: &TrainingGpuThrottled http://localhost:3000/d/otel-train-runbook?viewPanel=27
+          runbook_url: *TrainingGpuThrottled
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
       - alert: TrainingCollectorDown
         expr: up{job="otel-collector"} == 0
@@ -170,4 +504,7 @@ groups:
         annotations:
           summary: >-
             The collector at {{ $labels.instance }} is down, so no run or rank is being watched
-          runbook: docs/alerts.md#trainingcollectordown
+          description: "Read its log and restart it. Raise MEMORY_LIMIT_MIB if it ran out."
+          runbook: &TrainingCollectorDown http://localhost:3000/d/otel-train-runbook?viewPanel=13
+          runbook_url: *TrainingCollectorDown
+          dashboard_url: http://localhost:3000/d/otel-train-fleet

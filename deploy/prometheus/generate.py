@@ -9,14 +9,26 @@ from pathlib import Path
 
 import jinja2
 
+sys.path.append(str(Path(__file__).parents[1] / "grafana"))
+import runbook
+
+from otel_train._internal.cli.stack import GRAFANA_URL
 from otel_train._internal.schema import catalog, phases, thresholds
-from otel_train._internal.sinks.prometheus import name_of
+from otel_train._internal.sinks.prometheus import label_of, name_of
 
 HERE = Path(__file__).parent
 FILES = "recording_rules.yml", "alerts.yml"
-HEADER = "# Written by `make rules`. Change templates/{}.j2, or the package's schema/thresholds.py, instead.\n"
+HEADER = "# Written by `make rules`. Change templates/, or the package's schema/thresholds.py, instead.\n"
 # For each way of combining ranks: the PromQL operator, and how the rule's name ends.
 COMBINE = {"sum": ("sum", "sum"), "mean": ("avg", "mean"), "maximum": ("max", "max"), "minimum": ("min", "min")}
+# The attributes of `training.run.info` that the rules keep.
+OF_ALERTS = catalog.JOB_KEY, catalog.JOB_ID, *catalog.OWNERS
+OF_JOB = *OF_ALERTS, catalog.JOB_ATTEMPT, catalog.RESTARTS_LEFT, catalog.CURRENCY
+OF_RANK = catalog.HOST, catalog.WORLD_SIZE, catalog.ROLE_PIPELINE, catalog.EXPORT_INTERVAL
+
+
+def labels(*attributes: str) -> str:
+    return ", ".join(map(label_of, attributes))
 
 
 def series(metric: catalog.Metric) -> str:
@@ -43,12 +55,21 @@ def rendered(file: str) -> str:
         series=series,
         operator=lambda metric: COMBINE[metric.across_ranks][0],
         suffix=lambda metric: COMBINE[metric.across_ranks][1],
+        runbook=runbook.entries(),
+        GRAFANA=GRAFANA_URL,
+        OWNERS=list(map(label_of, catalog.OWNERS)),
+        OF_OWNER=labels(*OF_ALERTS),
+        OF_JOB=labels(*OF_JOB),
+        INFO=labels(*OF_JOB, *OF_RANK),
+        CONDITION=labels(
+            catalog.CONDITION_NAME, catalog.PHASE_NAME, catalog.COLLECTIVE_NAME, catalog.AFTER_LOOP, catalog.ERROR_TYPE
+        ),
         RUN="training_run_id, training_run_name",
         RANK="training_run_id, training_run_name, training_rank",
         PAUSES="|".join(phase.name for phase in phases.PHASES if phase.kind == "pause"),
         OUTSIDE_STEPS="|".join(name for name in phases.NAMES if name not in (*phases.IN_STEP, "other")),
     )
-    return HEADER.format(file) + text
+    return HEADER + text
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import time
 import pytest
 
 import otel_train
-from otel_train._internal.host.time_limit import seconds_to_limit
+from otel_train._internal.host.time_limit import TimeLimit
 
 PALM = {"parameters": 540e9, "layers": 118, "heads": 48, "head_size": 256, "sequence_length": 2048}
 MT_NLG = {"parameters": 530e9, "layers": 105, "heads": 128, "head_size": 160, "sequence_length": 2048}
@@ -68,5 +68,6 @@ def test_there_is_one_warning_if_the_eta_passes_slurms_limit(finish, live, monke
 
 
 @pytest.mark.parametrize("end", ["", "Unknown", "-1", "1", str(2**40)])
-def test_a_limit_that_is_unset_past_or_unlimited_is_absent(end):
-    assert seconds_to_limit({"SLURM_JOB_END_TIME": end}) is None
+def test_a_limit_that_is_unset_past_or_unlimited_is_absent(end, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", end)
+    assert (TimeLimit().seconds_left(may_ask=True), TimeLimit().is_reached()) == (None, False)

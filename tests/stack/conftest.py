@@ -1,5 +1,6 @@
 import pytest
 from stack import PORTS, Stack
+from support import rules
 from support.frameworks import needs
 from support.monitoring import Webhook, free_ports, hurried
 
@@ -9,6 +10,12 @@ def webhook():
     started = Webhook()
     yield started
     started.server.shutdown()
+
+
+@pytest.fixture
+def replay(program, tmp_path):
+    """Call it with promtool's input, and expectations of a query, a time and its samples."""
+    return lambda series, *expected, **more: rules.check(program("promtool"), tmp_path, series, expected, **more)
 
 
 @pytest.fixture

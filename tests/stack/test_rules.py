@@ -1,4 +1,4 @@
-"""The alerts at their shipped timings, under promtool."""
+"""The alerts at their shipped timings, under promtool, for ranks that export once a minute."""
 
 import json
 import subprocess
@@ -9,11 +9,11 @@ import pytest
 import yaml
 from stack import DEPLOY
 from support.fake_record import FakeRank, report_of
+from support.rules import ALERT_OF, RULES
 
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema.phases import NAMES as PHASES
 
-RULES = DEPLOY / "prometheus"
 MINUTES = 500
 
 
@@ -59,7 +59,15 @@ def down(since, until):
     return [{"series": 'up{job="otel-collector"}', "values": f"1x{since - 1} 0x{until - since} 1x{MINUTES}"}]
 
 
-RESTARTED = {'training_run_info,training_restart_count="1"': after(0, 1)}
+def info(size=1, **more):
+    own = "".join(f',training_job_{name}="{value}"' for name, value in more.items())
+    return {f'training_run_info,training_world_size="{size}"{own}': after(0, 1)}
+
+
+def condition(name, since=10):
+    return {f'training_run_condition,training_condition_name="{name}"': after(since, 1, None)}
+
+
 EVALUATING = {
     "training_run_idle_time_seconds": after(10, 100),
     "training_run_stall_threshold_seconds": after(10, 300, 8),
@@ -77,30 +85,43 @@ QUIET = {
     "finished": rank(0, until=10, state="completed") + rank(1, until=10, state="completed"),
     "long evaluation": rank(0, **EVALUATING),
     "other work after the loop": rank(0, **LEFT_LOOP),
-    "preempted and resumed": rank(0, until=10, state="interrupted") + rank(1, until=9) + rank(0, "b", since=25),
-    "elastic restart": rank(0, until=10, state="failed") + rank(0, "b", since=11, **RESTARTED),
+    "preempted and resumed": rank(0, until=10, state="interrupted")
+    + rank(1, until=10, state="interrupted")
+    + rank(0, "b", since=25),
+    "elastic restart": rank(0, until=10, state="failed", **info(key="k", attempt="first", restarts_left=1))
+    + rank(0, "b", since=11, **info(key="k", attempt="later")),
+    "an Xid that the program caused": rank(
+        0, **{'training_gpu_xid_errors_total,training_gpu_xid="31"': after(5, 1, None)}
+    ),
     "at its power cap": rank(0, **{'training_gpu_throttled,training_gpu_throttle_reason="power"': after(0, 1)}),
 }
 NO_SAVES = {
     "training_checkpoint_age_seconds": lambda at: 60 * (at - 30) if at >= 30 else None,
     'training_checkpoint_duration_seconds_count,training_checkpoint_operation="save"': after(30, 1, None),
 }
+NOT_WAITING = {"training_peer_wait_current_seconds": after(0, 0)}
 TOO_LATE = {
     "training_run_remaining_time_seconds": after(10, 900, 10),
     "training_run_time_to_limit_seconds": after(0, 600),
 }
 FIRING = {  # the series; a minute at which it is not firing yet, and one at which it is; the rank
-    "LossNotFinite": (rank(1, since=5, training_nonfinite_steps_total=after(0, 3)), 4, 5, "1"),
-    "ValueNotFinite": (rank(1, training_nonfinite_values_total=after(5, 1)), 4, 5, "1"),
-    "Stalled": (rank(0) + rank(1, training_run_idle_time_seconds=after(10, 30)), 10, 11, "1"),
-    "Failed": (rank(0, until=10, state="interrupted") + rank(1, until=10, state="failed"), 11, 12, "1"),
-    "Lost": (rank(1, until=10), 14, 15, "1"),
+    "LossNotFinite": (rank(1, since=5, training_nonfinite_steps_total=after(0, 3)), 4, 6, "1"),
+    "ValueNotFinite": (rank(1, training_nonfinite_values_total=after(5, 1)), 4, 6, "1"),
+    "Stalled": (rank(0) + rank(1, training_run_idle_time_seconds=after(10, 30), **NOT_WAITING), 9, 10, "1"),
+    "Failed": (rank(0, until=10, state="interrupted") + rank(1, until=10, state="failed"), 10, 11, "1"),
+    "Lost": (rank(1, until=10), 13, 14, "1"),
+    "RankSilent": (rank(0) + rank(1, until=10), 15, 16, "1"),
+    "NotLearning": (rank(0) + rank(1, **condition("not_learning")), 11, 12, "1"),
+    "MemoryGrowing": (rank(0) + rank(1, **condition("memory_growing")), 10, 11, "1"),
+    "StoppedEarly": (rank(0, until=10, state="completed", **condition("stopped_early")), 9, 10, ""),
+    "GpuLost": (rank(1, **{'hw_status,hw_state="failed"': after(10, 1)}), 9, 10, "1"),
+    "GpuXid": (rank(1, **{'training_gpu_xid_errors_total,training_gpu_xid="79"': after(10, 1, None)}), 9, 10, "1"),
     "Straggler": (rank(0) + rank(1, **phases(data=25, backward=16)), 6, 10, "1"),
-    "LossSpike": (rank(1, training_loss_spikes_total=after(5, 1)), 4, 5, "1"),
+    "LossSpike": (rank(1, training_loss_spikes_total=after(5, 1)), 4, 6, "1"),
     "ThroughputDrop": (rank(0, training_step_throughput_per_second=after(70, 5, 10)), 79, 80, ""),
     "InputBound": (rank(0, **phases(data=30, backward=11)) + rank(1, **phases(data=30, backward=11)), 10, 15, ""),
     "CheckpointOverdue": (rank(0, **NO_SAVES), 125, 126, ""),
-    "WillMissTimeLimit": (rank(0, **TOO_LATE), 19, 20, ""),
+    "WillMissTimeLimit": (rank(0, **TOO_LATE), 10, 11, ""),
     "GpuHot": (rank(1, hw_temperature_celsius=after(10, 90, 70)), 14, 15, "1"),
     "GpuThrottled": (
         rank(1, **{'training_gpu_throttled,training_gpu_throttle_reason="thermal"': after(10, 1)}),
@@ -114,21 +135,8 @@ FIRING = {  # the series; a minute at which it is not firing yet, and one at whi
 
 
 @pytest.fixture
-def promtool(program, tmp_path):
-    def check(series, *expectations):
-        tests = [
-            {"expr": expr, "eval_time": f"{minute}m", "exp_samples": samples} for expr, minute, samples in expectations
-        ]
-        files = [str(RULES / name) for name in ("recording_rules.yml", "alerts.yml")]
-        case = {"interval": "1m", "input_series": series, "promql_expr_test": tests}
-        order = {"group_eval_order": ["training", "training-alerts"], "evaluation_interval": "1m"}
-        (tmp_path / "test.yml").write_text(json.dumps({"rule_files": files, **order, "tests": [case]}))
-        result = subprocess.run(
-            [program("promtool"), "test", "rules", tmp_path / "test.yml"], capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-
-    return check
+def promtool(replay):
+    return lambda series, *expected: replay(series, *((q, f"{at}m", each) for q, at, each in expected), interval="1m")
 
 
 @pytest.mark.parametrize("case", QUIET)
@@ -238,6 +246,12 @@ def test_a_failure_is_seen_though_a_rank_that_is_scraped_directly_is_gone_at_onc
     promtool(series, ("count by (alertname) (ALERTS)", 12, [failed]), ("run:training_state:max", 12, [state]))
 
 
+def test_a_failure_that_nobody_restarts_stays_for_twelve_hours(promtool):
+    failed = {"labels": '{alertname="TrainingFailed"}', "value": 1}
+    firing = "count by (alertname) (ALERTS)"
+    promtool(rank(until=10, state="failed"), (firing, 10 + 12 * 60 - 1, [failed]), (firing, 10 + 12 * 60, []))
+
+
 def test_a_failed_run_stays_failed_when_its_launcher_stops_the_other_ranks(promtool):
     failed, stopped = rank(0, until=10, state="failed"), rank(1, until=13, state="interrupted")
     state = {"labels": 'run:training_state:max{training_run_id="a", training_run_name="job"}', "value": 7}
@@ -245,13 +259,17 @@ def test_a_failed_run_stays_failed_when_its_launcher_stops_the_other_ranks(promt
     promtool(failed + stopped, ("run:training_state:max", 14, [state]), (ever_less, 192, []))
 
 
-def test_every_alert_is_tested_and_has_a_severity_a_summary_and_a_runbook():
-    alerts = yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]
-    assert [alert["alert"] for alert in alerts] == [f"Training{name}" for name in FIRING]
-    for alert in alerts:
-        page, _, anchor = alert["annotations"]["runbook"].partition("#")
-        assert (anchor, alert["labels"]["severity"] in ("critical", "warning")) == (alert["alert"].lower(), True)
-        assert f"### {alert['alert']}\n" in (DEPLOY.parent / page).read_text()
+def test_every_alert_is_tested_and_has_a_severity_a_summary_and_links_that_lead_to_it():
+    alerts = [rule for group in yaml.safe_load((RULES / "alerts.yml").read_text())["groups"] for rule in group["rules"]]
+    alerts = {rule["alert"]: rule for rule in alerts if "alert" in rule}
+    assert alerts.keys() == {*(f"Training{name}" for name in FIRING), *ALERT_OF.values(), "TrainingCrashLoop"}
+    runbook = json.loads((DEPLOY / "grafana" / "dashboards" / "runbook.json").read_text())
+    places = {
+        each["title"]: f"http://localhost:3000/d/{runbook['uid']}?viewPanel={each['id']}" for each in runbook["panels"]
+    }
+    assert {name: alert["annotations"]["runbook_url"] for name, alert in alerts.items()} == places
+    for alert in alerts.values():
+        assert alert["labels"]["severity"] in ("critical", "warning")
         assert "rank" in alert["annotations"]["summary"]
 
 

@@ -1,6 +1,7 @@
 """Writes real records of runs on a fake clock."""
 
 import contextlib
+import dataclasses
 import io
 import json
 
@@ -9,7 +10,7 @@ from support.fake_run import FakeRun
 from otel_train._internal.cli.main import main
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
-from otel_train._internal.host.launchers import Job
+from otel_train._internal.host.jobs import Job
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
 from otel_train._internal.sinks.record_file import folder_name
@@ -38,9 +39,13 @@ class FakeRank(FakeRun):
         if self.path.exists():
             self.path = self.path.with_suffix(".2.jsonl")
         job, restarts = launched or (None, None)
-        identity = Identity(id, name, rank, ranks, 0, 0, f"node{rank // 8}", restarts, Job(job, *[None] * 5))
+        identity = Identity(id, name, rank, ranks, 0, 0, f"node{rank // 8}", restarts, Job(job))
         self.gauges, self.data = Gauges(identity, self._reader.read(self.now)), self.new_pass()
         self.recorder = Recorder(self, self.gauges, self.run.start, WallClock(LONG_AGO + at - self.now))
+
+    def in_job(self, **job):
+        self.gauges.identity = dataclasses.replace(self.gauges.identity, job=Job(**job))
+        return self
 
     def train(self, steps, seconds=1.0, loss=1.0, data=0.0, waiting=0.0, other=0.0, **forward):
         for _ in range(steps):

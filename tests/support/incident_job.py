@@ -8,6 +8,7 @@ import random
 import signal
 import statistics
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,10 @@ class Plan(NamedTuple):
     jitter: float = 0.0  # the most by which a rank's work varies from step to step, as a share
     neighbours: int = 0  # busy processes beside the job
     ended_by: str = "SIGTERM"  # if it hangs
+    name: str | None = None  # the run's
+    lasts: float | None = None  # the seconds after the fault at which it is stopped, whatever the report says
+    work: float = WORK_SECONDS
+    port: int | None = None  # on which its first rank is scraped
 
 
 def right_verdict(plan):
@@ -51,6 +56,7 @@ def right_verdict(plan):
         "hang_before_joining": ("stalled", "startup"),
         **dict.fromkeys(["hang_after_loop", "freeze", "hold_gil"], ("stalled", None)),
         **dict.fromkeys(["run_out", "extra_barrier", "leave"], ("desynchronized", None)),
+        "nan": ("diverged", None),
         **dict.fromkeys(["kill", "segfault"], ("killed", None)),
         "raise": ("failed", None if plan.phase == "other" else plan.phase),
         "raise_in_setup": ("failed", "startup"),
@@ -66,7 +72,7 @@ class Job:
         self.ends, self.chance = [], random.Random(rank)
 
     def work(self, phase):
-        plan, seconds = self.plan, WORK_SECONDS * (1 + self.chance.uniform(-1, 1) * self.plan.jitter)
+        plan, seconds = self.plan, self.plan.work * (1 + self.chance.uniform(-1, 1) * self.plan.jitter)
         if phase == plan.phase and plan.step <= self.number <= (plan.last_step or plan.steps):
             if self.fault == "slow":
                 before = self.ends[3 : plan.step - 1]
@@ -95,6 +101,12 @@ class Job:
                 evaluate(plan.pause)
             if plan.step % 2:  # or else the others wait in their next step
                 distributed.barrier()
+
+
+def mark_fault():
+    """For whoever times the alerts."""
+    with contextlib.suppress(FileExistsError):
+        Path("fault").touch(exist_ok=False)
 
 
 def hang():
@@ -127,6 +139,8 @@ class Layer(nn.Linear):
         for _ in range(self.repeats):
             self.job.work("forward")
         y = super().forward(x) + self.offset
+        if self.job.fault == "nan" and self.job.number == self.job.plan.step:
+            y = y * float("nan")
         if y.requires_grad:
             y.register_hook(lambda _: self.job.work("backward"))
         return y
@@ -141,6 +155,8 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         self.job.number += 1
+        if self.job.number == self.job.plan.step:
+            mark_fault()
         self.job.work("data")
         return torch.randn(8, 16, generator=torch.Generator().manual_seed(index))
 
@@ -149,6 +165,8 @@ def train(plan, rank):
     job = Job(plan, rank)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if plan.fault.endswith(("joining", "setup")):
+        mark_fault()
     if job.fault == "hang_before_joining":
         hang()
     distributed.init_process_group("gloo")

@@ -52,6 +52,7 @@ def values(stack, expression):
 def hurried(text):
     """A shipped file with each minute shortened, and Prometheus looking every second."""
     text = re.sub(r"(?m)^(  (scrape_interval|evaluation_interval|group_wait|group_interval)): \w+", r"\1: 1s", text)
+    text = text.replace("    interval: 10s", "    interval: 2s").replace("    interval: 1m", f"    interval: {MINUTE}s")
     text = re.sub(r"(?<=\d) \* 60\b", f" * {MINUTE}", text)
     return re.sub(r"(\[|offset |for: )(\d+)m\b", lambda match: f"{match[1]}{int(match[2]) * MINUTE}s", text)
 
@@ -75,7 +76,7 @@ class Webhook:
 
     def switched_on(self, text):
         """The example's own webhook, uncommented."""
-        text = text.replace("# webhook_configs", "webhook_configs").replace("#   - url", "  - url")
+        text = text.replace("# webhook_configs", "webhook_configs").replace("    #   ", "      ")
         return text.replace("127.0.0.1:5001", f"127.0.0.1:{self.server.server_port}")
 
     def of(self, run):

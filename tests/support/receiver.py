@@ -47,6 +47,8 @@ class Point:
     value: object
     export: int
     attributes: dict
+    time: float = 0.0
+    start: float = 0.0
 
 
 @dataclass
@@ -244,8 +246,9 @@ class Receiver:
                 kind = "counter" if data.is_monotonic else "updowncounter"
             for point in data.data_points:
                 value = point if kind == "histogram" else getattr(point, point.WhichOneof("value"))
+                times = point.time_unix_nano / 1e9, point.start_time_unix_nano / 1e9
                 self.telemetry.all_points.append(
-                    Point(metric.name, metric.unit, kind, value, self.requests, plain(point.attributes))
+                    Point(metric.name, metric.unit, kind, value, self.requests, plain(point.attributes), *times)
                 )
 
     def _take_events(self, request):

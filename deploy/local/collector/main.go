@@ -1,4 +1,4 @@
-// A Collector with only the components that deploy/collector/config.yaml uses, for machines with no Docker.
+// A Collector with only the components that deploy/collector and the Helm chart use, for machines with no Docker.
 package main
 
 import (
@@ -11,6 +11,8 @@ import (
 	"go.opentelemetry.io/collector/confmap/provider/envprovider"
 	"go.opentelemetry.io/collector/confmap/provider/fileprovider"
 	"go.opentelemetry.io/collector/exporter"
+	"go.opentelemetry.io/collector/exporter/debugexporter"
+	"go.opentelemetry.io/collector/exporter/nopexporter"
 	"go.opentelemetry.io/collector/exporter/otlphttpexporter"
 	"go.opentelemetry.io/collector/extension"
 	"go.opentelemetry.io/collector/otelcol"
@@ -32,7 +34,9 @@ func factories() (otelcol.Factories, error) {
 	return otelcol.Factories{
 		Receivers:  must(otelcol.MakeFactoryMap[receiver.Factory](otlpreceiver.NewFactory())),
 		Processors: must(otelcol.MakeFactoryMap[processor.Factory](memorylimiterprocessor.NewFactory())),
-		Exporters:  must(otelcol.MakeFactoryMap[exporter.Factory](prometheusexporter.NewFactory(), otlphttpexporter.NewFactory())),
+		Exporters: must(otelcol.MakeFactoryMap[exporter.Factory](
+			prometheusexporter.NewFactory(), otlphttpexporter.NewFactory(), debugexporter.NewFactory(), nopexporter.NewFactory(),
+		)),
 		Extensions: must(otelcol.MakeFactoryMap[extension.Factory](filestorage.NewFactory())),
 		Telemetry:  otelconftelemetry.NewFactory(),
 	}, nil

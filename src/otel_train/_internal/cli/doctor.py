@@ -111,7 +111,7 @@ def _gpus() -> Iterator[Check]:
 
     def ask() -> None:
         try:
-            answers.append([name for _, name, _ in nvml.find(None)])
+            answers.append([each.name for each in nvml.find(None)])
         except pynvml.NVMLError as error:
             answers.append(error)
 
@@ -151,7 +151,9 @@ def _settings() -> Iterator[Check]:
         yield Check("OTEL_SDK_DISABLED turns everything off", "unset it")
     for name in settings.TABLE:
         value = getattr(chosen, name)
-        if value != getattr(settings.Settings(), name):
+        if value is not None and settings.TABLE[name].form.is_secret:
+            yield Check(f"{settings.variable(name)} is set")
+        elif value != getattr(settings.Settings(), name):
             yield Check(f"{settings.variable(name)}={','.join(value) if isinstance(value, tuple) else value}")
     for name, value in sorted(os.environ.items()):
         if name.startswith("OTEL_") and not name.upper().startswith(settings.PREFIX):

@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         added.set_defaults(command=function)
-        if name != "doctor":
+        if name not in ("doctor", "stack"):
             added.add_argument("--dir", type=_path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
         return added
 
@@ -82,6 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     doctor = command("doctor", "doctor:doctor", "Check the frameworks, GPUs, settings and endpoint.")
     doctor.add_argument("--measure-peak", action="store_true", help="time a matrix product on each kind of device")
+
+    stack = command("stack", "stack:init", "Write the files of a Collector, Prometheus and Grafana, with the alerts.")
+    stack.add_argument("action", choices=["init"], help="write them")
+    stack.add_argument("folder", type=_path, metavar="DIR", help="made if it is not there")
+    address = _typed(parsing.base_address, "a URL with no query, such as https://grafana.example.org")
+    stack.add_argument("--grafana-url", type=address, metavar="URL", help="where the alerts' links lead")
+    stack.add_argument("--force", action="store_true", help="overwrite files that differ")
     return parser
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE
+from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE, AGGREGATION_TEMPORALITY_DELTA
 from opentelemetry.sdk.resources import Resource
 
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
+from otel_train._internal.schema.settings import otlp_variable
 from otel_train._internal.sinks.points import Attributes, gpu_attributes
 from otel_train._internal.sinks.record_lines import IN_PROGRESS
 from otel_train._internal.sinks.spans import WallClock
@@ -21,6 +23,7 @@ from otel_train._internal.version import __version__
 _PROGRESS_SECONDS = 15.0
 _BATCH = 2000
 _METRICS = {metric.name: metric for metric in catalog.METRICS}
+_DELTA_KINDS = {"delta": ("counter", "histogram"), "lowmemory": ("histogram",)}  # live, our counters are observable
 _FIELDS = {bool: "bool_value", int: "int_value", float: "double_value"}
 
 
@@ -30,6 +33,9 @@ class MetricRequests:
     def __init__(self, rank: Rank, common: Attributes, clock: WallClock, resource: Resource) -> None:
         self._rank, self._common, self._clock, self._resource = rank, common, clock, resource
         self._sent_until = self._read_until = -1.0
+        preference = otlp_variable(os.environ, "METRICS", "TEMPORALITY_PREFERENCE").lower()
+        self._as_deltas = _DELTA_KINDS.get(preference, ())
+        self._sent: dict[Any, tuple[float, list[Any]]] = {}  # each such series' latest time and totals
         self._begin()
 
     def add(self, line: lines.Progress | lines.Reading) -> bool:
@@ -74,30 +80,42 @@ class MetricRequests:
                 self._number(line.time, name, value, {**gpu_attributes(gpu.id, gpu.name), **attributes})
         for each in line.histograms:
             if _kind(each.name) == "histogram" and sum(each.counts) < 2**63:
-                point = self._point(line.time, each.name, each.attributes)
-                point.count, point.sum = sum(each.counts), each.sum
-                point.bucket_counts.extend(each.counts)
+                point, (total, *counts) = self._point(line.time, each.name, each.attributes, [each.sum, *each.counts])
+                point.count, point.sum = sum(counts), total
+                point.bucket_counts.extend(counts)
                 point.explicit_bounds.extend(each.bounds)
 
     def _number(self, time: float, name: str, value: float | None, attributes: Mapping[str, Any]) -> None:
         if value is not None and _kind(name) not in (None, "histogram"):
-            setattr(self._point(time, name, attributes), "as_int" if isinstance(value, int) else "as_double", value)
+            point, (value,) = self._point(time, name, attributes, [value])
+            setattr(point, "as_int" if isinstance(value, int) else "as_double", value)
 
-    def _point(self, time: float, name: str, attributes: Mapping[str, Any]) -> Any:
+    def _point(self, time: float, name: str, attributes: Mapping[str, Any], totals: list[Any]) -> tuple[Any, list[Any]]:
+        """A new point, and what it is to hold: the totals, or what they have grown by."""
+        start, values, is_delta = 0.0, totals, _kind(name) in self._as_deltas
+        if is_delta:
+            start, before = self._sent.get(key := (name, *attributes.items()), (0.0, []))
+            if len(before) == len(totals):
+                totals = [max(pair) for pair in zip(totals, before, strict=True)]
+                values = [now - then for now, then in zip(totals, before, strict=True)]
+            self._sent[key] = time, totals
         if name not in self._series:
             metric = _METRICS[name]
             added = self._scope.metrics.add(name=name, unit=metric.unit, description=metric.description)
             data = self._series[name] = getattr(added, "sum" if "counter" in metric.kind else metric.kind)
             if metric.kind != "gauge":
-                data.aggregation_temporality = AGGREGATION_TEMPORALITY_CUMULATIVE
+                data.aggregation_temporality = (
+                    AGGREGATION_TEMPORALITY_DELTA if is_delta else AGGREGATION_TEMPORALITY_CUMULATIVE
+                )
             if metric.kind == "counter":
                 data.is_monotonic = True
         self._count += 1
-        return self._series[name].data_points.add(
-            start_time_unix_nano=self._clock.nanoseconds(0),
+        point = self._series[name].data_points.add(
+            start_time_unix_nano=self._clock.nanoseconds(start),
             time_unix_nano=self._clock.nanoseconds(time),
             attributes=key_values({**self._common, **attributes}),
         )
+        return point, values
 
 
 def _kind(name: str) -> str | None:

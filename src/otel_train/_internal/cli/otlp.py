@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import base64
+import contextlib
+import email.utils
+import gzip
 import http.client
 import ssl
+import time
 import urllib.error
-import urllib.request
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import grpc
 from google.protobuf.message import DecodeError
+from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
+from otel_train._internal.cli.posting import RETRYABLE, post
 from otel_train._internal.schema.settings import exports_otlp, otlp_variable
 from otel_train._internal.util.redaction import redacted
 
@@ -28,22 +33,25 @@ SERVICES: dict[str, tuple[Any, Any]] = {  # by signal: its service and its answe
     "LOGS": (logs.DESCRIPTOR.services_by_name["LogsService"], logs.ExportLogsServiceResponse),
 }
 _PROTOBUF = "application/x-protobuf"
-_BUSY = {429, 502, 503, 504, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED}
+_UNREACHED = "unreached"
+_CODES = grpc.StatusCode
+# As the OTLP specification lists them. RESOURCE_EXHAUSTED counts only if the server says when to try again.
+_RETRYABLE = {*RETRYABLE, _UNREACHED, _CODES.CANCELLED, _CODES.DEADLINE_EXCEEDED, _CODES.ABORTED}
+_RETRYABLE |= {_CODES.OUT_OF_RANGE, _CODES.UNAVAILABLE, _CODES.DATA_LOSS}
+_COMPRESSIONS: dict[str, tuple[Callable[[bytes], bytes], Any]] = {
+    "gzip": (gzip.compress, grpc.Compression.Gzip),
+    "deflate": (zlib.compress, grpc.Compression.Deflate),
+}
 _DENIED = {401, 403, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
 _UNKNOWN_THERE = {404, grpc.StatusCode.UNIMPLEMENTED}
 _TIMEOUT_SECONDS = 10.0
-_MAX_ANSWER_BYTES = 2**16
 
 
 class NotAccepted(Exception):
-    def __init__(self, cause: str, status: object = None) -> None:
+    def __init__(self, cause: str, status: object = None, retry_after: float | None = None) -> None:
         super().__init__(" ".join(redacted(cause).split())[:300])
-        self.busy, self.denied, self.unknown_there = status in _BUSY, status in _DENIED, status in _UNKNOWN_THERE
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        """Following a redirect would drop the body, and send the credentials to another address."""
+        self.is_retryable = status in _RETRYABLE or (status == _CODES.RESOURCE_EXHAUSTED and retry_after is not None)
+        self.retry_after, self.denied, self.unknown_there = retry_after, status in _DENIED, status in _UNKNOWN_THERE
 
 
 class Endpoint:
@@ -57,10 +65,15 @@ class Endpoint:
             self._address = f"{self._address.rstrip('/')}/v1/{signal.lower()}"
         self.shown = redacted(self._address) if "://" in self._address else self._address.rpartition("@")[2]
         self._channel: Any = None
+        self._compression = self._setting("COMPRESSION").lower() or "none"
 
     def send(self, request: bytes, timeout: float | None = None) -> None:
         if self.protocol not in (GRPC, HTTP):
             raise NotAccepted(f"OTEL_EXPORTER_OTLP_PROTOCOL is {self.protocol!r}; expected {GRPC} or {HTTP}")
+        if self._compression not in ("none", *_COMPRESSIONS):
+            raise NotAccepted(
+                f"OTEL_EXPORTER_OTLP_COMPRESSION is {self._compression!r}; expected gzip, deflate or none"
+            )
         try:
             timeout = timeout or float(self._setting("TIMEOUT") or _TIMEOUT_SECONDS)
             answer = (self._by_grpc if self.protocol == GRPC else self._by_http)(request, timeout)
@@ -68,7 +81,9 @@ class Endpoint:
         except DecodeError:
             raise NotAccepted("its answer is not OTLP") from None
         except (OSError, http.client.HTTPException) as error:
-            raise NotAccepted(str(getattr(error, "reason", None) or error)) from None
+            cause = getattr(error, "reason", None) or error
+            status = _UNREACHED if isinstance(cause, ConnectionError | TimeoutError) else None
+            raise NotAccepted(str(cause), status) from None
         except ValueError:  # its own text is not shown, since it may quote a secret header
             raise NotAccepted("the endpoint, the headers or the timeout in OTEL_EXPORTER_OTLP_* is malformed") from None
         if rejected := sum(value for field, value in partly.ListFields() if field.name.startswith("rejected")):
@@ -93,32 +108,47 @@ class Endpoint:
                 keys = [Path(file).read_bytes() if file else None for file in files]
                 self._channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*keys))
         export = self._channel.unary_unary(f"/{SERVICES[self.signal][0].full_name}/Export")
+        compression = _COMPRESSIONS.get(self._compression, (None, None))[1]
         try:
-            return bytes(export(request, timeout=timeout, metadata=tuple(self._headers().items())))
+            return bytes(export(request, timeout, tuple(self._headers().items()), compression=compression))
         except grpc.RpcError as error:
-            raise NotAccepted(f"{error.code().name}: {error.details()}", error.code()) from None
+            raise NotAccepted(f"{error.code().name}: {error.details()}", error.code(), _retry_delay(error)) from None
 
     def _by_http(self, request: bytes, timeout: float) -> bytes:
         if not self._address.lower().startswith(("http://", "https://")):
             raise NotAccepted("over HTTP, the endpoint must begin with http:// or https://")
         if self._channel is None:
-            context = ssl.create_default_context(cafile=self._setting("CERTIFICATE") or None)
+            self._channel = ssl.create_default_context(cafile=self._setting("CERTIFICATE") or None)
             if certificate := self._setting("CLIENT_CERTIFICATE"):
-                context.load_cert_chain(certificate, self._setting("CLIENT_KEY") or None)
-            self._channel = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=context))
-        url, headers = urlsplit(self._address), {**self._headers(), "content-type": _PROTOBUF}
-        if url.username is not None:
-            secret = unquote(f"{url.username}:{url.password or ''}").encode()
-            headers["authorization"] = f"Basic {base64.b64encode(secret).decode()}"
-        address = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+                self._channel.load_cert_chain(certificate, self._setting("CLIENT_KEY") or None)
+        headers = {**self._headers(), "content-type": _PROTOBUF}
+        if self._compression in _COMPRESSIONS:
+            request, headers["content-encoding"] = _COMPRESSIONS[self._compression][0](request), self._compression
         try:
-            with self._channel.open(urllib.request.Request(address, request, headers), timeout=timeout) as response:
-                answer, kind = response.read(_MAX_ANSWER_BYTES), response.headers.get_content_type()
+            answer, kind = post(self._address, request, headers, timeout, self._channel)
         except urllib.error.HTTPError as error:
-            raise NotAccepted(f"HTTP {error.code} {error.reason}", error.code) from None
+            raise NotAccepted(f"HTTP {error.code} {error.reason}", error.code, _retry_after(error.headers)) from None
         if answer and kind == "text/html":
             raise NotAccepted("it answers with a web page, not OTLP")
         return b"" if kind == "application/json" and b"rejected" not in answer else bytes(answer)
+
+
+def _retry_after(headers: Any) -> float | None:
+    """The header has seconds or a date."""
+    if (typed := headers.get("retry-after", "").strip()).isdecimal():
+        return float(typed)
+    with contextlib.suppress(ValueError):
+        return max(0.0, email.utils.parsedate_to_datetime(typed).timestamp() - time.time())
+    return None
+
+
+def _retry_delay(error: Any) -> float | None:
+    details, info = (
+        dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b""),
+        error_details_pb2.RetryInfo(),
+    )
+    is_given = any(each.Unpack(info) for each in status_pb2.Status.FromString(details).details)
+    return float(info.retry_delay.ToTimedelta().total_seconds()) if is_given else None
 
 
 def endpoints(environ: Mapping[str, str]) -> dict[str, Endpoint]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from argparse import Namespace
 from collections import Counter
@@ -17,6 +18,7 @@ from otel_train._internal.util.wording import counted
 
 _NOUNS = {"METRICS": "metric point", "TRACES": "span", "LOGS": "event"}
 _WAITS_SECONDS = 0.5, 1.0, 2.0
+_LONGEST_WAIT_SECONDS = 120.0
 
 
 def replay(options: Namespace) -> int:
@@ -49,9 +51,9 @@ def _send(endpoint: otlp.Endpoint, request: bytes) -> None:
         try:
             return endpoint.send(request)
         except otlp.NotAccepted as error:
-            if not error.busy:
+            if not error.is_retryable or (error.retry_after or 0.0) > _LONGEST_WAIT_SECONDS:
                 raise
-            time.sleep(seconds)
+            time.sleep(error.retry_after or seconds * random.uniform(0.8, 1.2))
     return endpoint.send(request)
 
 

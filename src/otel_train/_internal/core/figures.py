@@ -14,6 +14,7 @@ from otel_train._internal.core.forecast import Forecast, forecast
 from otel_train._internal.core.mfu import IMPOSSIBLE, is_impossible, mfu
 from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.rates import Rates
+from otel_train._internal.core.recent_work import RecentWork, Work
 from otel_train._internal.core.run import Run
 from otel_train._internal.core.trained import Role
 from otel_train._internal.core.watchdog import Standstill
@@ -26,12 +27,14 @@ _DISPROVED = "the backward pass does not match the model calls that were counted
 @dataclass(frozen=True)
 class Health:
     nonfinite_steps: int
+    first_nonfinite_step: int | None
     nonfinite_values: dict[str, int]
     skipped_steps: int | None
     stalled: bool
     inert_steps: dict[str, int]
     idle_time: float
     standstill: Standstill | None
+    long_pause: str | None
     stall_threshold: float | None
     first_anomalies: tuple[Anomaly, ...]  # of each kind
     anomaly_counts: dict[type[Anomaly], int | None]  # None for a kind that cannot be detected in this run
@@ -67,6 +70,7 @@ class Figures:
     peer_wait: float | None
     current_peer_wait: float | None
     point_to_point: bool
+    work: Work | None
     recent: Rates
     overall: Rates
     peak: float | None
@@ -116,16 +120,16 @@ class Figures:
 class FigureReader:
     """Takes snapshots of a run."""
 
-    def __init__(self, run: Run, peak_table: PeakTable, time_limit: float | None = None, rank: int = 0) -> None:
+    def __init__(self, run: Run, peak_table: PeakTable, rank: int = 0) -> None:
         self._rank = rank
         self._planned_steps: int | None = None  # the latest that were given out
-        self._time_limit = time_limit
+        self._work = RecentWork(run.phase_times.windows)
         self._device_count = 1
         self._run = run
         self._peak_table = peak_table
         self._on_device: dict[object, tuple[Value | None, float | None]] = {}
 
-    def read(self, now: float) -> Figures:
+    def read(self, now: float, time_to_limit: float | None = None) -> Figures:
         run = self._run
         tally, trained, totals, save = run.tally, run.trained, run.tally.totals, run.pauses.last_save
         recent, overall = totals.recent(run.first_step_counts), totals.overall(run.first_step_counts)
@@ -158,7 +162,6 @@ class FigureReader:
         if run.steps.start_step and run.steps.start_source:
             sources["start_step"] = run.steps.start_source
         self._device_count = max(self._device_count, trained.devices.count if trained.devices else 1)
-        limit = self._time_limit
 
         scalars = dict(tally.scalars.latest)
         rates = {key: self._arrived(key, rate) for key, rate in trained.learning_rates().items()}
@@ -193,13 +196,14 @@ class FigureReader:
             peer_wait=run.peer_wait,
             current_peer_wait=None if waits.latest.waiting is None else waited,
             point_to_point=waits.point_to_point,
+            work=self._work.read(now) if run.state == "running" else None,
             recent=recent,
             overall=overall,
             peak=peak,
             planned_steps=plan.last_step if plan else None,
             remaining_time=remaining_time,
             epoch_remaining_time=epoch_remaining_time,
-            time_to_limit=limit - now if limit is not None and now < limit else None,
+            time_to_limit=time_to_limit,
             device_count=self._device_count,
             price_per_hour=tally.settings.price_per_hour,
             currency=tally.settings.currency,
@@ -238,12 +242,14 @@ class FigureReader:
         has_loss = "loss" in run.tally.sources
         return Health(
             nonfinite_steps=numerics.nonfinite_steps,
+            first_nonfinite_step=numerics.first_nonfinite_step,
             nonfinite_values=dict(numerics.nonfinite_values),
             skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
             stalled=watchdog.stall is not None,
             inert_steps=dict(run.steps.inert),
             idle_time=max(0.0, now - watchdog.last_progress),
             standstill=watchdog.standstill,
+            long_pause=watchdog.long_pause,
             stall_threshold=watchdog.threshold,
             first_anomalies=tuple(run.anomalies.first.values()),
             anomaly_counts={kind: counts[kind] if has_loss or not kind.needs_loss else None for kind in KINDS},

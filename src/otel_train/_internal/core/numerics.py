@@ -18,11 +18,13 @@ from otel_train._internal.util.diagnostics import printable
 
 _REMEMBERED_SAVES = 64
 _REMEMBERED_STRETCHES = 64
+_RECOVERY_STEPS = 100  # counted in steps, so that every rank takes the same NaN for a new one
 
 
 class Numerics:
     def __init__(self, settings: Settings, anomalies: Anomalies, trained: Trained) -> None:
         self.nonfinite_steps = self.skipped_steps = 0
+        self.first_nonfinite_step: int | None = None
         self.nonfinite_values: Counter[str] = Counter()
         self.unraised: NonFinite | None = None
         self._anomalies, self._trained = anomalies, trained
@@ -57,6 +59,8 @@ class Numerics:
         if number == self._bad_until:
             return
         self.nonfinite_steps += 1
+        if self.first_nonfinite_step is None or number > self._bad_until + _RECOVERY_STEPS:
+            self.first_nonfinite_step = number
         self._bad_until = number
         self._bad_stretches.append((self._bad_stretches.pop()[0] if self._still_bad else number, number))
         if not self._still_bad:

@@ -79,6 +79,8 @@ class Watchdog:
         self.left_loop = False
         self.stall: Stall | None = None
         self.standstill: Standstill | None = None
+        self.long_pause: str | None = None  # an evaluation or a save, that other ranks may have long been waiting for
+        self._unpaused_at = phase_times.start
         self._phase_times, self._tally, self._anomalies, self._peer_waits = phase_times, tally, anomalies, peer_waits
         self._exempt_until = phase_times.start  # the last time it was doing something that may take longer than a step
         self._waited_until = phase_times.start  # the last time that not even a longer allowance was running
@@ -122,6 +124,8 @@ class Watchdog:
     def look(self, now: float, activity: Activity, sample: Callable[[], StackSample]) -> None:
         self._looked_at = now
         long, limit = self._long_threshold(activity), self.step_threshold
+        self._unpaused_at = self._unpaused_at if activity.phase in self._longest_pause else now
+        self.long_pause = activity.phase if now - self._unpaused_at > thresholds.STANDSTILL_SHARE * limit else None
         still = now - self.last_progress > thresholds.STANDSTILL_SHARE * min(limit, long or limit)
         if (seen := sample() if still else None) is not None:
             self.left_loop = (seen.left_loop or activity.fit_is_over) and activity.between_steps

@@ -32,12 +32,31 @@ class Window:
     cpu_wait: float | None = None
     garbage_collection: float | None = None
 
+    def plus(self, other: Window, times: int = 1) -> Window:
+        def summed(mine: float | None, theirs: float | None) -> float | None:
+            return mine if theirs is None else (mine or 0.0) + times * theirs
+
+        return Window(
+            max(self.until, other.until),
+            self.steps + times * other.steps,
+            self.seconds + times * other.seconds,
+            {phase: each + times * other.work[phase] for phase, each in self.work.items()},
+            summed(self.peer_wait, other.peer_wait),
+            summed(self.cpu_wait, other.cpu_wait),
+            summed(self.garbage_collection, other.garbage_collection),
+        )
+
 
 class Windows:
     def __init__(self) -> None:
         self.finished: list[Window] = []
         self._open, self._edge, self._steps = Window(), _FEWEST_STEPS, 0
         self._delays, self._delays_counted = Delays(), 0.0
+        self._closed = Window()
+
+    def total(self) -> Window:
+        self._count_delays()
+        return self._closed.plus(self._open)
 
     def add(self, step: Step, seconds: float) -> None:
         window = self._open
@@ -63,6 +82,7 @@ class Windows:
             self._count_delays()
             window.until = self._steps = self._steps + window.steps
             self.finished.append(window)
+            self._closed = self._closed.plus(window)
             size = max(_FEWEST_STEPS, 2 ** (self._steps.bit_length() - 1) // _PER_DOUBLING)
             self._open, self._edge, self._delays_counted = Window(), (self._steps // size + 1) * size, 0.0
 

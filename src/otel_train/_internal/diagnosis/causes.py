@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from otel_train._internal.diagnosis.activity import Activity, activities
-from otel_train._internal.host.endings import PEER_ERRORS
+from otel_train._internal.host.endings import LIBRARY_ERRORS, PEER_ERRORS
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema.record_format import STARTING_SUFFIX
 
-# A library may raise these for a peer's death, in words that we don't know.
-_MAY_BE_A_PEERS = "RuntimeError", "XlaRuntimeError", "JaxRuntimeError", "HorovodInternalError", "SystemExit", "_OTHER"
 _AFTER_SECONDS = 0.5
 
 
@@ -23,6 +21,8 @@ class Cause(NamedTuple):
 
 
 def first_to_stop(run: RecordedRun) -> Cause | None:
+    if any(rank.end and rank.end.timed_out for rank in run.ranks):  # the rest may have failed or been killed for it
+        return Cause("timed_out", run.ranks, False)
     found = activities(run)
     failed = [rank for rank in run.ranks if rank.state == "failed"]
     stopped = [rank for rank in run.ranks if rank.state == "interrupted"]
@@ -32,7 +32,7 @@ def first_to_stop(run: RecordedRun) -> Cause | None:
     if not (failed or dead):
         return Cause("interrupted", stopped, run.world_size == 1) if stopped else None
     suspects = [each.rank for each in found if each.rank in failed and not is_victim(each.rank) and not each.waits_long]
-    own = [rank for rank in suspects if rank.end and rank.end.error not in _MAY_BE_A_PEERS]
+    own = [rank for rank in suspects if rank.end and rank.end.error not in LIBRARY_ERRORS]
     died = _died_first(dead, failed + stopped)
     if own or (suspects and (not died or len(suspects) + len(stopped) < len(died))):
         ended, state = own or suspects, "failed"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
+from otel_train._internal.core.judgements import is_plan_certain, is_well_short
 from otel_train._internal.diagnosis.causes import Cause, first_to_stop, is_victim
 from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
 from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
-from otel_train._internal.schema import catalog, thresholds
-from otel_train._internal.schema.sources import estimates
+from otel_train._internal.schema import catalog
 from otel_train._internal.util.redaction import redacted
 from otel_train._internal.util.wording import duration, number
 
@@ -79,6 +79,14 @@ def killed(run: RecordedRun) -> Finding | None:
     return _finding(run, cause, "Killed", evidence, _KILLED_ADVICE)
 
 
+def timed_out(run: RecordedRun) -> Finding | None:
+    if not (cause := _cause(run, "timed_out")):
+        return None
+    advice = "Resume it. Ask for more time, or save shortly before the limit."
+    text = f"Slurm's time limit ended it after {duration(run.elapsed)}"
+    return _finding(run, cause._replace(state="interrupted"), "Timed out", [text], advice)
+
+
 def preempted(run: RecordedRun) -> Finding | None:
     if not (cause := _cause(run, "interrupted")) or not (end := cause.ended[0].end) or end.error in _CTRL_C:
         return None
@@ -102,7 +110,7 @@ def stopped_early(run: RecordedRun) -> Finding | None:
         or any(rank.end and rank.end.stop_reason for rank in run.ranks)
     ):
         return None
-    if run.step >= min(thresholds.STOPPED_EARLY_SHARE * planned, planned - 1):
+    if not is_well_short(run.step, planned):
         return None
     cause = (
         "`sys.exit(0)` was called inside the loop" if end.in_loop else "It ended cleanly, and no trainer gave a reason"
@@ -118,10 +126,9 @@ def why_plan_is_unchecked(run: RecordedRun) -> str | None:
 
 
 def _certain_plan(run: RecordedRun) -> int | None:
-    """One that was only inferred is wrong rather than missed, unless the script exited from inside its loop."""
     lead = run.lead
     source = str(lead.info(catalog.filled(catalog.SOURCE, "planned_steps")))
-    is_certain = not estimates({"planned_steps": source}) or (lead.end is not None and lead.end.in_loop)
+    is_certain = is_plan_certain(source, lead.end is not None and lead.end.in_loop)
     return int(lead.value(catalog.PLANNED_STEPS) or 0) if is_certain else None
 
 

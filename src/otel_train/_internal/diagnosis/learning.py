@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from otel_train._internal.core.judgements import SKIPPED, main_inert_reason
 from otel_train._internal.core.trained import NO_GRADIENTS, ZERO_RATE
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, thresholds
 
-_SKIPPED = "skipped"
 _REASONS = {
-    _SKIPPED: ("The gradient scaler skipped the update", "Find what overflows, or train in bfloat16."),
+    SKIPPED: ("The gradient scaler skipped the update", "Find what overflows, or train in bfloat16."),
     ZERO_RATE: ("The learning rate was 0", "See that the schedule is stepped, and is as long as the run."),
     NO_GRADIENTS: (
         "No parameter of the optimizer had a gradient",
@@ -44,8 +44,6 @@ def why_unchecked(run: RecordedRun) -> str | None:
 def _main_reason(rank: Rank) -> tuple[str, int, int] | None:
     if (reading := rank.reading) is None:
         return None
-    counts = {**(reading.inert_steps or {}), _SKIPPED: int(rank.value(catalog.SKIPPED_STEPS) or 0)}
-    reason = max(_REASONS, key=lambda each: counts.get(each, 0))
-    count, steps = counts.get(reason, 0), rank.latest.steps
-    is_most = count > max(thresholds.NOT_LEARNING_MIN_STEPS, thresholds.NOT_LEARNING_SHARE * steps)
-    return (reason, count, steps) if is_most else None
+    inert = {reason: count for reason, count in (reading.inert_steps or {}).items() if reason in _REASONS}
+    main = main_inert_reason(inert, int(rank.value(catalog.SKIPPED_STEPS) or 0), rank.latest.steps)
+    return (*main, rank.latest.steps) if main else None

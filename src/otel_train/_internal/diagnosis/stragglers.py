@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from otel_train._internal.core.recent_work import peer_group
 from otel_train._internal.diagnosis.findings import Finding, blame, in_common, rank_and_host
 from otel_train._internal.diagnosis.slowness import MeanStep, mean_steps
 from otel_train._internal.diagnosis.stretches import Stretch, quick_rows, slow_stretches
@@ -78,14 +79,13 @@ def why_unchecked(run: RecordedRun) -> str | None:
 
 
 def _comparable(run: RecordedRun) -> list[list[Rank]]:
-    alike: defaultdict[Hashable, list[Rank]] = defaultdict(list)
+    alike: defaultdict[str, list[Rank]] = defaultdict(list)
     for rank in run.ranks:
-        role = rank.info(catalog.ROLE_PIPELINE)
-        if role is None and rank.reading and rank.reading.point_to_point:  # a pipeline of the script's own making
-            role = ("replica", rank.replicas[-1].group) if rank.replicas else ("alone", rank.number)
-        # Compiled code waits for its tensor-parallel peers unseen, so those are compared only with each other.
-        split = None if rank.info(catalog.ROLE_TENSOR) is None else rank.info(catalog.ROLE_DATA)
-        alike[role, split, rank.info(catalog.PARAMETERS) if role is None else None].append(rank)
+        tensor_group = None if rank.info(catalog.ROLE_TENSOR) is None else rank.info(catalog.ROLE_DATA)
+        roles = rank.info(catalog.ROLE_PIPELINE), tensor_group, rank.info(catalog.PARAMETERS)
+        point_to_point = rank.reading is not None and rank.reading.point_to_point
+        replica_group = rank.replicas[-1].group if rank.replicas else None
+        alike[peer_group(rank.number, *roles, point_to_point, replica_group)].append(rank)
     return [peers for peers in alike.values() if len(peers) > 1]
 
 

@@ -9,9 +9,7 @@ import numpy as np
 from otel_train._internal.records.ranks import Array
 from otel_train._internal.schema import thresholds
 
-_HICCUPS = 2  # windows that are left out of the judgement
 _MAX_GAIN = 3.0  # times the limit: so that one very slow window does not outweigh a long stretch
-_MAD_TO_SIGMA = 1.4826
 
 
 class Stretch(NamedTuple):
@@ -32,7 +30,9 @@ def slow_stretches(own: Array, cpu_wait: Array, seconds: Array, steps: Array, li
     unfair = np.maximum(cpu_wait - np.median(cpu_wait[quick], axis=0), 0)
     excess = own - np.median(own[quick], axis=0) - unfair
     per_step = own[quick] / steps
-    noise = _MAD_TO_SIGMA * float(np.median(np.abs(np.diff(per_step)) * np.sqrt(steps[1:])))  # of two ranks' steps
+    noise = thresholds.MAD_TO_SIGMA * float(
+        np.median(np.abs(np.diff(per_step)) * np.sqrt(steps[1:]))
+    )  # of two ranks' steps
     weights = np.minimum(seconds, 5 * np.median(seconds / steps) * steps)
     gains = (np.minimum(excess / seconds, _MAX_GAIN * limit) - limit / 2) * weights
     sums = np.concatenate([np.zeros((len(own), 1)), np.cumsum(gains, axis=1)], axis=1)
@@ -42,7 +42,7 @@ def slow_stretches(own: Array, cpu_wait: Array, seconds: Array, steps: Array, li
         windows = slice(int(np.argmin(sums[row, : end + 1])), end)
         if end - windows.start < thresholds.STRAGGLER_MIN_WINDOWS:
             continue
-        kept = windows.start + np.argsort(excess[row, windows])[:-_HICCUPS]
+        kept = windows.start + np.argsort(excess[row, windows])[: -thresholds.STRAGGLER_HICCUPS]
         lost, count = float(excess[row, kept].sum()), float(steps[kept].sum())
         least = max(
             limit * seconds[kept].sum(),

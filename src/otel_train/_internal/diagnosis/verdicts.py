@@ -68,6 +68,7 @@ VERDICTS = (
     Verdict("stalled", "bad", stalls.hang_after_a_crash),
     Verdict("replicas_differ", "bad", mismatches.replicas_differ, mismatches.why_replicas_are_unchecked),
     Verdict("not_learning", "bad", learning.not_learning, learning.why_unchecked),
+    Verdict("timed_out", "warning", endings.timed_out, _needs_ends, resumes=True),
     Verdict("preempted", "warning", endings.preempted, _needs_ends, resumes=True),
     Verdict("stopped_early", "warning", endings.stopped_early, endings.why_plan_is_unchecked, resumes=True),
     Verdict("stalled", "bad", stalls.past_stalls),

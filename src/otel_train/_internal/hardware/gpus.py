@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pynvml
 
@@ -30,12 +30,15 @@ class GpuSample(NamedTuple):
 
 @dataclass(eq=False)
 class _Gpu:
-    uuid: str
-    name: str | None
-    handle: Any
+    device: nvml.Device
+    xid_errors: nvml.XidErrors = field(default_factory=nvml.XidErrors)
     lost: bool = False
     answers: dict[Query, tuple[float, dict[Figure, float]]] = field(default_factory=dict)
     counters: dict[Figure, tuple[float, float]] = field(default_factory=dict)  # NVML's latest, and our total
+
+    @property
+    def queries(self) -> list[Query]:
+        return [*nvml.QUERIES, self.xid_errors]
 
 
 class GpuMonitor:
@@ -61,7 +64,7 @@ class GpuMonitor:
                 state = "failed" if gpu.lost else "degraded" if values.get(nvml.UNCORRECTED_ERRORS) else "ok"
                 for each in catalog.HW_STATES:
                     values[Figure(catalog.HW_STATUS, (catalog.HW_STATE, each))] = int(each == state)
-                readings.append(GpuSample(gpu.uuid, gpu.name, values))
+                readings.append(GpuSample(gpu.device.uuid, gpu.device.name, values))
         return readings
 
     def check(self) -> None:
@@ -87,10 +90,10 @@ class GpuMonitor:
     def _poll(self, poller: object) -> None:
         try:
             if self._gpus is None:
-                self._gpus = [_Gpu(*found) for found in nvml.find(self.uuids)]
+                self._gpus = [_Gpu(found) for found in nvml.find(self.uuids)]
             while self._gpus:
                 last_round = self._stopped.is_set()
-                for gpu, query in ((gpu, query) for gpu in self._gpus for query in nvml.QUERIES):
+                for gpu, query in [(each, query) for each in self._gpus for query in each.queries]:
                     if self._poller is not poller:
                         self._threads -= 1
                         return
@@ -98,6 +101,8 @@ class GpuMonitor:
                         with own_time.counted():
                             self._ask(gpu, query)
                 if last_round:
+                    for gpu in self._gpus:
+                        gpu.xid_errors.close()
                     return
                 self._stopped.wait(POLL_SECONDS)
         except pynvml.NVMLError:
@@ -108,9 +113,14 @@ class GpuMonitor:
     def _ask(self, gpu: _Gpu, query: Query) -> None:
         self._asking[gpu, query] = time.monotonic()
         try:
-            figures = {figure: _since_first(gpu, figure, value) for figure, value in query(gpu.handle).items()}
-            gpu.answers[query], gpu.lost = (time.monotonic(), figures), False
-        except pynvml.NVMLError as error:
+            figures = query(nvml.handle_for(query, gpu.device))
+            if query is not gpu.xid_errors:  # which counts from now, and answers for a lost GPU too
+                figures, gpu.lost = (
+                    {figure: _since_first(gpu, figure, value) for figure, value in figures.items()},
+                    False,
+                )
+            gpu.answers[query] = time.monotonic(), figures
+        except nvml.UNAVAILABLE as error:
             gpu.answers.pop(query, None)
             gpu.lost = gpu.lost or nvml.is_lost(error)
         finally:

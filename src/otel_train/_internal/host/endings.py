@@ -17,6 +17,8 @@ from otel_train._internal.host.out_of_memory import allocator_message
 
 UNNAMED_ERROR = "_OTHER"  # OpenTelemetry's word for it
 PEER_ERRORS = "DistBackendError", "DistNetworkError", "DistStoreError"
+# A library may raise these for a peer's death, in words that we don't know.
+LIBRARY_ERRORS = "RuntimeError", "XlaRuntimeError", "JaxRuntimeError", "HorovodInternalError", "SystemExit", "_OTHER"
 _PEER_WORDS = (
     r"gloo[/\\]transport|Gloo connect|Connection (closed|reset) by peer|monitoredBarrier|NCCL communicator was aborted"
 )
@@ -34,6 +36,7 @@ class Ending(NamedTuple):
     phase: str | None = None
     location: str | None = None
     left_loop: bool = False
+    timed_out: bool = False
 
 
 def ending_by(error: BaseException | None) -> Ending:

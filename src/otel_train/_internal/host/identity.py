@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -11,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal, NamedTuple, TypeAlias
 
-from otel_train._internal.host import launchers, process_group
-from otel_train._internal.host.launchers import Job, Place
+from otel_train._internal.host import jobs, launchers, process_group
+from otel_train._internal.host.jobs import Job
+from otel_train._internal.host.launchers import Place
 from otel_train._internal.schema.settings import Settings, variable
 from otel_train._internal.util.diagnostics import printable, warn_once
 
@@ -63,7 +65,7 @@ def identify(
     `own_id` is for a run with no other. The identity of a slow start is provisional, and uses up no id.
     """
     shared_ids = dict(shared_ids) if start == "slow" else shared_ids
-    place, job = assignment.place if assignment else _place(), launchers.job(os.environ)
+    place = assignment.place if assignment else _place()
     rank = place.rank if rank is None else rank
     world_size = max(world_size or place.world_size, rank + 1)
     given = settings.run_id or (assignment and assignment.run_id)
@@ -73,16 +75,22 @@ def identify(
         if run_id is None and rank == 0 and start == "done":
             warn_once(f"each rank has a run id of its own; set {variable('run_id')} to give them one")
     grouped = settings.run_id and 1 < world_size == place.world_size
+    run_id = printable(run_id or own_id)
+    name = printable(settings.run_name or (assignment.name if assignment else default_name(name)))
+    restarts = launchers.restart_count(os.environ)
+    found = ([assignment.launch], False) if assignment else jobs.job_marks(os.environ, settings, world_size)
+    marks, counts_restarts = found or ([run_id], True)
+    attempt = "first" if ordinal > 1 else "later" if restarts else "first" if counts_restarts else "unknown"
     return Identity(
-        run_id=printable(run_id or own_id),
-        name=printable(settings.run_name or (assignment.name if assignment else default_name(name))),
+        run_id=run_id,
+        name=name,
         rank=rank,
         world_size=world_size,
         local_rank=0 if world_size == 1 else place.local_rank,
         node_rank=None if world_size == 1 else place.node_rank,
-        host=printable(socket.gethostname()),
-        restarts=launchers.restart_count(os.environ),
-        job=job,
+        host=jobs.host_name(os.environ),
+        restarts=restarts,
+        job=jobs.job(os.environ, settings)._replace(key=_digest([*marks, name]), attempt=attempt),
         launch=assignment.launch if assignment else None,
         group=_group(place, assignment, shared_ids, start) if grouped else None,
         host_ranks=launchers.host_ranks(os.environ) if world_size > 1 and (rank, world_size) == place[:2] else None,
@@ -102,12 +110,12 @@ def _group(place: Place, assignment: Assignment | None, shared_ids: SharedIds, s
 
 
 def default_name(by_framework: str | None) -> str:
-    return launchers.job(os.environ).name or by_framework or _script_name()
+    return jobs.job_name(os.environ) or by_framework or _script_name()
 
 
 def _place() -> Place:
     launched = list(launchers.places(os.environ).values())
-    if (in_group := process_group.rank_and_size()) is not None:
+    if (in_group := process_group.rank_and_size() or _in_jax()) is not None:
         launched = [place for place in launched if place[:2] == in_group] or [Place(*in_group)]
     place = launched[0] if launched else Place()
     # What one launcher leaves out, another may have set for the same rank.
@@ -116,6 +124,14 @@ def _place() -> Place:
     local_ranks += launchers.integer(os.environ, "LOCAL_RANK"), process_group.spawn_index()
     node_ranks = [*(each.node_rank for each in agreeing), launchers.integer(os.environ, "NODE_RANK")]
     return place._replace(local_rank=_first_known(local_ranks), node_rank=_first_known(node_ranks))
+
+
+def _in_jax() -> tuple[int, int] | None:
+    """Only once the script has started JAX's backend, which asking would do."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if sys.modules["jax._src.xla_bridge"].backends_are_initialized() and sys.modules["jax"].process_count() > 1:
+            return sys.modules["jax"].process_index(), sys.modules["jax"].process_count()
+    return None
 
 
 def _first_known(numbers: list[int | None]) -> int | None:

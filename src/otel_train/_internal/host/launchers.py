@@ -1,24 +1,25 @@
-"""The variables that torchrun, Horovod, Open MPI and Slurm set."""
+"""A rank's place in its launch, from the variables that launchers set."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import socket
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
-from otel_train._internal.util.diagnostics import printable
-
 _VARIABLES = {  # rank, world size, local rank, node rank; the innermost launcher first
     "torch": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GROUP_RANK"),
     "horovod": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_CROSS_RANK"),
     "open_mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", ""),
+    "pmi": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ""),  # MPICH and Intel MPI
     # SLURM_NTASKS is the allocation's, and is set in a shell that srun did not multiply.
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NODEID"),
 }
-_NOT_JOB_NAMES = {"bash", "sh", "zsh", "csh", "tcsh", "ksh", "fish", "dash", "interactive", "wrap", "sbatch"}
-_COMMANDS = {"python", "python3", "opentelemetry-instrument", "torchrun"}  # with no name given, Slurm uses these
+_SIZES_OF_AN_INDEXED_JOB = "WORLD_SIZE", "JOB_COMPLETIONS", "NNODES", "PET_NNODES"  # Kubernetes itself gives none
+_TRAINING_TASKS = "chief", "master", "worker"
 
 
 class Place(NamedTuple):
@@ -28,15 +29,6 @@ class Place(NamedTuple):
     node_rank: int | None = None
 
 
-class Job(NamedTuple):
-    id: str | None
-    name: str | None
-    array_id: str | None
-    array_task: int | None
-    partition: str | None
-    account: str | None
-
-
 def places(environ: Mapping[str, str]) -> dict[str, Place]:
     """By launcher, the innermost first."""
     found = {}
@@ -44,7 +36,27 @@ def places(environ: Mapping[str, str]) -> dict[str, Place]:
         rank, size, local_rank, node_rank = (integer(environ, name) for name in names)
         if rank is not None and size is not None and rank < size:
             found[launcher] = Place(rank, size, local_rank, node_rank)
+    for launcher, (rank, size) in _machines(environ).items():
+        if rank is not None and size is not None and 0 <= rank < size > 1:
+            found[launcher] = Place(rank, size)
     return found
+
+
+def _machines(environ: Mapping[str, str]) -> dict[str, tuple[int | None, int | None]]:
+    """The number and the count, for platforms that start one process on each machine."""
+    index = integer(environ, "JOB_COMPLETION_INDEX")
+    size = next(filter(None, (integer(environ, name) for name in _SIZES_OF_AN_INDEXED_JOB)), None)
+    found: dict[str, tuple[int | None, int | None]] = {}
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        config = json.loads(environ["TF_CONFIG"])
+        tasks = [(kind, n) for kind in _TRAINING_TASKS for n in range(len(config["cluster"].get(kind, ())))]
+        found["tensorflow"] = tasks.index((config["task"]["type"], int(config["task"]["index"]))), len(tasks)
+    found["tpu"] = integer(environ, "TPU_WORKER_ID"), environ.get("TPU_WORKER_HOSTNAMES", "").strip(", ").count(",") + 1
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        hosts = json.loads(environ["SM_HOSTS"])
+        found["sagemaker"] = hosts.index(environ["SM_CURRENT_HOST"]), len(hosts)
+    found["skypilot"] = integer(environ, "SKYPILOT_NODE_RANK"), integer(environ, "SKYPILOT_NUM_NODES")
+    return {**found, "kubernetes": (index, size)}
 
 
 def launch_marks(environ: Mapping[str, str], place: Place) -> list[str] | None:
@@ -72,7 +84,9 @@ def launch_marks(environ: Mapping[str, str], place: Place) -> list[str] | None:
         return slurm
     if "horovod" in agreeing:
         return values("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT")
-    return None
+    if "sagemaker" in agreeing:
+        return values("TRAINING_JOB_NAME")
+    return values("SKYPILOT_TASK_ID") if "skypilot" in agreeing else None
 
 
 def host_ranks(environ: Mapping[str, str]) -> tuple[int, int] | None:
@@ -89,19 +103,9 @@ def restart_count(environ: Mapping[str, str]) -> int | None:
     return by_torchrun if by_torchrun or by_slurm is None else by_slurm
 
 
-def job(environ: Mapping[str, str]) -> Job:
-    def text(name: str) -> str | None:
-        return printable(environ.get(f"SLURM_{name}", "").strip()) or None
-
-    name = text("JOB_NAME")
-    return Job(
-        id=text("JOB_ID"),
-        name=None if name is None or PurePath(name).name in _NOT_JOB_NAMES | _COMMANDS else name,
-        array_id=text("ARRAY_JOB_ID"),
-        array_task=integer(environ, "SLURM_ARRAY_TASK_ID"),
-        partition=text("JOB_PARTITION"),
-        account=text("JOB_ACCOUNT"),
-    )
+def restarts_left(environ: Mapping[str, str]) -> int | None:
+    used, allowed = (integer(environ, f"TORCHELASTIC_{name}") for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+    return None if used is None or allowed is None else max(0, allowed - used)
 
 
 def integer(environ: Mapping[str, str], name: str) -> int | None:

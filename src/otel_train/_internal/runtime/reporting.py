@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,12 +15,13 @@ from otel_train._internal.core.run import Run
 from otel_train._internal.hardware.peaks import peak_flops
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
-from otel_train._internal.host.time_limit import seconds_to_limit
+from otel_train._internal.host.time_limit import time_limit
 from otel_train._internal.runtime.options import Providers
 from otel_train._internal.runtime.outbox import Outbox
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import records_folder
 from otel_train._internal.schema.thresholds import STALL_RECURRING_FACTOR
+from otel_train._internal.sinks.conditions import Condition, standstill_of
 from otel_train._internal.sinks.console import Console
 from otel_train._internal.sinks.context import MovingSpan
 from otel_train._internal.sinks.exports import Exports
@@ -36,6 +36,7 @@ from otel_train._internal.sinks.spans import WallClock
 from otel_train._internal.util.diagnostics import fault
 
 _YOUNG_SECONDS = 10.0
+_REPEAT_SECONDS = 4.0, 8.0, 13.0, 18.0, 25.0
 _FIGURES_SECONDS = 0.75  # so every other tick: on cold caches a reading costs as much as a dozen steps' hooks
 
 
@@ -46,15 +47,17 @@ class Reporting:
         self._run, self._settings, self._outbox = run, run.tally.settings, outbox
         self.rank, self.world_size = identity.rank, identity.world_size
         self.folder: Path | None = None  # the run's own
-        left = seconds_to_limit(os.environ)
-        self._reader = FigureReader(run, peak_flops, None if left is None else now + left, self.rank)
+        self.record: RecordFile | None = None
+        self._reader = FigureReader(run, peak_flops, self.rank)
         self._flushed_as = False, False, False  # with a step, stalled, waiting for peers
-        self._provisional = False
+        self._standstill: Condition | None = None
+        self._repeats_due: list[float] = []
+        self._provisional = self._exports_opened = False
         self._announced_wait: float | None = None  # when it began
         self._longest_wait = 0.0
         self._figures_due = now
         self._clock = WallClock()
-        self._gauges = Gauges(identity, self._reader.read(now))
+        self._gauges = Gauges(identity, self._read(now))
         self._sinks: list[Sink] = [self._gauges, GoodCheckpoints()]
         self._otel: OtelSink | None = None
         self._moving_span: MovingSpan | None = None
@@ -69,6 +72,12 @@ class Reporting:
         self._provisional = True
         self._open(exports, given, None, now)
 
+    def export_slow_start(self, exports: Exports, given: Providers, now: float) -> None:
+        """For one that was opened with no `given`."""
+        if not self._exports_opened:
+            self._export(exports, given, None, now)
+            self._standstill = None
+
     def withdraw(self, now: float, successor: Identity | None) -> None:
         """Series that no successor takes over must end, or an alert would take them for a lost run's."""
         goes_on = successor is not None and common_attributes(successor) == common_attributes(self._gauges.identity)
@@ -78,21 +87,41 @@ class Reporting:
     def _open(
         self, exports: Exports, given: Providers | None, look_up: Callable[[], Span | None] | None, began: float
     ) -> None:
-        run, file = self._run, None
         try:
-            file = self._open_record(exports)
+            self.record = self._open_record(exports)
+            exports.supervise(self._settings, self.folder, self.rank)
         except Exception as error:
             fault(Recorder.name, error)
+        if given is not None:
+            self._export(exports, given, look_up, began)
+        # Last, since stderr may be blocked.
+        self._sinks.append(Console(self._gauges.identity, self._settings, self.record))
+
+    def _export(
+        self, exports: Exports, given: Providers, look_up: Callable[[], Span | None] | None, began: float
+    ) -> None:
+        run, self._exports_opened = self._run, True
         try:
-            chosen = None if given is None else exports.adopt(given)
-            if chosen is not None and (any(chosen) or self._settings.prometheus_port is not None):
+            chosen = exports.adopt(given)
+            if any(chosen) or self._settings.prometheus_port is not None:
                 chosen = chosen if look_up else chosen._replace(tracer=None)
                 self._otel = OtelSink(chosen, exports, self._settings, self._gauges, self._clock, run.start, began)
                 self._sinks.append(self._otel)
                 self._moving_span = MovingSpan(look_up, self._otel.outer_span) if look_up and chosen.tracer else None
         except Exception as error:
             fault(OtelSink.name, error)
-        self._sinks.append(Console(self._gauges.identity, self._settings, file))  # last, since stderr may be blocked
+
+    def _read(self, now: float) -> Figures:
+        return self._reader.read(now, time_limit.seconds_left(may_ask=self.rank == 0))
+
+    def _is_standstill_due(self, figures: Figures, now: float) -> bool:
+        """A standstill is exported at once, and then a few times more: a rank that is frozen shows by its silence."""
+        if (found := standstill_of(figures, self.world_size)) != self._standstill:
+            self._standstill, self._repeats_due = found, [now + each for each in _REPEAT_SECONDS if found]
+            return True
+        if is_due := bool(self._repeats_due) and now >= self._repeats_due[0]:
+            del self._repeats_due[0]
+        return is_due
 
     def post_event(self, event: Event) -> None:
         self._post(Update(event.at, events=[event]))
@@ -108,7 +137,8 @@ class Reporting:
         outwardly = run.steps.count > 0, run.watchdog.stall is not None, self._announce_long_wait(now)
         urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent)
         if urgent or now >= self._figures_due:
-            figures = self._reader.read(now)
+            figures = self._read(now)
+            urgent = self._is_standstill_due(figures, now) or urgent
             self._flushed_as = outwardly
             self._figures_due = now + _FIGURES_SECONDS * (figures.elapsed > _YOUNG_SECONDS)
             self._clock.resync()
@@ -117,7 +147,9 @@ class Reporting:
     def post_end(self, now: float, ending: Ending, process_exits: bool) -> None:
         self.leave_context()
         self.post_intervals()
-        self._post_snapshot(now, self._reader.read(now), True, RunEnd(ending, process_exits))
+        was_stopped = self._run.state == "interrupted" or (self._run.state == "failed" and ending.by_peer)
+        ending = ending._replace(timed_out=was_stopped and time_limit.is_reached())
+        self._post_snapshot(now, self._read(now), True, RunEnd(ending, process_exits))
 
     def make_current(self) -> bool:
         return self._moving_span is None or self._moving_span.make_current()
@@ -145,6 +177,7 @@ class Reporting:
         self.folder = file.folder
         recorder = Recorder(file, self._gauges, self._run.start, self._clock)
         file.new_beginning, file.unwritten_saves = recorder.new_beginning, recorder.unwritten_saves
+        file.takes_orders = self._settings.end_hung_after is not None
         self._sinks.append(recorder)
         return file
 

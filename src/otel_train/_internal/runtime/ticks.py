@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import time
+from collections.abc import Iterator
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from otel_train._internal.host import process_group
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.runtime.lifecycle import EXPORT_SHARE, Runs
-from otel_train._internal.schema.settings import sdk_disabled
+from otel_train._internal.schema.settings import HUNG_EXIT_CODE, sdk_disabled
+from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS
+from otel_train._internal.util import background, diagnostics
+
+if TYPE_CHECKING:
+    from otel_train._internal.schema.record_format import OrderToEnd
+
+_LONGEST_EXIT_SECONDS = 15.0  # whatever another machine's clock says
+
+
+@contextlib.contextmanager
+def _or_fault(part: str) -> Iterator[None]:
+    """For work outside the core's lock, whose failure must not end the background thread."""
+    try:
+        yield
+    except Exception as error:
+        diagnostics.fault(part, error)
 
 
 class WatchedRuns(Runs):
@@ -20,13 +40,29 @@ class WatchedRuns(Runs):
         elif self._expecting:
             self._watch_first_step()
         self._outbox.send()
+        reporting = self.reporting or self._start.reporting
+        if reporting and reporting.record and reporting.record.order_to_end:
+            self._end_hung_job(reporting.record.order_to_end, reporting.rank)
+
+    def _end_hung_job(self, order: OrderToEnd, rank: int) -> None:
+        """The training thread is stuck, so no exit handler could run."""
+        try:
+            # Whose fault it was is the report's to say, from what each rank was doing.
+            self._close(Ending("failed", "HungJob", HUNG_EXIT_CODE, by_peer=True), None, process_exits=True)
+            diagnostics.say(diagnostics.printable(f"rank {rank} exits with {HUNG_EXIT_CODE}: {order.reason}", 600))
+            self.deliver()
+            background.sleep(min(max(0.0, order.exit_at - time.time()), _LONGEST_EXIT_SECONDS))
+        finally:
+            os._exit(HUNG_EXIT_CODE)
 
     def _tick_active_run(self) -> None:
         if (watcher := self._made_watcher) is not None:
-            watcher.read_delays(self.training_thread)
-            watcher.read_memory()
-            with self._lock:
-                watcher.apply_readings(perf_counter())
+            with _or_fault("reading the host"):
+                watcher.read_delays(self.training_thread)
+                watcher.read_memory()
+            with self._guarded() as free:
+                if free:
+                    watcher.apply_readings(perf_counter())
         self._take_most_facts()
         self.training_thread.must_check_in = self._wants_site = True
         with self._lock:
@@ -64,7 +100,8 @@ class WatchedRuns(Runs):
     def _tick_slow_start(self) -> None:
         start, thread = self._start, self.training_thread
         if self._made_watcher is not None:
-            self._made_watcher.read_delays(thread)
+            with _or_fault("reading the host"):
+                self._made_watcher.read_delays(thread)
         with self._guarded() as free:
             if not free or self.reporting is not None or start is not self._start:
                 return
@@ -74,8 +111,12 @@ class WatchedRuns(Runs):
             if start.has_lapsed(run, now):
                 start.withdraw(None)
             elif start.reporting is not None:
+                patience = run.tally.settings.first_step_timeout or STALL_LONG_SECONDS
+                if now - run.watchdog.last_progress > patience:  # until then, its peers may just be starting late
+                    start.reporting.export_slow_start(self._open_exports(), self._given_providers(), now)
                 start.reporting.post_figures(now)
-        start.look_for_signs(run, thread)
+        with _or_fault("watching the start"):
+            start.look_for_signs(run, thread)
 
     def _report_slow_start(self, now: float) -> None:
         from otel_train._internal.host.identity import is_settled

@@ -44,8 +44,26 @@ def _attribute(name: str, description: str) -> str:
 
 
 STATES = ("running", "completed", "failed", "interrupted")
-STEP_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3600)
-RARE_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)  # each is a series for every rank
+STEP_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 300, 3600)
+RARE_BUCKETS = (1, 10, 60, 600, 3600)  # each is a series for every rank
+# A rank exports the first of these that holds.
+CONDITIONS = {
+    "timed_out": "The scheduler's time limit ended it.",
+    "peer_failed": "It failed with an error that only says that another rank is gone or late, or after a long wait.",
+    "library_failed": "It failed with an error that may be its own, or a library's answer to another rank's death.",
+    "failed": "It failed with an error of its own.",
+    "interrupted": "A signal ended it.",
+    "stopped_early": "It ended cleanly, well short of a plan that is certain.",
+    "stalled": "It has a stall of its own, or had when it was ended.",
+    "waiting": "It has waited for other ranks past the stall threshold.",
+    "busy": "It is long in something that may take long, such as a save, an evaluation or its set-up.",
+    "idle": "It uses no CPU before or after its loop.",
+    "unsynchronized": "It is a replica that has exchanged no gradients.",
+    "not_learning": "Most of its updates change nothing.",
+    "memory_growing": "Its job's memory is growing towards the limit.",
+    "gc_bound": "Python's garbage collector takes much of its steps' time.",
+    "cpu_starved": "Its training thread waits long for a CPU.",
+}
 HW_STATES = ("ok", "degraded", "failed")
 _PER_GPU: AcrossRanks = "once for each `hw.id`"
 _PER_HOST: AcrossRanks = "the same for the ranks of one machine"
@@ -62,6 +80,8 @@ MODEL_PARAMETERS = _metric("training.model.parameters", "gauge", "{parameter}",
     "once for each `training.role.pipeline`", "Parameters of the models being trained, or of this rank's stages.")
 NONFINITE_STEPS = _metric("training.nonfinite_steps", "counter", "{step}", "maximum",
     "Steps whose loss was NaN or infinite.")
+FIRST_NONFINITE_STEP = _metric("training.first_nonfinite_step", "gauge", "{step}", "minimum",
+    "The step at which the loss last turned NaN or infinite after 100 finite ones, or first did. Absent before that.")
 NONFINITE_VALUES = _metric("training.nonfinite_values", "counter", "{value}", "maximum",
     "NaN or infinite values of each watched training.scalar.name.")
 LOSS_SPIKES = _metric("training.loss_spikes", "counter", "{step}", "maximum", "Steps at which a loss spike began.")
@@ -81,6 +101,16 @@ PEER_WAIT_TIME = _metric("training.peer_wait.time", "counter", "s", "mean",
     "On a GPU, only the wait for DDP's all-reduce.")
 CURRENT_PEER_WAIT = _metric("training.peer_wait.current", "gauge", "s", "maximum",
     "How long the present wait for other ranks has lasted; 0 with none. Absent where a wait would not be seen.")
+STEP_WORK = _metric("training.step.work", "gauge", "s", "one for each rank",
+    "A recent step's own work by training.phase.name, less its timed waits for other ranks. It is the mean over "
+    "eight stretches of 5 s or more, with the two slowest left out. Only in a job of several ranks.")
+STEP_WORK_MARGIN = _metric("training.step.work_margin", "gauge", "s", "one for each rank",
+    "How much of a difference between two ranks' work may be noise, or this rank's wait for a CPU. "
+    "Has training.peer_group and training.timed_waits.")
+REPLICA_CHECKSUM = _metric("training.replica.checksum", "gauge", "", "one for each rank",
+    "A sum over a sample of DDP's weights, by training.replica.group and training.replica.part.")
+REPLICA_POSITION = _metric("training.replica.position", "gauge", "", "one for each rank",
+    "A number that is the same for replicas whose checksums were taken after the same updates and collectives.")
 LOSS = _metric("training.loss", "gauge", "", "mean", "The latest step's loss. Absent while it is not finite.")
 LOSS_SCALE = _metric("training.loss_scale", "gauge", "", "mean", "The gradient scaler's factor in the latest step.")
 GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
@@ -106,6 +136,8 @@ RUN_STATUS = _metric("training.run.status", "updowncounter", "{run}", "maximum",
     "0 or 1 for each training.run.state.")
 RUN_INFO = _metric("training.run.info", "updowncounter", "{run}", "one for each rank",
     "Always 1. Its attributes describe the run.")
+RUN_CONDITION = _metric("training.run.condition", "gauge", "{step}", "one for each rank",
+    "The latest step's number, while this rank is in one of the [conditions](#conditions). Absent otherwise.")
 RUN_STEP = _metric("training.run.step", "gauge", "{step}", "maximum", "The latest step's number.")
 PLANNED_STEPS = _metric("training.run.planned_steps", "gauge", "{step}", "maximum",
     "The step number at which the run will end. Withdrawn if the run proves it wrong.")
@@ -158,6 +190,8 @@ ENERGY = _metric("hw.energy", "counter", "J", _PER_GPU, "Energy used by the GPU 
 TEMPERATURE = _metric("hw.temperature", "gauge", "Cel", _PER_GPU, "The GPU's temperature.")
 HW_ERRORS = _metric("hw.errors", "counter", "{error}", _PER_GPU,
     "The GPU's memory errors since the first step, by error.type.")
+GPU_XID_ERRORS = _metric("training.gpu.xid_errors", "counter", "{error}", _PER_GPU,
+    "The driver's Xid errors since the first step, by training.gpu.xid. Absent with none.")
 HW_STATUS = _metric("hw.status", "updowncounter", "1", _PER_GPU, "0 or 1 for each hw.state.")
 GPU_CLOCK = _metric("training.gpu.clock", "gauge", "Hz", _PER_GPU, "The GPU's clocks, by training.gpu.clock.domain.")
 GPU_THROTTLED = _metric("training.gpu.throttled", "gauge", "", _PER_GPU,
@@ -214,6 +248,12 @@ STEP_PHASE = _attribute("training.step.time.<phase>", "Seconds of the step spent
 STEP_PEER_WAIT = _attribute("training.step.peer_wait", "Seconds of the step spent waiting for other ranks.")
 COLLECTIVE_NAME = _attribute("training.collective.name", "Such as all_reduce or barrier.")
 COLLECTIVE_SEQUENCE = _attribute("training.collective.sequence", "Its number in its process group.")
+CONDITION_NAME = _attribute("training.condition.name", "One of the [conditions](#conditions).")
+AFTER_LOOP = _attribute("training.condition.after_loop", "yes, where the script has gone on from its training loop.")
+PEER_GROUP = _attribute("training.peer_group", "The same for ranks that have the same work, and so can be compared.")
+TIMED_WAITS = _attribute("training.timed_waits", "Which of its waits for other ranks are timed: all, some or none.")
+REPLICA_GROUP = _attribute("training.replica.group", "The lowest of the ranks that should share their weights.")
+REPLICA_PART = _attribute("training.replica.part", "Which half of the sampled weights: 0 or 1.")
 EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
 MEAN_LOSS = _attribute("training.epoch.mean_loss", "Mean of the losses of the epoch's steps.")
 EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduction, over this epoch.")
@@ -231,7 +271,7 @@ EXIT_CODE = _attribute("process.exit.code", "The number given to `sys.exit`, if 
 OPTIMIZER_INDEX = _attribute("training.optimizer.index", "From 0, in order of first update. The first 4.")
 OPTIMIZER_GROUP = _attribute("training.optimizer.group", "The parameter group, from 0. The first 8, and 16 in all.")
 SCALAR_NAME = _attribute("training.scalar.name", "From `log`, a trainer or a tracker. The first 200 distinct names.")
-HOST = _attribute("host.name", "Info: the machine's name.")
+HOST = _attribute("host.name", "Info: the machine's name; in a pod, `NODE_NAME` if that is set.")
 FRAMEWORK = _attribute("training.framework", "Info: torch, jax, lightning, transformers, keras or dmlcloud.")
 WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
 LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
@@ -245,22 +285,33 @@ DEVICE_NAME = _attribute("training.device.name", "Info: the device that holds th
 PARAMETERS = _attribute("training.parameters", "Info: parameters of the models being trained.")
 TRAINABLE_PARAMETERS = _attribute("training.trainable_parameters", "Info: those of them that have needed a gradient.")
 CURRENCY = _attribute("training.currency", "Info: the currency of the cost, where there is a price.")
-JOB_ID = _attribute("training.job.id", "Info: the Slurm job.")
+JOB_ID = _attribute("training.job.id", "Info: the Slurm job, or the setting.")
+JOB_KEY = _attribute("training.job.key", "Info: the same for a run and its restarts, and for no other job's.")
+JOB_ATTEMPT = _attribute("training.job.attempt", "Info: first, later, or unknown where nothing counts the restarts.")
+RESTARTS_LEFT = _attribute("training.job.restarts_left", "Info: how often torchrun will yet start it again.")
 JOB_ARRAY_ID = _attribute("training.job.array.id", "Info: the Slurm job array.")
 JOB_ARRAY_TASK = _attribute("training.job.array.task", "Info: the job's index in that array.")
 JOB_PARTITION = _attribute("training.job.partition", "Info: the Slurm partition.")
 JOB_ACCOUNT = _attribute("training.job.account", "Info: the Slurm account.")
+JOB_USER = _attribute("training.job.user", "Info: the Slurm user.")
+NAMESPACE = _attribute("k8s.namespace.name", "Info: the pod's namespace.")
+TEAM = _attribute("training.team", "Info: from the setting.")
+OWNER = _attribute("training.owner", "Info: the team, else the user, else the namespace.")
+OWNERS = OWNER, TEAM, JOB_USER, JOB_ACCOUNT, JOB_PARTITION, NAMESPACE  # that use can be summed by
+EXPORT_INTERVAL = _attribute("training.export_interval",
+    "Info: whole seconds between two exports of the metrics; 0 if they are only scraped.")
 SOURCE = _attribute("training.source.<figure>",
     "Info: where loss, samples, tokens, flops, planned_steps and start_step came from; and steps, with no optimizer.")
 ESTIMATES = _attribute("training.estimates", "Info: those of the figures that are estimates, with commas between.")
 WITHDRAWN = _attribute("training.withdrawn.<figure>", "Info: why a figure that failed a check is absent.")
 ERROR_TYPE = _attribute("error.type",
-    "On a failed span: the exception's class, the signal's name, or nonfinite_loss. "
+    "On a failed span or a condition: the exception's class, the signal's name, or nonfinite_loss. "
     "On hw.errors: corrected or uncorrected.")
 HW_ID = _attribute("hw.id", "The GPU's UUID.")
 HW_NAME = _attribute("hw.name", "The GPU's name.")
 HW_TYPE = _attribute("hw.type", "Always gpu.")
 HW_STATE = _attribute("hw.state", "ok; degraded after an uncorrected memory error; failed while NVML has lost the GPU.")
+XID = _attribute("training.gpu.xid", "The error's number in NVIDIA's catalogue.")
 CLOCK_DOMAIN = _attribute("training.gpu.clock.domain", "sm or memory.")
 THROTTLE_REASON = _attribute("training.gpu.throttle.reason",
     "power (at its cap, as is usual under load), thermal, power_brake, or hardware (any slowdown by half or more).")

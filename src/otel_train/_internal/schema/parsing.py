@@ -59,6 +59,26 @@ def folder(value: object) -> str:
     return "none" if nowhere else os.path.expanduser(os.path.join(".", typed) if typed == "none" else typed)
 
 
+def web_address(value: object) -> str:
+    typed = text(value).strip("<>")
+    if not re.fullmatch(r"https?://[^\s/?#]+[!-~]*", typed, re.IGNORECASE):
+        raise ValueError
+    return typed
+
+
+def base_address(value: object) -> str:
+    """One that a path can be added to, and that is harmless in YAML and in a template."""
+    typed = web_address(value).rstrip("/")
+    if not re.fullmatch(r"[\w.:/%~\[\]-]*[\w\]]", typed, re.ASCII):
+        raise ValueError
+    return typed
+
+
+def or_off(parse: Callable[[object], object]) -> Callable[[object], object]:
+    """For a feature that is off by default, which people also say by `off`, `none` or 0."""
+    return lambda value: None if _SWITCH.get(unquoted(str(value)).lower()) is False else parse(value)
+
+
 def _folded(value: object) -> str:
     return " ".join(text(value).lower().split())
 

@@ -19,6 +19,7 @@ MAX_LINE_BYTES = 2**20
 FILES = "rank-*.jsonl"
 STARTING_SUFFIX = ".starting.jsonl"  # the record of a slow start, which the run's own replaces at the first step
 CRASH_SUFFIX = ".crash"  # a file beside the record, for the Python stacks at a fatal signal
+HUNG_SUFFIX = ".hung"  # a file beside the record, which tells its rank to exit since the job has hung
 SAVES_SUFFIX = ".saves"  # a file beside the record, with the latest saves that the record had no room for
 
 # The bounds keep a damaged number out of the arithmetic.
@@ -49,6 +50,13 @@ class Header(Struct, kw_only=True, omit_defaults=True):
     group: str | None = None  # tells apart jobs that were given one id
     begun_again: Seconds | None = None  # when the file was started again, after someone deleted it
     host_ranks: tuple[Count, Count] | None = None  # the first and the last that its launcher runs on this machine
+
+
+class OrderToEnd(Struct):
+    """What a file with `HUNG_SUFFIX` holds."""
+
+    reason: str
+    exit_at: Moment  # the same for all ranks, or the first to go would make the others fail with another code
 
 
 class _FixedColumns(NamedTuple):
@@ -265,6 +273,7 @@ class End(_Line):
     location: str | None = None
     in_loop: bool = False  # `sys.exit` was called from inside the training loop
     left_loop: bool = False  # a signal came after the script had gone on from that loop
+    timed_out: bool = False  # it was stopped at the scheduler's time limit
 
 
 Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint

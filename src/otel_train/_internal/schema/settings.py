@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ PREFIX = "OTEL_TRAIN_"
 _LIKE_PREFIX = re.compile(r"OTEL[_-]?TR(AI|IA|A)N(ING|ER|S)?[_-]", re.IGNORECASE)
 SIGNALS = ("TRACES", "METRICS", "LOGS")
 NOWHERE = "none"
+HUNG_EXIT_CODE = 124  # as that of `timeout`
 
 # Hydra, Ray and others change folder before the first step.
 _first_folder = "."
@@ -29,6 +30,8 @@ with contextlib.suppress(OSError):  # it has been removed
 class Settings:
     run_name: str | None = None
     run_id: str | None = None
+    job_id: str | None = None
+    team: str | None = None
     total_steps: int | None = None
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
@@ -46,6 +49,8 @@ class Settings:
     evaluation_timeout: float | None = None
     checkpoint_timeout: float | None = None
     idle_timeout: float = 300.0
+    end_hung_after: float | None = None
+    webhook_url: str | None = field(default=None, repr=False)
     allow: tuple[str, ...] | None = None
     step_spans: str = "auto"
     dir: str = ".otel-train"
@@ -64,6 +69,7 @@ class Form(NamedTuple):
     parse: Callable[[object], object]
     accepted: str
     doubt: Callable[[object], str | None] = lambda _: None  # for a value that could be meant in two ways
+    is_secret: bool = False  # no message shows it
 
 
 class Setting(NamedTuple):
@@ -89,6 +95,10 @@ TABLE = {
         "The run's id: give all ranks the same, and each launch another. By default found through the launcher. "
         "Later runs in one process get `-2`, `-3` and so on appended.",
     ),
+    "job_id": Setting(
+        TEXT, "The job's identity: the same for its restarts, and for no other job. By default the Slurm job's id."
+    ),
+    "team": Setting(TEXT, "The team that owns the run, for alerts and accounts."),
     "total_steps": Setting(COUNT, "The step number at which training will end, in place of the inferred one."),
     "samples_per_step": Setting(COUNT, "Samples in one step on this rank, in place of the inferred count."),
     "tokens_per_step": Setting(COUNT, "Tokens in one step on this rank, in place of the inferred count."),
@@ -121,6 +131,14 @@ TABLE = {
     "evaluation_timeout": Setting(TIMEOUT, "The same in an evaluation."),
     "checkpoint_timeout": Setting(TIMEOUT, "The same in a checkpoint."),
     "idle_timeout": Setting(TIMEOUT, "How long after the script has left its loop a run with no `init()` is closed."),
+    "end_hung_after": Setting(
+        Form(parsing.or_off(parsing.positive_duration), f"{TIMEOUT.accepted}; or off"),
+        f"[End a job](acting.md#ending-a-hung-job) that has hung for this long, with exit code {HUNG_EXIT_CODE}.",
+    ),
+    "webhook_url": Setting(
+        Form(parsing.or_off(parsing.web_address), "a URL that begins with https:// or http://; or off", is_secret=True),
+        "[Post](acting.md#a-webhook) each finding and the run's end there, as Slack and Discord accept it.",
+    ),
     "allow": Setting(
         Form(parsing.names, "names or patterns with commas between, such as notes,prompt.*"),
         "Hyperparameters that are no secret, and are [not to be withheld](secrets.md).",
@@ -176,7 +194,8 @@ def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
         try:
             values[name] = form.parse(typed)
         except ValueError:
-            complaints.append(f"ignoring {key}={redacted(typed)[:60]!r}: expected {form.accepted}")
+            shown = key if form.is_secret else f"{key}={redacted(typed)[:60]!r}"
+            complaints.append(f"ignoring {shown}: expected {form.accepted}")
             continue
         if doubt := form.doubt(typed):
             complaints.append(f"{key}: {doubt}")
@@ -200,7 +219,8 @@ def checked_argument(name: str, value: object, form: Form, function: str = "init
         parsed = form.parse(value)
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"otel_train.{function}({name}={value!r}): expected {form.accepted}") from None
+        shown = "..." if form.is_secret else repr(value)
+        raise kind(f"otel_train.{function}({name}={shown}): expected {form.accepted}") from None
     if doubt := form.doubt(value):
         warn_once(f"{function}({name}=...): {doubt}")
     return parsed

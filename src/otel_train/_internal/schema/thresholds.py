@@ -27,18 +27,22 @@ STRAGGLER_MIN_SECONDS = 0.001  # a step, above the baseline: in very short steps
 STRAGGLER_MAX_RANKS = 0.5  # if more of the ranks are slow outside `data`, they are waiting for the rest
 STRAGGLER_PEER_WAIT = 0.5  # of an excess must show as the peers' longer wait, or it may be a wait itself
 INPUT_BOUND_SHARE = 0.3  # spent waiting for data on every rank: a faster loader would clearly pay
-
-# In the report only.
 STRAGGLER_TIMED_SHARE = 0.1  # of a step, where waits are timed: a slowdown of 20% makes 17%, and noise must not hide it
-STRAGGLER_MIN_WINDOWS = 4  # of steps. The two worst are left out, so that a hiccup is no straggler
-STRAGGLER_MIN_LOST_SECONDS = 0.25  # for a rank that is slow in only a part of the run
+STRAGGLER_MIN_WINDOWS = 4  # of steps
+STRAGGLER_HICCUPS = 2  # the worst windows are left out, so that a hiccup is no straggler
 STRAGGLER_NOISE_FACTOR = 6.0  # standard errors: chance does not get there in any stretch of any of a thousand ranks
+MAD_TO_SIGMA = 1.4826  # for a normal distribution
 REPLICA_TOLERANCE = 1e-4  # relative: two kinds of processor round an update differently
 NOT_LEARNING_SHARE = 0.5  # of the steps
 NOT_LEARNING_MIN_STEPS = 20  # a scaler may skip 16 while it finds its scale
 STOPPED_EARLY_SHARE = 0.9  # of the planned steps: a dropped last batch, or a plan that is rounded up, costs less
-GC_BOUND_SHARE, GC_BOUND_MIN_SECONDS = 0.15, 0.75  # of the steps' time, and in all: more than a few full collections
-CPU_STARVED_SHARE, CPU_STARVED_MIN_SECONDS = 0.3, 3.0  # the same; a passing neighbour costs less
+GC_BOUND_SHARE = 0.15  # of the steps' time
+CPU_STARVED_SHARE = 0.3  # the same
+
+# In the report only.
+STRAGGLER_MIN_LOST_SECONDS = 0.25  # for a rank that is slow in only a part of the run
+GC_BOUND_MIN_SECONDS = 0.75  # in all: more than a few full collections
+CPU_STARVED_MIN_SECONDS = 3.0  # in all: a passing neighbour costs less
 CHECKPOINT_BOUND_SHARE = 0.15  # of the training's time: saving less often would clearly pay
 STALLED_SHARE = 0.05  # of the run: stalls that ended and cost less are only listed
 DIVERGED_SPIKE_FACTOR = 2.0  # times the usual loss: one that stays above this after a spike has not recovered
@@ -46,8 +50,17 @@ DIVERGED_GROWTH_FACTOR = 100.0  # times the first losses: catches a rise too gra
 DIVERGED_MIN_LOSSES = 3  # fewer high losses may be a few bad batches
 SILENT_SECONDS = 120.0  # with no write, a rank counts as gone; a network file system may show a write a minute late
 
-# In the alerts only.
-LOST_MINUTES = 3  # with no export: ranks export once a minute, and one or two exports may be late
+# In the alerts only. Of each pair, the first is for ranks that export every 15 s or less, the second for once a minute.
+LOST_SECONDS = 75, 180  # with no export: several may be late or lost
+DEAD_SECONDS = 30, 75  # after one rank's end: by then any other has exported its own, or a sign of life
+FROZEN_SECONDS = 20, 75  # with no export, while a rank that waits for it goes on exporting
+FAILED_SECONDS = 15  # after one rank's end: by then the others have had their launcher's signal and exported
+STALL_GRACE_SECONDS = 12  # past the threshold: a stall that ends sooner wakes nobody
+RESTART_MINUTES = 2  # that a failure waits for a restart which torchrun is known to have left
+HOLD_HOURS = 12  # that the alert for a dead run stays up: through a night
+MEMORY_MINUTES = 30  # that a rank which has stopped exporting is remembered
+CRASH_LOOP_FAILURES, CRASH_LOOP_MINUTES = 3, 60  # two may be bad luck
+HARMLESS_XIDS = (13, 31, 43, 45, 68, 109)  # NVIDIA's device plugin takes these for the program's, and not the GPU's
 RECENT_MINUTES = 10  # an alert for a one-off event stays up long enough to be seen
 STRAGGLER_MIN_STEPPING = 0.25  # of the rules' window must be spent in steps, or there are too few to compare
 THROUGHPUT_DROP_RATIO = 0.7  # of the median speed: ordinary variation stays above this

@@ -14,6 +14,7 @@ from otel_train._internal.sinks.delivery import Delivery
 from otel_train._internal.sinks.metrics import Instruments
 from otel_train._internal.sinks.providers import Providers
 from otel_train._internal.sinks.record_file import RecordFile
+from otel_train._internal.util import background
 from otel_train._internal.util.diagnostics import warn_once
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Exports:
         self._instruments: weakref.WeakKeyDictionary[Any, Instruments] = weakref.WeakKeyDictionary()
         self._endpoints: dict[tuple[str, int], Endpoint] = {}
         self._records: list[RecordFile] = []
+        self._supervisors: dict[Path, background.Event] = {}  # set once it has posted the run's end, or is not ours
 
     def adopt(self, given: tuple[Any, Any, Any]) -> Providers:
         """The providers for the next run, made safe to use beside a training."""
@@ -60,6 +62,20 @@ class Exports:
         self._records = [*(each for each in self._records if not each.ended.is_set()), record]
         return record
 
+    def supervise(self, settings: Settings, folder: Path | None, rank: int) -> None:
+        if settings.webhook_url is None and settings.end_hung_after is None:
+            return
+        if folder is None:
+            warn_once(
+                f"{variable('webhook_url')} and {variable('end_hung_after')} need a record: set {variable('dir')}"
+            )
+            return
+        from otel_train._internal.sinks import supervision
+
+        self._supervisors = {path: posted for path, posted in self._supervisors.items() if not posted.is_set()}
+        if folder not in self._supervisors:
+            self._supervisors[folder] = supervision.start(settings, folder, rank)
+
     def wait_for_flush(self, seconds: float) -> None:
         """While export is failing, the script is not kept waiting for it."""
         deadline = time.monotonic() + seconds
@@ -74,6 +90,8 @@ class Exports:
         for endpoint in self._endpoints.values():
             endpoint.wait_for_last_scrape(began, began + seconds)
         self._wait_for_records(began + seconds)
+        for posted in self._supervisors.values():  # a scheduler may kill whatever outlives the job
+            posted.wait(began + seconds - time.monotonic())
 
     def release(self) -> bool:
         """Stop exporting finished runs' last values. Does nothing and gives False while an export runs or fails."""
@@ -84,7 +102,7 @@ class Exports:
 
     def forget_after_fork(self) -> None:
         """The SDK restarts its export threads in a forked child, which would send the parent's data again."""
-        self.delivery, self._records = Delivery(), []
+        self.delivery, self._records, self._supervisors = Delivery(), [], {}
         self._clear_instruments()
         while self._endpoints:  # a loader's worker must not hold the port once its parent is gone
             self._endpoints.popitem()[1].server.socket.close()

@@ -10,7 +10,16 @@ from otel_train._internal.hardware.host import HostMonitor
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
-from otel_train._internal.sinks.points import Point, gpu_attributes, gpu_points, points
+from otel_train._internal.sinks.conditions import Conditions
+from otel_train._internal.sinks.points import (
+    Attributes,
+    Point,
+    gpu_attributes,
+    gpu_points,
+    info_attributes,
+    known,
+    points,
+)
 from otel_train._internal.sinks.sink import Update
 from otel_train._internal.util import own_time
 
@@ -22,6 +31,8 @@ class Gauges:
 
     def __init__(self, identity: Identity, figures: Figures) -> None:
         self.identity, self.figures = identity, figures
+        self.export_interval: int | None = None
+        self._conditions = Conditions(identity, figures)
         self._spent_before = own_time.spent.seconds
         self._spent = 0.0
         self._gpus: GpuMonitor | None = None
@@ -36,6 +47,7 @@ class Gauges:
     def write(self, update: Update) -> None:
         if update.figures is not None:
             self.figures, self._spent = update.figures, max(self._spent, own_time.spent.seconds - self._spent_before)
+            self._conditions.follow(update, update.figures)
             if update.end is None and not update.withdrawn:
                 self._follow_devices(update.figures)
             else:
@@ -56,11 +68,16 @@ class Gauges:
         if self._host:
             self._last_host_figures, self._host = self._host.read(), None
 
+    def info(self) -> Attributes:
+        return info_attributes(self.identity, self.figures) | known({catalog.EXPORT_INTERVAL: self.export_interval})
+
     def gpus(self) -> list[GpuSample]:
         return self._gpus.readings() if self._gpus else []
 
     def rank_points(self) -> Iterable[Point]:
-        yield from points(self.identity, self.figures)
+        yield from points(self.figures)
+        yield catalog.RUN_INFO, 1, self.info()
+        yield from self._conditions.points()
         yield catalog.TELEMETRY_TIME, self._spent, {}
         host = self._host
         for metric, value in (host.read() if host else self._last_host_figures).items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import random
 from collections.abc import Iterable
 
@@ -10,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
+from otel_train._internal.compat.parts import parts_of
 from otel_train._internal.core.facts import Attribute
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Interval, Step
 from otel_train._internal.schema import catalog
@@ -48,6 +50,7 @@ class OtelSink:
         self._chance = random.Random().random
         self._steps = 0
         self._meters = exports.meters(providers.meter, settings, gauges.identity.local_rank or 0)
+        gauges.export_interval = _export_interval(providers.meter)
         for meter in self._meters:
             gauges.watch_hardware()
             meter.add(gauges.points, self._common)
@@ -151,3 +154,11 @@ class OtelSink:
                 attributes=attributes,
             )
             self._send_event(emit)
+
+
+def _export_interval(provider: object) -> int | None:
+    """The rules take a rank for lost by this. The SDK has no public way to ask."""
+    intervals = [vars(part).get("_export_interval_millis", math.inf) for part in parts_of(provider)]
+    is_only_scraped = not any(hasattr(part, "_collect") for part in parts_of(provider))
+    shortest = min(intervals, default=math.inf)
+    return math.ceil(shortest / 1000) if math.isfinite(shortest) else 0 if is_only_scraped else None

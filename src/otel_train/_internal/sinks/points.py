@@ -46,10 +46,17 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
             catalog.TRAINABLE_PARAMETERS: figures.parameters.trainable if figures.parameters else None,
             catalog.CURRENCY: None if figures.price_per_hour is None else figures.currency,
             catalog.JOB_ID: identity.job.id,
+            catalog.JOB_KEY: identity.job.key,
+            catalog.JOB_ATTEMPT: identity.job.attempt,
+            catalog.RESTARTS_LEFT: identity.job.restarts_left,
             catalog.JOB_ARRAY_ID: identity.job.array_id,
             catalog.JOB_ARRAY_TASK: identity.job.array_task,
             catalog.JOB_PARTITION: identity.job.partition,
             catalog.JOB_ACCOUNT: identity.job.account,
+            catalog.JOB_USER: identity.job.user,
+            catalog.NAMESPACE: identity.job.namespace,
+            catalog.TEAM: identity.job.team,
+            catalog.OWNER: identity.job.owner,
             **{catalog.filled(catalog.SOURCE, figure): source for figure, source in figures.sources.items()},
             catalog.ESTIMATES: ",".join(estimates(figures.sources)) or None,
             **{catalog.filled(catalog.WITHDRAWN, figure): reason for figure, reason in figures.withdrawn.items()},
@@ -61,7 +68,7 @@ def _pipeline_attributes(figures: Figures) -> Attributes:
     return {catalog.ROLE_PIPELINE: figures.stages.share.place} if figures.stages else {}
 
 
-def points(identity: Identity, figures: Figures) -> Iterator[Point]:
+def points(figures: Figures) -> Iterator[Point]:
     """Without the attributes that all metrics share. A value of None is not exported."""
     recent, health, running = figures.recent, figures.health, figures.state == "running"
     for metric, value in (
@@ -71,6 +78,7 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         (catalog.GENERATED_TOKENS, figures.generated_tokens),
         (catalog.FLOPS, figures.flops),
         (catalog.NONFINITE_STEPS, health.nonfinite_steps),
+        (catalog.FIRST_NONFINITE_STEP, health.first_nonfinite_step),
         (catalog.SKIPPED_STEPS, health.skipped_steps),
         *((kind.counter, count) for kind, count in health.anomaly_counts.items() if kind.counter),
         (catalog.PEER_WAIT_TIME, figures.peer_wait),
@@ -107,7 +115,6 @@ def points(identity: Identity, figures: Figures) -> Iterator[Point]:
         figures.parameters.size if figures.parameters else None,
         _pipeline_attributes(figures),
     )
-    yield catalog.RUN_INFO, 1, info_attributes(identity, figures)
     for state in catalog.STATES:
         yield catalog.RUN_STATUS, int(state == figures.state), {catalog.RUN_STATE: state}
     for phase, seconds in figures.phases.items():

@@ -34,6 +34,10 @@ def name_of(metric: Metric) -> str:
     return "_".join(filter(None, [metric.name.replace(".", "_"), unit]))
 
 
+def label_of(attribute: str) -> str:
+    return attribute.replace(".", "_")
+
+
 class Endpoint(Sources):
     """Has the same methods as `Instruments`."""
 
@@ -76,7 +80,7 @@ def _family(metric: Metric) -> Family:
 
 
 def _labels(attributes: Attributes) -> dict[str, str]:
-    return {name.replace(".", "_"): str(value) for name, value in attributes.items()}
+    return {label_of(name): str(value) for name, value in attributes.items()}
 
 
 def _add_histogram(family: Family, labels: dict[str, str], buckets: Buckets) -> None:

@@ -11,9 +11,17 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from otel_train._internal.compat import crashes
 from otel_train._internal.host.descriptors import is_still_on
-from otel_train._internal.schema.record_format import CRASH_SUFFIX, SAVES_SUFFIX, STARTING_SUFFIX
+from otel_train._internal.schema.record_format import (
+    CRASH_SUFFIX,
+    HUNG_SUFFIX,
+    SAVES_SUFFIX,
+    STARTING_SUFFIX,
+    OrderToEnd,
+)
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.util import background, own_time
 from otel_train._internal.util.diagnostics import warn_once
@@ -52,6 +60,8 @@ class RecordFile:
         self.new_beginning: Callable[[], list[bytes]] = list
         self.unwritten_saves: Callable[[], bytes] = bytes
         self._saves_written = b""
+        self.takes_orders = False
+        self.order_to_end: OrderToEnd | None = None
         self.ended = background.start(self._serve, "otel-train-record")
 
     def append(self, lines: bytes) -> None:
@@ -87,6 +97,7 @@ class RecordFile:
                 with own_time.counted():
                     self._write()
                     self._write_saves()
+                    self._look_for_order()
             except (OSError, ValueError) as error:
                 self._complain(getattr(error, "strerror", None) or str(error))
         if self._descriptor is not None and is_still_on(self._descriptor, self._opened):
@@ -122,6 +133,13 @@ class RecordFile:
         else:
             path.unlink(missing_ok=True)
         self._saves_written = saves
+
+    def _look_for_order(self) -> None:
+        if self.takes_orders and self._path is not None:
+            with contextlib.suppress(OSError, msgspec.DecodeError):
+                self.order_to_end = msgspec.json.decode(
+                    self._path.with_suffix(HUNG_SUFFIX).read_bytes(), type=OrderToEnd
+                )
 
     def _was_deleted(self, path: Path) -> bool:
         """A file that was only moved is still written to."""

@@ -21,7 +21,7 @@ from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.sinks.durations import Buckets, StepTimes
 from otel_train._internal.sinks.gauges import Gauges
-from otel_train._internal.sinks.points import Point, gpu_points, info_attributes, known
+from otel_train._internal.sinks.points import Point, gpu_points, known
 from otel_train._internal.version import __version__
 
 # A line has its interval's fields, under the same names.
@@ -101,7 +101,7 @@ def reading(
     return lines.Reading(
         time=rounded(figures.elapsed),
         started=started,
-        info={**info_attributes(gauges.identity, figures)},
+        info={**gauges.info()},
         devices=figures.device_count,
         throughput=lines.Rates(*(_digits(rate, 7) for rate in figures.overall)),
         points=_points(point for point in gauges.rank_points() if point[0] not in _NOT_IN_READINGS),
@@ -166,7 +166,7 @@ def end(figures: Figures, ending: Ending) -> lines.End:
     line = lines.End(time, figures.state, figures.error, ending.exit_code, figures.stop_reason)
     if failed:
         line.by_peer, line.phase, line.location = ending.by_peer, ending.phase, ending.location
-    line.in_loop, line.left_loop = figures.exited_in_loop, ending.left_loop
+    line.in_loop, line.left_loop, line.timed_out = figures.exited_in_loop, ending.left_loop, ending.timed_out
     return line
 
 

@@ -32,8 +32,13 @@ def describe(places: Iterable[torch.device]) -> Devices | None:
     elif all(hasattr(card, "uuid") for card in cards):
         uuids = tuple(f"GPU-{card.uuid}" for card in cards)
     # Different cards give a name that is in no table, and so no peak.
-    name = " + ".join(sorted({printable(card.name) for card in cards}))
+    name = " + ".join(sorted({_name(card) for card in cards}))
     return Devices(name, accelerated=True, count=len(cards), uuids=uuids)
+
+
+def _name(card: Any) -> str:
+    """ROCm gives the MI250 and the faster MI250X one name. Each half of the former has 104 compute units."""
+    return "AMD Instinct MI250" if "MI250" in card.name and card.multi_processor_count == 104 else printable(card.name)
 
 
 def compute_type(dtype: torch.dtype, place: torch.device, by_cudnn: bool = False) -> str | None:

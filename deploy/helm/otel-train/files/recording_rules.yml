@@ -1,0 +1,1 @@
+../../../prometheus/recording_rules.yml

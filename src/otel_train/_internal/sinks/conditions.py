@@ -1,0 +1,134 @@
+"""What only a rank itself knows of its trouble, as metrics. The alerting rules set the ranks' side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from otel_train._internal.core import judgements
+from otel_train._internal.core.anomalies import MemoryGrowth
+from otel_train._internal.core.facts import Replica
+from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.pending import value_of
+from otel_train._internal.core.recent_work import Work, peer_group
+from otel_train._internal.host.endings import LIBRARY_ERRORS, Ending
+from otel_train._internal.host.identity import Identity
+from otel_train._internal.schema import catalog, thresholds
+from otel_train._internal.sinks.points import Point, known
+from otel_train._internal.sinks.sink import Update
+
+_MAX_UPDATES_APART = 1_000_003  # of two replicas' looks: puts both counts in one number
+
+
+class Condition(NamedTuple):
+    name: str  # of `catalog.CONDITIONS`
+    phase: str | None = None
+    collective: str | None = None
+    after_loop: bool = False
+    error: str | None = None
+
+
+def standstill_of(figures: Figures, world_size: int) -> Condition | None:
+    """The condition of a rank that is taking no steps."""
+    health, still = figures.health, figures.health.standstill
+    phase = None if still is None or still.left_loop else still.phase
+    if health.stalled:
+        return Condition("stalled", phase)
+    if world_size == 1:
+        return None
+    if still and still.peers.waiting and (figures.current_peer_wait or 0.0) > still.threshold:
+        return Condition("waiting", phase, still.peers.collective and still.peers.collective.name, still.left_loop)
+    if health.long_pause or (still and still.excused):
+        return Condition("busy", health.long_pause or phase, after_loop=bool(still and still.left_loop))
+    if still and not still.peers.waiting and health.idle_time > still.threshold and phase in (None, "startup"):
+        return Condition("idle", phase, after_loop=still.left_loop)
+    return None
+
+
+class Conditions:
+    def __init__(self, identity: Identity, figures: Figures) -> None:
+        self._identity, self._figures = identity, figures
+        self._condition: Condition | None = None
+        self._first_look: Replica | None = None
+        self._last_look: Replica | None = None
+        self._memory_grew_until = 0.0
+
+    def follow(self, update: Update, figures: Figures) -> None:
+        for look in update.replicas:
+            is_new = self._first_look is None or self._first_look.group != look.group
+            self._first_look, self._last_look = look if is_new else self._first_look, look
+        if any(isinstance(each, MemoryGrowth) for each in update.anomalies):
+            self._memory_grew_until = update.at + thresholds.RECENT_MINUTES * 60
+        if update.end is not None:
+            self._condition = self._at_end(figures, update.end.ending)
+        elif figures.state == "running":
+            self._condition = standstill_of(figures, self._identity.world_size) or self._lasting(figures, update.at)
+        else:
+            self._condition = None
+        self._figures = figures
+
+    def points(self) -> Iterator[Point]:
+        figures, condition, look = self._figures, self._condition, self._last_look
+        if condition is not None:
+            attributes = {
+                catalog.CONDITION_NAME: condition.name,
+                catalog.PHASE_NAME: condition.phase,
+                catalog.COLLECTIVE_NAME: condition.collective,
+                catalog.AFTER_LOOP: "yes" if condition.after_loop else None,
+                catalog.ERROR_TYPE: condition.error,
+            }
+            yield catalog.RUN_CONDITION, figures.step_number, known(attributes)
+        if figures.work is not None and self._identity.world_size > 1:
+            yield from self._work_points(figures, figures.work)
+        if look is not None and look.sums and None not in (sums := [value_of(each) for each in look.sums]):
+            group = {catalog.REPLICA_GROUP: look.group}
+            yield catalog.REPLICA_POSITION, look.collectives * _MAX_UPDATES_APART + look.updates, {**group}
+            for part in range(min(2, len(sums))):  # one tensor may differ by design, so it takes both halves
+                yield catalog.REPLICA_CHECKSUM, sum(filter(None, sums[part::2])), {**group, catalog.REPLICA_PART: part}
+
+    def _work_points(self, figures: Figures, work: Work) -> Iterator[Point]:
+        for phase, seconds in work.seconds.items():
+            if seconds or phase != "rollout":
+                yield catalog.STEP_WORK, seconds, {catalog.PHASE_NAME: phase}
+        role, look = figures.role, self._last_look
+        peers = peer_group(
+            self._identity.rank,
+            figures.stages.share.place if figures.stages else None,
+            role.data if role and role.tensor else None,
+            figures.parameters.size if figures.parameters else None,
+            figures.point_to_point,
+            look.group if look else None,
+        )
+        accelerated = figures.devices is not None and figures.devices.accelerated
+        timed = "none" if not work.has_waits else "some" if accelerated else "all"
+        yield catalog.STEP_WORK_MARGIN, work.margin, {catalog.PEER_GROUP: peers, catalog.TIMED_WAITS: timed}
+
+    def _lasting(self, figures: Figures, now: float) -> Condition | None:
+        health, work, first, last = figures.health, figures.work, self._first_look, self._last_look
+        if first and last and first is not last and first.collectives == last.collectives:  # noqa: SIM102
+            if not last.sums or list(map(value_of, first.sums)) != list(map(value_of, last.sums)):
+                return Condition("unsynchronized")
+        if judgements.main_inert_reason(health.inert_steps, health.skipped_steps or 0, figures.steps):
+            return Condition("not_learning")
+        if now < self._memory_grew_until:
+            return Condition("memory_growing")
+        if work is not None and work.garbage_collection > thresholds.GC_BOUND_SHARE:
+            return Condition("gc_bound")
+        return Condition("cpu_starved") if work is not None and work.cpu_wait > thresholds.CPU_STARVED_SHARE else None
+
+    def _at_end(self, figures: Figures, ending: Ending) -> Condition | None:
+        if figures.state == "completed":
+            planned, source = figures.planned_steps, figures.sources.get("planned_steps", "")
+            is_missed = planned and not figures.stop_reason and judgements.is_well_short(figures.step_number, planned)
+            is_certain = judgements.is_plan_certain(source, figures.exited_in_loop)
+            return Condition("stopped_early") if is_missed and is_certain else None
+        before = self._condition if figures.step_number == self._figures.step_number else None
+        if ending.timed_out:
+            return Condition("timed_out")
+        if before is not None and before.name == "stalled":
+            return before
+        if figures.state == "interrupted":
+            return Condition("interrupted", after_loop=ending.left_loop, error=figures.error)
+        is_victim = ending.by_peer or (before is not None and before.name == "waiting")
+        name = "peer_failed" if is_victim else "library_failed" if figures.error in LIBRARY_ERRORS else "failed"
+        return Condition(name, ending.phase or (None if figures.steps else "startup"), error=figures.error)

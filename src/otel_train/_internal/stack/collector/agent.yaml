@@ -1,0 +1,1 @@
+../../../../../deploy/collector/agent.yaml

@@ -1,0 +1,1 @@
+../../../../../../../deploy/grafana/provisioning/dashboards/training.yaml

@@ -1,0 +1,1 @@
+../../../../../../../deploy/grafana/provisioning/datasources/prometheus.yaml

@@ -1,0 +1,1 @@
+../../../../../deploy/jaeger/config.yaml

@@ -1,0 +1,1 @@
+../../../../../deploy/prometheus/recording_rules.yml

@@ -1,0 +1,1 @@
+../../../../../deploy/slurm/train.sbatch
