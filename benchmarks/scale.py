@@ -67,6 +67,7 @@ def query_times(stack: Stack, run: str, began: float) -> dict[str, float]:
             points = panel.get("maxDataPoints", POINTS_IN_GRAPH)
             for target in panel.get("targets", ()):
                 expression = target["expr"].replace("$run", run).replace("$name", ".*").replace("$__range", "6h")
+                expression = expression.replace("$by", "training_owner")
                 now = time.time()
                 span = {"start": began, "end": now, "step": round((now - began) / points, 3)}
                 route, extra = ("query_range", span) if target.get("range") else ("query", {})
@@ -79,6 +80,11 @@ def show_usage(processes: dict[str, psutil.Process], seconds: float) -> None:
     for name, process in processes.items():
         cores, resident = sum(process.cpu_times()[:2]) / seconds, process.memory_info().rss
         print(f"  {name}: {cores:.2f} cores, {resident / 1e6:,.0f} MB")
+
+
+def slowest_group(stack: Stack) -> float:
+    groups = json.loads(fetch(f"{stack.url('PROMETHEUS_PORT')}/api/v1/rules"))["data"]["groups"]
+    return float(max(group["evaluationTime"] for group in groups))
 
 
 def judge(stack: Stack, backend: Receiver, webhook: Webhook, ranks: list[Rank], sent: Counter, slow: int) -> bool:
@@ -99,6 +105,7 @@ def judge(stack: Stack, backend: Receiver, webhook: Webhook, ranks: list[Rank], 
     print(f"  {failed_scrapes:.0f} scrapes failed, and the longest took {scrape:.1f} s")
     print(f"  alerts, with their ranks: {webhook.of('fullest')}; the slow rank is {slow}")
     whole = arrived == sent and current == len(ranks) and not failed_scrapes and series <= 150 * len(ranks)
+    print(f"  the slowest group of rules took {slowest_group(stack):.1f} s")
     return whole and webhook.of("fullest") == {"TrainingStraggler": {str(slow)}}
 
 

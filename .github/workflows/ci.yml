@@ -22,7 +22,7 @@ jobs:
       - uses: actions/checkout@v4
       - name: Let git read the checkout from inside the container
         run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      # For Go, Python 3.10 and actionlint.
+      # For Python 3.10 and the programs that Debian lacks.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

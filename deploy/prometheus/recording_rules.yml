@@ -48,15 +48,17 @@ groups:
           rank:training_last_seen:timestamp
             and (rank:training_live:bool or time() - rank:training_last_seen:timestamp < 1 * 60)
       # Prometheus repeats a gauge's last value for five minutes. One that was not in its rank's latest export, such as
-      # the loss while it is NaN, is left out.
+      # the loss while it is NaN, is left out. A scrape that fails takes a rank's series away at once, and changes nothing.
       - record: rank:training_idle_seconds:max
         expr: |
           max by (training_run_id, training_run_name, training_rank) (training_run_idle_time_seconds and timestamp(training_run_idle_time_seconds)
             >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
+            or (rank:training_idle_seconds:max and rank:training_live:bool unless rank:training_last_seen:timestamp)
       - record: rank:training_stall_threshold_seconds:max
         expr: |
           max by (training_run_id, training_run_name, training_rank) (training_run_stall_threshold_seconds and timestamp(training_run_stall_threshold_seconds)
             >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
+            or (rank:training_stall_threshold_seconds:max and rank:training_live:bool unless rank:training_last_seen:timestamp)
       # A Collector that is down, or has only just started, has heard of nobody.
       - record: collector:training_blind:bool
         expr: |
@@ -128,7 +130,7 @@ groups:
           (
             rank:training_long_stall:bool{training_phase_name=~"data|checkpoint"}
             or rank:training_long_stall:bool and on (training_run_id, training_run_name) run:training_alone:bool
-            or rank:training_long_stall:bool and on (training_run_id, training_run_name, training_rank) last_over_time(training_peer_wait_current_seconds[2m])
+            or rank:training_long_stall:bool and on (training_run_id, training_run_name, training_rank) last_over_time(training_peer_wait_current_seconds[5m])
           ) unless (rank:training_long_stall:bool{training_phase_name="other"} and on (training_run_id, training_run_name) rank:training_condition:step{training_condition_name=~"busy"})
       # A save may hold the interpreter's lock, and so export nothing. After a gap, the waiting ranks may be back first.
       - record: rank:training_frozen:bool

@@ -40,4 +40,7 @@ def test_one_pip_install_into_an_empty_environment_is_enough(tmp_path, program, 
         receiver.stop()
         assert receiver.telemetry.where("training.run.name", "fresh").value("training.steps") == 3
     subprocess.run([programs / "otel-train", "report", "fresh", "--html", "page.html"], cwd=tmp_path, check=True)
+    subprocess.run([programs / "otel-train", "stack", "init", "stack"], cwd=tmp_path, check=True)
+    rules = Path("prometheus", "alerts.yml")
+    assert (tmp_path / "stack" / rules).read_bytes() == (ROOT / "deploy" / rules).read_bytes()
     assert "Healthy" in (tmp_path / "page.html").read_text(encoding="utf-8")

@@ -26,8 +26,10 @@ def test_a_rank_with_one_gpu_has_at_most_150_series(run_script, receiver, driver
     absent = [metric for metric, count in series.items() if not count]
     assert [metric.name for metric in absent if metric.kind == "histogram" or metric.name.startswith("hw.")] == []
     assert series[catalog.LEARNING_RATE] == 16
-    never_seen = len(absent) + len(phases.NAMES) - series[catalog.PHASE_TIME]
-    assert sum(series.values()) + never_seen + len(["target_info"]) == 147
+    # Those of a job with several ranks: each phase's work, and the second half of the checksum.
+    of_peers = len(phases.IN_STEP) + 1
+    never_seen = len(absent) + of_peers + len(phases.NAMES) - series[catalog.PHASE_TIME]
+    assert sum(series.values()) + never_seen + len(["target_info"]) == 150
 
 
 @pytest.mark.parametrize(("rank", "setting", "ordinary"), [(128, "auto", 100), (129, "auto", 0), (129, "all", 200)])

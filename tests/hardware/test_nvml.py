@@ -48,6 +48,28 @@ def test_a_hung_query_and_a_lost_gpu_cost_only_their_own_figures(run_script, rec
     assert set(seen.by("hw.power", "hw.id")) == {"GPU-20ab"}
     assert set(seen.by("hw.temperature", "hw.id")) == {"GPU-00ab", "GPU-10ab", "GPU-20ab"}
     assert states(seen) == {"GPU-00ab": "ok", "GPU-10ab": "ok", "GPU-20ab": "degraded", "GPU-30ab": "failed"}
+    assert seen.by("training.gpu.xid_errors", "hw.id", "training.gpu.xid") == {("GPU-30ab", "79"): 1}
+
+
+def test_a_name_that_the_binding_lacks_costs_only_its_figure(run_script, receiver, driver):
+    lacking = """
+    import pynvml
+    del pynvml.nvmlDeviceGetTemperature, pynvml.NVML_CLOCK_MEM, pynvml.nvmlDeviceGetCurrentClocksEventReasons
+    del pynvml.nvmlEventSetCreate, pynvml.nvmlDeviceGetMaxMigDeviceCount"""
+    run_script(lacking + POLLED, CUDA_VISIBLE_DEVICES="2", **driver, **receiver.variables)
+    seen = receiver.telemetry
+    assert (seen.value("hw.temperature"), seen.value("training.gpu.clock"), seen.value("hw.power")) == (
+        None,
+        1.98e9,
+        71.5,
+    )
+    assert len(seen.points("training.gpu.throttled")) == 4
+
+
+def test_a_mig_slice_has_its_own_memory_and_its_cards_temperature_but_not_its_power(run_script, receiver, driver):
+    run_script(POLLED, CUDA_VISIBLE_DEVICES="MIG-40ab", **driver, **receiver.variables)
+    figures = [receiver.telemetry.by(name, "hw.id") for name in ("hw.gpu.memory.usage", "hw.temperature", "hw.power")]
+    assert figures == [{"MIG-40ab": 2**30}, {"MIG-40ab": 64}, {}]
 
 
 def states(seen):

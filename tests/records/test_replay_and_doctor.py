@@ -1,5 +1,6 @@
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
@@ -125,6 +126,40 @@ def test_a_replay_that_is_not_accepted_fails_loudly(rank, receiver, aim_at, monk
         out, errors = command("replay", code=1)
         assert (out, "did not accept rank 0's metric points" in errors) == ("", True)
     assert receiver.refused == 2
+
+
+@BOTH
+def test_a_replay_waits_for_a_collector_that_is_starting(rank, receiver, aim_at, monkeypatch):
+    rank().train(5).end()
+    receiver.become("down")
+    aim_at(receiver.variables, OTEL_EXPORTER_OTLP_COMPRESSION="GZip")
+    monkeypatch.setattr("otel_train._internal.cli.replay._WAITS_SECONDS", [1] * 30)
+    threading.Timer(0.5, receiver.become, ["up"]).start()
+    command("replay")
+    assert len(receiver.telemetry.spans("training.step")) == 5
+
+
+@pytest.mark.parametrize(("status", "asked", "waits"), [(429, "7", [7] * 3), (503, "3600", []), (500, "7", [])])
+def test_a_replay_waits_as_long_as_it_is_told_and_compresses(
+    rank, answering, aim_at, monkeypatch, status, asked, waits
+):
+    rank().train(5).end()
+    seen, waited = answering(status, Retry_After=asked), []
+    aim_at({}, OTEL_EXPORTER_OTLP_METRICS_COMPRESSION="gzip")
+    monkeypatch.setattr("otel_train._internal.cli.replay.time", SimpleNamespace(sleep=waited.append))
+    command("replay", code=1)
+    assert (waited, seen[0]["content-encoding"]) == (waits, "gzip")
+
+
+def test_a_replay_sends_deltas_where_they_are_preferred(rank, receiver, aim_at):
+    rank().train(40).end()
+    aim_at(receiver.variables, OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE="Delta")
+    command("replay")
+    points = receiver.telemetry.all_points
+    steps = [(each.start - LONG_AGO, each.value) for each in points if each.name == "training.steps"]
+    assert steps == [(0, 0), (0, 15), (15, 15), (30, 10)]
+    assert sum(each.value.count for each in points if each.name == "training.step.duration") == 40
+    assert {each.value for each in points if each.name == "training.run.info"} == {1}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ def webhook():
 @pytest.fixture
 def replay(program, tmp_path):
     """Call it with promtool's input, and expectations of a query, a time and its samples."""
+    needs("grafana_foundation_sdk")  # as for `stack`
     return lambda series, *expected, **more: rules.check(program("promtool"), tmp_path, series, expected, **more)
 
 

@@ -1,4 +1,4 @@
-"""One incident is one page, for the rank that the report names. The ranks are on a fake clock, the rules are not hurried."""
+"""One incident is one page, for the rank that the report names: ranks on a fake clock, and the shipped rules."""
 
 import json
 import random
@@ -261,9 +261,9 @@ def test_an_owners_hours_cost_and_losses_add_up_and_a_host_is_listed_at_its_seco
         shown("Use", 0, ada=2 * 150, bob=6 * 40),
         shown("Use", 2, ada=0.8, bob=0),
         shown("Cost", 0, ada=2 * 150),
-        shown("Device-hours lost", 0, ada=2 * 20.05, bob=6 * 0.05),
+        shown("Device-hours lost", 0, ada=2 * 20.05, bob=0),
         shown("Device-hours lost", 1, ada=2 * 10, bob=0),
-        shown("Device-hours lost", 3, ada=0, bob=239.7),
+        shown("Device-hours lost", 3, ada=0, bob=6 * 40),
         shown("Hosts at fault more than once", 0, node0=2),
     ]
     replay(scraped(exports, 0), *expected)

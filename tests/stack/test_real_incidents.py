@@ -1,10 +1,9 @@
-"""What real ranks export in an incident, replayed through the rules: the alert names the culprit that the report does."""
+"""What real ranks export in an incident, replayed through the rules: the alert names the report's culprit."""
 
 import json
 from pathlib import Path
 
 import pytest
-from support.frameworks import needs
 from support.incident_job import Plan, right_verdict
 from support.rules import SHOWN, pages_for, scraped
 
@@ -32,7 +31,6 @@ INCIDENTS = [
 
 @pytest.mark.parametrize("receiver", ["http/protobuf"], indirect=True)
 def test_the_alert_and_the_report_name_the_same_culprit(start_script, receiver, replay):
-    needs("grafana_foundation_sdk")  # the rules are the same beside any PyTorch, so only the newest runs this
     usual = {"steps": 20, "pause": 35, "lasts": 50}
     plans = [Plan(fault, 3, *rest, name=f"{fault} {rest[0]}", **usual) for fault, *rest in INCIDENTS]
     variables = {"OTEL_METRIC_EXPORT_INTERVAL": "15000", "OTEL_TRAIN_EXIT_TIMEOUT": "20", **receiver.variables}

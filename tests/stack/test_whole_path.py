@@ -19,7 +19,7 @@ EXPECTED = {
     "nan": {"TrainingLossNotFinite": {"1"}},
     "hang": {"TrainingStalled": {"1"}},
     "slow": {"TrainingStraggler": {"1"}},
-    "killed": {"TrainingLost": {"0", "1"}},
+    "killed": {"TrainingLost": {None}},
 }
 BOARDS = {file.stem: json.loads(file.read_text()) for file in (DEPLOY / "grafana" / "dashboards").glob("*.json")}
 COUNTING = """
@@ -32,7 +32,12 @@ COUNTING = """
 
 
 def filled(expression, name, run):
-    return expression.replace("$run", run).replace("$name", name).replace("$__range", "15m")
+    return (
+        expression.replace("$run", run)
+        .replace("$name", name)
+        .replace("$__range", "15m")
+        .replace("$by", "training_team")
+    )
 
 
 def panel(board, title):
@@ -55,6 +60,7 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
         "TOTAL_STEPS": "5000",
         "EXIT_TIMEOUT": "60",
         "STALL_TIMEOUT": "6",
+        "TEAM": "vision",
     }
     variables = {
         **stack.variables,
@@ -92,8 +98,16 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     )
     assert (slowest[0]["training_rank"], slowest[0]["training_phase_name"]) == ("1", "data")
     (straggler, *_) = [alert for alert in webhook.alerts if alert["labels"]["alertname"] == "TrainingStraggler"]
-    assert re.fullmatch(r"Run slow \(\w+\), rank 1: .* in data than the others", straggler["annotations"]["summary"])
+    assert re.fullmatch(
+        r"Run slow \(\w+\) of vision, rank 1 on \S+: .* in data than the others", straggler["annotations"]["summary"]
+    )
     assert {"TrainingGpuThrottled", "TrainingGpuMemoryErrors"} <= eventually(lambda: webhook.of("gpu")).keys()
+
+    waits = query(stack, filled(panel("ranks", "Who waits for whom"), "hang", ids["hang"]))
+    assert {(each["activity"], each.get("training_rank"), count) for each, count in waits} == {
+        ("stalled", "1", 1),
+        ("waiting", None, 1),
+    }
 
     steps = running.outcome().said["healthy"]
     eventually(lambda: headline("State", "healthy") == [1])
@@ -111,6 +125,10 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     assert headline("Cost", "healthy") == pytest.approx(values(stack, f"sum(training_run_elapsed_time_seconds{own})"))
     (rate,) = values(stack, f"last_over_time(run:training_steps_per_second:mean{own}[15m])")
     assert headline("MFU", "healthy") == [pytest.approx(rate * 4 * 3 * 6 * 8 / 1e6)]
+
+    logs = {name: (stack.folder / f"{name}.log").read_text() for name in ("collector", "prometheus", "jaeger")}
+    assert ("\terror\t" in logs["collector"], "Evaluating rule failed" in logs["prometheus"]) == (False, False)
+    assert "no progress for" in logs["jaeger"]  # the stall's event
 
     tags = json.dumps({"training.run.id": ids["healthy"], "training.rank": "0"})
     (trace,) = json.loads(fetch(f"{stack.url('JAEGER_PORT')}/api/traces", service="training", tags=tags))["data"]

@@ -11,6 +11,8 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
+from otel_train._internal.schema.thresholds import LOST_SECONDS
+
 MINUTE = 3  # seconds, in the rules' windows
 
 
@@ -52,7 +54,8 @@ def values(stack, expression):
 def hurried(text):
     """A shipped file with each minute shortened, and Prometheus looking every second."""
     text = re.sub(r"(?m)^(  (scrape_interval|evaluation_interval|group_wait|group_interval)): \w+", r"\1: 1s", text)
-    text = text.replace("    interval: 10s", "    interval: 2s").replace("    interval: 1m", f"    interval: {MINUTE}s")
+    text = re.sub(r"(?m)^    interval: \d+s", "    interval: 2s", text).replace("interval: 1m", f"interval: {MINUTE}s")
+    text = text.replace(f"> {LOST_SECONDS[0]} and", f"> {3 * MINUTE} and").replace("for: 40s", "for: 5s")
     text = re.sub(r"(?<=\d) \* 60\b", f" * {MINUTE}", text)
     return re.sub(r"(\[|offset |for: )(\d+)m\b", lambda match: f"{match[1]}{int(match[2]) * MINUTE}s", text)
 
