@@ -76,7 +76,7 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     with_gpu.say(5)
     eventually(lambda: all(webhook.of(run).items() >= alerts.items() for run, alerts in EXPECTED.items()), 200)
     eventually(lambda: values(stack, 'run:training_step:max{training_run_name="healthy"} > 60'))
-    eventually(lambda: values(stack, 'rank:training_straggler:ratio and on () rank:training_work:seconds'))
+    eventually(lambda: values(stack, "rank:training_straggler:ratio and on () rank:training_work:seconds"))
     ids = {
         labels["training_run_name"]: labels["training_run_id"] for labels, _ in query(stack, "run:training_step:max")
     }
