@@ -13,12 +13,12 @@ CORPUS ?= corpus
 # Other tests' load would rightly fire its alerts for a slow run.
 ALONE := tests/stack/test_whole_path.py
 
-BENCHMARKS ?= overhead breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults report scale peer_wait incidents alerts
+BENCHMARKS ?= overhead breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts
 
 .PHONY: demo check test test-install corpus lint benchmark keep-release reference stack dashboards rules
 
 demo: $(DEMO_READY)
-	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py
+	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py --out demo
 	$(BIN)/otel-train report --html report.html
 
 check: lint

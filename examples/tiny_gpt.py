@@ -47,6 +47,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--characters", type=int, default=400_000, help="how much of the text to use")
+    parser.add_argument("--lr", type=float, default=8e-3, help="the schedule's peak")
+    parser.add_argument("--out", type=Path, help="a folder for the checkpoints and TensorBoard's log")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -60,9 +62,14 @@ def main():
 
     model = GPT(len(index)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, total_steps=options.epochs * len(training))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, options.lr, total_steps=options.epochs * len(training))
 
-    with tempfile.TemporaryDirectory() as folder:
+    if options.out:
+        from torch.utils.tensorboard import SummaryWriter
+
+        board = SummaryWriter(options.out)
+
+    with tempfile.TemporaryDirectory() as scratch:
         for epoch in range(1, options.epochs + 1):
             model.train()
             for (batch,) in training:
@@ -76,7 +83,9 @@ def main():
             model.eval()
             with torch.no_grad():
                 total = sum(loss_on(model, batch.to(device)).item() * len(batch) for (batch,) in validation)
-            torch.save(model.state_dict(), Path(folder) / "gpt.pt")
+            if options.out:
+                board.add_scalar("val/loss", total / held_out, epoch)
+            torch.save(model.state_dict(), Path(options.out or scratch) / f"epoch-{epoch}.pt")
             print(f"epoch {epoch}: training loss {loss.item():.3f}, validation loss {total / held_out:.3f}", flush=True)
 
 

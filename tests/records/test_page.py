@@ -1,11 +1,15 @@
 """The HTML report, in Chromium."""
 
 import math
+import time
 from pathlib import Path
 
 import pytest
-from support.fake_record import command
+from support.fake_record import LONG_AGO, command
 from support.frameworks import needs
+from support.monitoring import eventually
+
+from otel_train._internal.core.facts import Script
 
 NAME = "</title><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 
@@ -18,7 +22,14 @@ def browser(program):
     options = webdriver.ChromeOptions()
     options.binary_location = program("chromium")
     quiet = "disable-background-networking", "disable-component-update", "disable-sync", "no-first-run", "disable-quic"
-    for flag in "headless", "no-sandbox", "disable-gpu", "host-resolver-rules=MAP * ~NOTFOUND", *quiet:
+    for flag in (
+        "headless",
+        "no-sandbox",
+        "window-size=1200,900",
+        "disable-gpu",
+        "host-resolver-rules=MAP * ~NOTFOUND",
+        *quiet,
+    ):
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as started:
@@ -27,53 +38,143 @@ def browser(program):
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    def open_page(*run):
-        command("report", *run, "--html", "page.html")
+    def open_page(*arguments, name="report"):
+        command(name, *arguments, "--html", "page.html")
         browser.get((tmp_path / "page.html").as_uri())
-        assert browser.get_log("browser") == []
-        assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
         return lambda selector: browser.find_elements("css selector", selector)
 
-    return open_page
+    yield open_page
+    assert browser.get_log("browser") == []
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
-def test_the_page_has_every_plot_with_anomalies_and_checkpoints_marked(opened):
+def plot(browser, title, expression):
+    """Of the plot as Plotly has drawn it."""
+    return browser.execute_script(
+        f"const p = document.querySelector(`[aria-label='{title}'] .drawing`); return {expression}"
+    )
+
+
+def pointer(browser, element):
+    from selenium.webdriver import ActionChains
+
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
+    return ActionChains(browser).move_to_element(element)
+
+
+def learns(fake, values=(0.9, 0.7, 0.8), name="val_loss"):
+    for value in values:
+        fake.emit.gradient_norm(value, False)
+        fake.train(10, loss=value / 2, tokens=64).log({name: value}).save_file(f"{fake.path.parent.name}-{value}.pt")
+    return fake
+
+
+def test_a_record_of_the_first_release_has_every_plot_with_anomalies_and_checkpoints_marked(opened, browser):
     find = opened(Path(__file__).with_name("version_1"))
     assert find(".finding h2")[0].text == "Diverged at step 33"
-    titles = [each.get_attribute("aria-label") for each in find("svg")]
-    assert titles == ["Loss", "Throughput", "MFU", "GPU utilisation", "GPU memory", "GPU power", "Ranks"]
-    assert all(each.size["width"] > 300 for each in find("svg") + find("#phases .bar"))
-    assert len(find("[aria-label=Ranks] image")) == 2  # the map and its scale
-    assert [len(find(f"[aria-label=Loss] {mark}")) for mark in (".anomaly", ".checkpoint use")] == [2, 4]
+    titles = [each.get_attribute("aria-label") for each in find("figure:has(.main-svg)")]
+    assert titles[0] == "Loss"
+    assert titles[-6:] == ["Throughput", "MFU", "GPU utilisation", "GPU memory", "GPU power", "Ranks"]
+    marks = dict(plot(browser, "Loss", "p.data.slice(1).map((each) => [each.name, each.x.length])"))
+    assert marks == {"checkpoint": 4, "anomaly": 2}
 
 
-def test_the_page_is_readable_in_light_and_dark_and_on_a_phone(opened, browser, rank):
+def test_the_losses_share_a_plot_that_can_be_hovered_zoomed_and_redrawn(opened, browser, rank):
+    learns(rank()).end()
+    find = opened()
+    assert [each.text for each in find("figure h2")][:3] == ["Loss", "Learning rate", "Gradient norm"]
+    assert [each.text for each in find(".legendtext")] == ["loss", "val_loss", "checkpoint", "best checkpoint"]
+    pointer(browser, find("[aria-label=Loss] .trace:nth-child(2) .point")[1]).perform()
+    assert eventually(lambda: find(".hovertext"))[0].text == "val_loss0.7 at step 20"
+
+    area = find("[aria-label=Loss] .nsewdrag")[0]
+    pointer(browser, area).click_and_hold().move_by_offset(40, 0).move_by_offset(60, 0).release().perform()
+    eventually(lambda: plot(browser, "Learning rate", "p.layout.xaxis.range")[0] > 10)
+    assert plot(browser, "Loss", "p.layout.xaxis.range") == plot(browser, "Gradient norm", "p.layout.xaxis.range")
+
+    find("[name=log]")[0].click()
+    assert plot(browser, "Loss", "p.layout.yaxis.type") == "log"
+    for axis, expected in {"tokens": [640, 1280, 1920], "seconds": [10, 20, 30], "steps": [10, 20, 30]}.items():
+        find(f"[value={axis}]")[0].click()
+        assert plot(browser, "Loss", "p.data[1].x") == expected
+    assert {each.get_attribute("data-title")[:4] for each in find(".modebar-btn")} == {"Zoom", "Pan", "Rese", "Down"}
+
+
+def test_a_run_of_a_comparison_can_be_toggled(opened, browser, rank):
+    learns(rank(id="first", price_per_hour=36)).end()
+    learns(rank(id="second", at=50, price_per_hour=36), [0.6, 0.5]).end()
+    find = opened("--metric", "val_loss", name="compare")
+    assert plot(browser, "val_loss", "p.data.map((each) => each.y)") == [[0.6, 0.5], [0.9, 0.7, 0.8]]
+    assert find("#runs tr")[2].text == "2. toy 0.7 0.8 20.0 s, step 20 0.20 USD"
+    find("[data-run='0']")[0].click()
+    assert [len(find(f"[aria-label={title}] .scatterlayer .trace")) for title in ("val_loss", "loss")] == [1, 1]
+
+
+def test_a_restarted_job_is_readable_in_light_and_dark_and_on_a_phone(opened, browser, rank):
     rank().train(20).checkpoint().train(5)
     rank(id="b", at=100, start_step=20).load().train(20).end()
     find = opened()
     assert "goodput of 33%" in find("#job h2")[0].text
+    assert plot(browser, "Loss", "p.data.map((each) => [each.name, each.x[0]])") == [
+        ["loss", 1],
+        ["loss", 21],
+        ["checkpoint", 20],
+        ["restart", 20],
+    ]
 
     def brightness(selector, name):
-        colour = find(selector)[0].value_of_css_property(name)
+        read = "return getComputedStyle(document.querySelector(arguments[0]))[arguments[1]]"
+        colour = browser.execute_script(read, selector, name)
         return sum(float(part) for part in colour[colour.index("(") + 1 : -1].split(",")[:3]) / 3
 
-    for scheme in "light", "dark":
+    for scheme in "dark", "light":
         browser.execute_cdp_cmd(
             "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
         )
-        card = brightness("figure", "background-color")
+        card = brightness("figure", "backgroundColor")
         assert (card > 200) if scheme == "light" else (card < 50)
-        assert min(abs(card - brightness(*ink)) for ink in (("svg text", "fill"), ("h1", "color"))) > 120
+        eventually(lambda card=card: brightness(".main-svg", "backgroundColor") == card)
+        assert min(abs(card - brightness(*ink)) for ink in ((".xtick text", "fill"), ("h1", "color"))) > 120
     browser.execute_cdp_cmd(
         "Emulation.setDeviceMetricsOverride", {"width": 380, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     )
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= 380
-    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    eventually(lambda: browser.execute_script("return document.documentElement.scrollWidth") <= 380)
+
+
+def test_64_ranks_have_a_row_each_and_a_live_run_has_its_curves(opened, browser, rank):
+    for number in range(64):
+        rank(rank=number, ranks=64, at=time.time() - LONG_AGO - 30).train(30, data=0.5 * (number == 41))
+    find = opened()
+    assert "running for" in find("header")[0].text
+    assert plot(browser, "Loss", "p.data[0].x") == list(range(1, 31))
+    rows = plot(browser, "Ranks", "p.data[0].z.map((row) => row[3])")
+    assert (len(rows), rows.index(max(rows))) == (64, 41)
+
+
+def test_the_verdict_and_the_tables_read_with_scripts_off(opened, browser, rank):
+    learns(rank()).end()
+    browser.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": True})
+    try:
+        find = opened()
+        assert (find(".main-svg"), find(".finding h2")[0].text[:7]) == ([], "Healthy")
+        assert "val_loss 0.8 0.7 at step 20" in find("#values")[0].text
+        assert not find("#plots")[0].is_displayed()
+    finally:
+        browser.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": False})
 
 
 def test_markup_in_a_name_or_a_path_stays_text(opened, browser, rank):
-    rank(id=NAME, name=NAME).train(9).save_file(NAME).train(1, loss=math.nan).end()
+    metric = "val loss <a href='//example.org'>%{x}</a> &amp; </script>"
+    for fake in rank(id="other", name=NAME), rank(id=NAME, name=NAME, at=99):
+        fake.run.script = Script({NAME: f"{NAME}{fake.path}"})
+        fake.train(9).log({metric: 1, "val_loss": 1}).save_file(NAME).train(1, loss=math.nan).end()
     find = opened()
     assert (find("h1")[0].text, browser.title) == (NAME, f"{NAME}: Diverged at step 10")
-    assert (find("script, img"), browser.execute_script("return window.ran")) == ([], None)
     assert NAME in find("#anomalies")[0].text
+    for name in "report", "compare":
+        opened("--metric", metric, name=name)
+        pointer(browser, find(".point")[0]).perform()
+        assert (find("img, main a"), browser.execute_script("return window.ran")) == ([], None)
+        assert metric in [each.get_attribute("aria-label") for each in find("figure")]
+    assert NAME in eventually(lambda: find(".hovertext"))[0].text

@@ -37,7 +37,7 @@ def test_the_users_own_folder_is_not_hidden_from_git_and_none_means_nowhere(run_
 
 def test_a_training_imports_neither_the_commands_libraries_nor_the_profiling(run_script):
     script = STEPS + "otel_train.finish(); import sys, json; print(json.dumps(list(sys.modules)))"
-    assert not {"rich", "matplotlib", "jinja2", "numpy", "otel_train._internal.profiling"} & set(
+    assert not {"rich", "plotly", "jinja2", "numpy", "otel_train._internal.profiling"} & set(
         run_script(script, instrumented=False).said
     )
 

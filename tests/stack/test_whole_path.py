@@ -113,7 +113,10 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     steps = running.outcome().said["healthy"]
     eventually(lambda: headline("State", "healthy") == [1])
     time.sleep(5 * MINUTE)  # long enough for a finished run to be taken for a lost or stalled one
-    assert {run: webhook.of(run) for run in RUNS} == EXPECTED
+    early = {"TrainingStoppedEarly": {None}}  # all that end do so well short of their 5,000 steps
+    assert {run: webhook.of(run) for run in RUNS} == {
+        run: alerts if run == "killed" else alerts | early for run, alerts in EXPECTED.items()
+    }
 
     for variable in (
         each for board in BOARDS.values() for each in board["templating"]["list"] if each["type"] == "query"

@@ -57,6 +57,11 @@ class FakeRank(FakeRun):
             self.tick()
         return self
 
+    def log(self, values, reduction=None):
+        for name, value in values.items():
+            self.emit.scalar(name, value, reduction)
+        return self
+
     def checkpoint(self, path="model.pt", seconds=0.0, **more):
         self.save(seconds, path=path, **more)
         return self
@@ -76,6 +81,7 @@ class FakeRank(FakeRun):
     def _hand_over(self, figures, end=None):
         intervals, anomalies = self.run.tally.finished, self.run.anomalies
         windows, replicas = self.run.phase_times.windows.finished, self.run.replicas
+        curves = self.run.tally.curves.take(at_end=end is not None)
         for sink in self.gauges, GoodCheckpoints(), self.recorder:
             sink.write(
                 Update(
@@ -89,6 +95,7 @@ class FakeRank(FakeRun):
                     end,
                     windows,
                     replicas,
+                    curves,
                 )
             )
         for taken in intervals, anomalies.unrecorded, anomalies.unsent, windows, replicas:

@@ -18,20 +18,24 @@ def gpu_reading(chance):
 
 
 def write_long_run(records, days, **identity):
-    """The file's size after each half day. Every 4 s it has a step, an epoch, an evaluation and a checkpoint."""
+    """The file's size after each half day.
+
+    Every 4 s it has a step, an epoch, an evaluation and a checkpoint, and every minute 200 logged values.
+    """
     chance = random.Random(0).random
     settings = {"total_steps": 10**9, "flops_per_step": 1.234567891e15, "peak_flops": 989e12, "price_per_hour": 2.49}
     fake = FakeRank(
         records, start_step=10**8, samples_per_step=12_345, tokens_per_step=12_345_678, **settings, **identity
     )
     fake.gauges.gpus = lambda: [gpu_reading(chance)]
-    for index in range(200):
-        fake.emit.scalar(f"validation/metric_{index}", chance(), None)
     sizes, (_, began) = [], fake.spend(123.456)
     while len(sizes) < days * 2:
         fake.data = fake.new_pass()
         fake.evaluate(0.3 + chance() / 10)
         fake.checkpoint("/scratch/project/experiments/run/checkpoints/latest.pt", 0.3 + chance() / 10, size=10**10)
+        if fake.run.steps.count % 15 == 0:
+            fake.log({f"validation/metric_{index}": chance() for index in range(200)})
+        fake.emit.gradient_norm(chance(), False)
         loss = 2 + chance() / 10 + 50 * (chance() < 0.02)  # a spike about every three minutes
         fake.train(1, 2.5 + chance() / 10, loss, data=0.3 + chance() / 10, other=0.3 + chance() / 10)
         if fake.now - began >= (len(sizes) + 1) * DAY / 2:

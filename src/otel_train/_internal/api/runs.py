@@ -62,6 +62,7 @@ def init(
     idle_timeout: float | str | None = None,
     end_hung_after: float | str | None = None,
     webhook_url: str | None = None,
+    capture_config: bool | int | str | None = None,
     allow: str | Collection[str] | None = None,
     step_spans: Literal["auto", "all", "none"] | None = None,
     dir: str | os.PathLike[str] | None = None,

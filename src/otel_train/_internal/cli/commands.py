@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
+import shutil
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from otel_train._internal.cli import tables, terminal
+from otel_train._internal.cli import tables
+from otel_train._internal.cli.comparison import Comparison
 from otel_train._internal.cli.contents import Report
+from otel_train._internal.cli.sweeps import Sweep, Trial, matching
 from otel_train._internal.cli.text import tell
 from otel_train._internal.records.folders import RunIndex, find, find_all
 from otel_train._internal.records.lines import Lines, RecordError, Unreadable
-from otel_train._internal.records.overview import Overview, overview
 from otel_train._internal.records.run_files import RunFiles
-from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.records.runs import RecordedRun, gc_paused
+from otel_train._internal.util.wording import counted
+
+_SIDE_BY_SIDE = 6  # of a sweep, in a terminal
+_SHOWN_SETTINGS = 20
 
 
 def report(options: Namespace) -> int:
-    found = Report(find(options.run, RunIndex(options.dir)))
+    from otel_train._internal.cli import page, terminal  # not for `list`, which must be quick
+
+    found = Report(find(options.run, RunIndex(options.dir)), options.metric, options.mode)
     if options.watch:
         terminal.watch(found)
     if options.html:
-        _write_page(found, options.html)
+        _write_page(options.html, lambda: page.of_report(found, options.html.parent))
     if options.json:
-        print(json.dumps(found.as_json(), indent=2))
+        print(tables.as_json(found.as_json()))
     else:
         terminal.show(terminal.rendered(found))
     if options.html:
@@ -35,38 +42,77 @@ def report(options: Namespace) -> int:
 
 
 def list_runs(options: Namespace) -> int:
-    index = RunIndex(options.dir)
-    chosen = [files for text in options.runs for files in find_all(text, index)]
-    if not options.runs:
-        chosen = index.runs or [index.latest()]
-        for error in index.refused.values():
-            tell(error)
-    runs = []
+    def read(files: RunFiles) -> RecordedRun:
+        needs_steps = files.header.world_size > 1 and (options.json or options.csv)  # for `communication_share`
+        return RecordedRun(files, files.paths, "ends" if needs_steps else "latest")
+
+    with gc_paused():
+        if not (trials := _trials(_every(options.runs, RunIndex(options.dir)), read)):
+            return 2
+        sweep = Sweep(matching(trials, options.where), options.metric, options.mode, bool(options.metric))
+    if options.metric or options.last:
+        sweep.rank(options.last)
+    if not _print_data(options, lambda: [sweep.as_data(trial) for trial in sweep.trials]):
+        lines, left_out = tables.listing(sweep, shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000)
+        print("\n".join(lines))
+        if left_out:
+            tell(f"no room for {counted(left_out, 'more hyperparameter')} in which they differ; --csv has them all")
+    return 0
+
+
+def compare(options: Namespace) -> int:
+    from otel_train._internal.cli import page, terminal
+
+    index, is_ranked = RunIndex(options.dir), bool(options.metric or options.last)
+    chosen = _every(options.runs, index) if is_ranked or options.where else []
+    if len(chosen) > 1:
+        trials = _trials(chosen, RecordedRun)
+    else:
+        trials = [Trial(RecordedRun(files)) for files in _to_compare(options.runs, index)]
+    if not trials:
+        return 2
+    sweep = Sweep(matching(trials, options.where), options.metric, options.mode, read_old_records=True)
+    for trial in sweep.trials:
+        for each in trial.run.missing():
+            tell(f"{trial.figures.id}: {each}")
+    if is_ranked and options.max_slowdown is None:  # a gate's baseline stays the first
+        sweep.rank(options.last)
+    found = Comparison(sweep, options.target, options.total_steps)
+    if options.html:
+        _write_page(options.html, lambda: page.of_comparison(found))
+    if not _print_data(options, found.as_data):
+        shown = _SIDE_BY_SIDE if len(chosen) > 1 else len(found.runs)
+        parts = found.speeds().items(), found.outcomes().items(), list(found.settings().items())[:_SHOWN_SETTINGS]
+        rows = [[label, *cells[:shown]] for part in parts for label, cells in part]
+        terminal.show(terminal.table(["", *(run.name for run in found.runs[:shown])], rows, numeric_from=1))
+        if found.runs[shown:] or sweep.differing[_SHOWN_SETTINGS:]:
+            tell(f"only a part fits here; --html and --csv have all {len(found.runs):,} runs, and all that differs")
+    if options.html:
+        tell(f"wrote {options.html}")
+    return 0 if options.max_slowdown is None else _gate(found, options.max_slowdown)
+
+
+def _every(texts: list[str], index: RunIndex) -> list[RunFiles]:
+    """All that the arguments match, or with none all in the folder."""
+    if texts:
+        return [files for text in texts for files in find_all(text, index)]
+    chosen = index.runs or [index.latest()]
+    for error in index.refused.values():
+        tell(error)
+    return chosen
+
+
+def _trials(chosen: list[RunFiles], read: Callable[[RunFiles], RecordedRun]) -> list[Trial]:
+    """Of several, one that can't be read is named and left out."""
+    trials = []
     for files in chosen:
         try:
-            runs.append(overview(RecordedRun(files, skim=files.paths)))
+            trials.append(Trial(read(files)))
         except RecordError as error:
             if len(chosen) == 1:
                 raise
             tell(error)
-    if runs and not _print_data(options, [dataclasses.asdict(run) for run in runs]):
-        terminal.show(terminal.table(tables.LIST_HEADINGS, map(tables.list_row, runs), numeric_from=4))
-    return 0 if runs else 2
-
-
-def compare(options: Namespace) -> int:
-    runs = []
-    for files in _to_compare(options.runs, RunIndex(options.dir)):
-        recorded = RecordedRun(files)
-        for each in recorded.missing():
-            tell(f"{files.header.run_id}: {each}")
-        run = overview(recorded)
-        runs.append(run if options.total_steps is None else tables.projected_to(run, options.total_steps))
-    _, slowdowns = tables.slowdowns(runs)
-    data = [dataclasses.asdict(run) | {"slowdown": each} for run, each in zip(runs, slowdowns, strict=True)]
-    if not _print_data(options, data):
-        terminal.show(terminal.table(["", *(run.name for run in runs)], tables.comparison_rows(runs), numeric_from=1))
-    return 0 if options.max_slowdown is None else _gate(runs, slowdowns, options.max_slowdown)
+    return trials
 
 
 def _to_compare(texts: list[str], index: RunIndex) -> list[RunFiles]:
@@ -79,34 +125,33 @@ def _to_compare(texts: list[str], index: RunIndex) -> list[RunFiles]:
     return chosen
 
 
-def _gate(runs: list[Overview], slowdowns: list[float | None], limit: float) -> int:
+def _gate(found: Comparison, limit: float) -> int:
     """The exit code for `--max-slowdown`."""
-    failed = False
-    for run, slowdown in zip(runs, slowdowns, strict=True):
+    failed, first = False, found.runs[0].id
+    for run, slowdown, difference in zip(found.runs, found.slowdowns, found.differences, strict=True):
         if slowdown is None:
             raise RecordError(f"{run.id} can't be judged: it has too few steps, or a rank's record is missing")
         if slowdown > limit + 1e-9:
-            tell(f"{run.name} ({run.id}) is {slowdown:.1%} slower than {runs[0].id}; the limit is {limit * 100:g}%")
+            where = f", most of it in {difference.phase}" if difference else ""
+            tell(f"{run.name} ({run.id}) is {slowdown:.1%} slower than {first}{where}; the limit is {limit * 100:g}%")
             failed = True
     return int(failed)
 
 
-def _print_data(options: Namespace, runs: Sequence[dict[str, Any]]) -> bool:
+def _print_data(options: Namespace, runs: Callable[[], Sequence[dict[str, Any]]]) -> bool:
     if options.json or options.csv:
-        print(json.dumps(runs, indent=2) if options.json else tables.as_csv(runs).removesuffix("\n"))
+        print(tables.as_json(runs()) if options.json else tables.as_csv(runs()).removesuffix("\n"))
     return bool(options.json or options.csv)
 
 
-def _write_page(found: Report, path: Path) -> None:
-    from otel_train._internal.cli.page import page  # here, since matplotlib is slow to import
-
+def _write_page(path: Path, page: Callable[[], str]) -> None:
     try:
         Lines(path)
     except Unreadable:
         pass
     else:  # someone typed `report --html RUN`, which would overwrite the record
         raise RecordError(f"{path} is a run record; name another file for --html")
-    text = page(found, path.parent)
+    text = page()
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

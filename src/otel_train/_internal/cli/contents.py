@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from otel_train._internal.cli.learning import Learning
 from otel_train._internal.diagnosis import activity, verdicts
 from otel_train._internal.records import goodput, provenance, restarts
 from otel_train._internal.records.folders import RunIndex
@@ -17,6 +18,7 @@ from otel_train._internal.records.overview import Overview, overview
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.curve_names import Mode
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.schema.sources import described, estimates, named
 from otel_train._internal.util import wording
@@ -24,16 +26,18 @@ from otel_train._internal.util.wording import counted, duration, number
 
 
 class Report:
-    def __init__(self, files: RunFiles) -> None:
+    def __init__(self, files: RunFiles, metric: str | None = None, mode: Mode | None = None) -> None:
         self.run = RecordedRun(files)
         index = RunIndex(Path(os.path.abspath(self.run.folder)).parent)
         links = restarts.job_of(files, index.runs)
         self.job_runs = [self.run if link.files.header == files.header else _skimmed(link.files) for link in links]
-        self._resumed_at = [link.resumed_at for link in links[1:]]
+        self.resumed_at = [link.resumed_at for link in links[1:]]
+        self.learning = Learning(self.run, self.job_runs, metric, mode)
         self._analyse()
 
     def catch_up(self) -> None:
         self.run.catch_up()
+        self.learning.catch_up()
         self._analyse()
 
     def _analyse(self) -> None:
@@ -41,7 +45,7 @@ class Report:
         self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
         (self.verdict, *self.findings), self.checks = verdicts.diagnose(self.run)
         self.missing = self.run.missing()
-        self.job = goodput.job(self.job_runs, self._resumed_at) if self._resumed_at else None
+        self.job = goodput.job(self.job_runs, self.resumed_at) if self.resumed_at else None
         for other in (run for run in self.job_runs if run is not self.run):
             self.missing += [f"run {other.lead.header.run_id}: {each}" for each in other.missing()[:1]]
 
@@ -97,6 +101,7 @@ class Report:
             "anomalies": self.anomalies(),
             "profiles": self.profiles(),
             "hyperparameters": self.run.lead.hyperparameters,
+            **self.learning.as_json(),
             "job": dataclasses.asdict(self.job) if self.job else None,
         }
 

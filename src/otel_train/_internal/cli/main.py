@@ -56,14 +56,20 @@ def _parser() -> argparse.ArgumentParser:
             added.add_argument("--dir", type=_path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
         return added
 
+    def metric_options(added: argparse.ArgumentParser, purpose: str) -> None:
+        added.add_argument("--metric", metavar="NAME", help=purpose)
+        mode = _typed(parsing.one_of("min", "max"), "min or max")
+        added.add_argument("--mode", type=mode, metavar="min|max", help="which is better, if its name does not say")
+
     report = command("report", "commands:report", "Say how a run went, and what to try next.")
     report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write it as one page, with plots")
+    metric_options(report, "the logged value by which a checkpoint is best; by default a validation loss")
     manner = report.add_mutually_exclusive_group()
     manner.add_argument("--json", action="store_true", help="print JSON")
     manner.add_argument("--watch", action="store_true", help="follow the run until it ends")
 
-    listing = command("list", "commands:list_runs", "List the runs, oldest first.")
+    listing = command("list", "commands:list_runs", "List the runs, oldest first or ranked by a metric.")
     listing.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default all")
     compare = command("compare", "commands:compare", "Set runs side by side, against the first.")
     compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; the latest make up two")
@@ -73,10 +79,26 @@ def _parser() -> argparse.ArgumentParser:
         "--max-slowdown", type=percent, metavar="PERCENT", help="exit with 1 if a run is slower by more"
     )
     compare.add_argument("--total-steps", type=count, metavar="N", help="project to this step, not the planned one")
+    compare.add_argument("--html", type=_path, metavar="FILE", help="also write one page, with their curves")
+    target = _typed(parsing.any_number, "a number, such as 2.5")
+    compare.add_argument("--target", type=target, metavar="VALUE", help="show what it took each to reach this value")
+    condition = _typed(parsing.condition, "a hyperparameter and its value, such as lr=0.01 or 'layers>=4'")
     for each in listing, compare:
+        metric_options(each, "rank the runs by its best value: any logged one, or a figure such as mfu or cost")
+        each.add_argument("--last", action="store_true", help="rank them by its last value")
+        each.add_argument(
+            "--where", type=condition, action="append", default=[], metavar="NAME=VALUE", help="only these; also != < >"
+        )
         form = each.add_mutually_exclusive_group()
         form.add_argument("--json", action="store_true", help="print JSON")
         form.add_argument("--csv", action="store_true", help="print CSV")
+
+    export = command("export", "export:export", "Print the runs' curves, with one value to a row.")
+    export.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
+    export.add_argument("--metric", action="append", default=[], metavar="NAME", help="only this; may be repeated")
+    form = export.add_mutually_exclusive_group()
+    form.add_argument("--csv", action="store_true", help="print CSV, as by default")
+    form.add_argument("--jsonl", "--json", action="store_true", help="print JSON lines")
 
     replay = command("replay", "replay:replay", "Send a run to the OTLP endpoint, with its original times.")
     replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")

@@ -1,46 +1,36 @@
-"""The page's plots, as SVG that follows the page's theme. No text from a record is drawn, so none needs escaping."""
+"""What the pages' plots show, as the data that `templates/plots.js` draws."""
 
 from __future__ import annotations
 
-import io
+import itertools
 import math
-import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import matplotlib.style
 import numpy as np
-from markupsafe import Markup
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
+from otel_train._internal.cli.comparison import Comparison
 from otel_train._internal.cli.contents import Report, rates_of
+from otel_train._internal.cli.learning import in_order
+from otel_train._internal.cli.text import escaped
+from otel_train._internal.records.curves import Curve
+from otel_train._internal.records.overview import overview
 from otel_train._internal.records.ranks import Array
-from otel_train._internal.records.series import Curve, Series
+from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.records.series import Series, Timeline
+from otel_train._internal.schema import curve_names
 
-# Placeholder colours, which `_svg` replaces with the page's CSS variables.
-_COLOURS = {"soft": "#000001", "rule": "#000002", "accent": "#000003", "bad": "#000004", "good": "#000005"}
-_HEAT = LinearSegmentedColormap.from_list("heat", [(0.25, 0.5, 0.9, 0.1), (0.3, 0.5, 0.9, 0.55), (0.95, 0.5, 0.1, 1)])
-_STYLE = {
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.facecolor": "none",
-    "axes.edgecolor": _COLOURS["rule"],
-    "grid.color": _COLOURS["rule"],
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _COLOURS["soft"]),
-    **dict.fromkeys(["axes.spines.top", "axes.spines.right", "axes.spines.left"], False),
-    **dict.fromkeys(["xtick.major.size", "ytick.major.size", "ytick.minor.size"], 0),
-}
-_WIDE, _NARROW, _HEIGHT = 10.4, 4.9, 2.2
+DRAWN_RUNS = 24
+_UNDER_THE_LOSS = "learning rate", "gradient norm"
 # Title, unit and scale for each of `GPU_FIGURES`.
 _GPU_PLOTS = (
     ("GPU utilisation", "%", 100),
     ("GPU memory", "GiB for each GPU", 2**-30),
     ("GPU power", "W for each GPU", 1),
 )
+_MAX_POINTS = 120_000  # in the curves of one page
+_MAX_COMPARED_VALUES = 12
 _MAX_MARKS = 150
 _MAX_HEAT_ROWS = 128
 
@@ -48,157 +38,178 @@ _MAX_HEAT_ROWS = 128
 class Plot(NamedTuple):
     title: str
     note: str
-    svg: Markup
-    wide: bool = False
+    size: str  # main, strip, wide or small
+    data: dict[str, Any]
 
 
-def plots(report: Report) -> list[Plot]:
-    with matplotlib.style.context(["default", _STYLE]), np.errstate(all="ignore"):
-        return list(_Painter(report).plots())
+class _Axes:
+    """Where one run's points lie among the steps, seconds and tokens of its job."""
 
-
-class _Painter:
-    def __init__(self, report: Report) -> None:
-        self._report, self._series, run = report, Series(report.run), report.run
-        self._unit, self._seconds = _time_unit(run.elapsed)
-        self._span = min(run.lead.latest.startup, run.elapsed / 2), max(run.elapsed, 1e-3)
-        self._anomalies = _thinned([event.time for rank in run.ranks for event in rank.anomalies], run.elapsed)
-        saves = [each.end for each in run.checkpoints() if each.operation == "save" and not each.error]
-        self._saves = _thinned(saves, run.elapsed)
-
-    def plots(self) -> Iterator[Plot]:
-        series, figures = self._series, self._report.figures
-        rank, loss = series.loss()
-        yield from self._line("Loss", f"rank {rank.number}" * (figures.ranks > 1), loss, wide=True)
-        unit = next((unit for unit, rate in rates_of(figures).items() if rate), "steps")
-        yield from self._line("Throughput", f"{unit} a second", series.throughput(unit))
-        if figures.mfu is None:
-            yield from self._line("Compute", "FLOP/s; MFU needs the device's peak", series.throughput("flops"))
-        else:
-            yield from self._line("MFU", "% of the dense peak", series.mfu(), 100)
-        for curve, (title, note, scale) in zip(series.gpus(), _GPU_PLOTS, strict=False):
-            yield from self._line(title, note, curve, scale)
-        yield from self._heat_map()
-        if self._report.job:
-            yield self._job()
-
-    def _line(self, title: str, note: str, curve: Curve, scale: float = 1, wide: bool = False) -> Iterator[Plot]:
-        values = curve.values * scale
-        if not (known := values[np.isfinite(values)]).size:
-            return
-        axes = _axes(wide, _HEIGHT * (1.15 if wide else 1))
-        dots = "o" if known.size < 12 else None
-        axes.plot(curve.seconds / self._seconds, values, color=_COLOURS["accent"], lw=1.4, marker=dots, ms=3)
-        if not wide:
-            axes.set_ylim(0, max(known.max(), 1e-9) * 1.15)
-            axes.yaxis.set_major_formatter(EngFormatter(sep="") if known.max() >= 1e4 else FuncFormatter(_brief))
-        elif known.min() > 0 and known.max() > 50 * known.min():
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(FuncFormatter(_brief))
-            axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.grid(axis="y", lw=0.6)
-        self._time_axis(axes, self._span)
-        if wide:
-            self._step_axis(axes)
-        for moment in self._anomalies:
-            axes.axvline(
-                moment / self._seconds, color=_COLOURS["bad"], lw=1, ls=(0, (3, 2)), gid="anomaly", clip_on=False
-            )
-        if self._saves:
-            marks = np.array(self._saves) / self._seconds, np.zeros(len(self._saves))
-            style = {"ls": "", "marker": "^", "ms": 5, "color": _COLOURS["good"], "clip_on": False, "gid": "checkpoint"}
-            axes.plot(*marks, transform=axes.get_xaxis_transform(), zorder=5, **style)
-        yield Plot(title, note, _svg(axes, title), wide)
-
-    def _heat_map(self) -> Iterator[Plot]:
-        values, edges = np.maximum(self._series.outside_backward(), 0) * 1000, self._series.edges
-        if not np.isfinite(values).any():
-            return
-        numbers = [rank.number for rank in self._report.run.ranks]
-        together = math.ceil(len(numbers) / _MAX_HEAT_ROWS)
-        values = np.fmax.reduceat(values, range(0, len(numbers), together))
-        # An image needs evenly spaced columns, and the bins are not.
-        columns = np.searchsorted(edges, np.linspace(edges[0], edges[-1], 402)[1:-1]) - 1
-        axes = _axes(True, min(3.6, 0.95 + 0.16 * len(values)))
-        usual = float(np.nanmedian(values))
-        top = max(float(np.nanpercentile(values, 99.5)), 2 * usual, 1e-6)
-        extent = edges[0] / self._seconds, edges[-1] / self._seconds, len(values) - 0.5, -0.5
-        image = axes.imshow(
-            values[:, columns], _HEAT, vmin=0, vmax=top, aspect="auto", extent=extent, interpolation="none"
+    def __init__(self, run: RecordedRun, steps: int = 0, seconds: float = 0.0, tokens: float | None = 0.0) -> None:
+        self.run, self.steps, self.seconds, self._tokens = run, steps, seconds, tokens
+        lead, whole = run.lead, overview(run).tokens
+        known = np.isfinite(counts := lead.column("tokens"))
+        self._numbers = np.append(lead.start_step, lead.column("step")[known])
+        # The ranks' batches are alike enough for one rank's share to stand for the job's.
+        self._counts = (
+            np.append(0, counts[known]) * whole / lead.latest.tokens if whole and lead.latest.tokens else None
         )
-        rows = range(0, len(values), math.ceil(len(values) / 16))
-        axes.set_yticks(rows, [f"rank {numbers[row * together]}" for row in rows])
-        self._time_axis(axes, (edges[0], edges[-1]))
-        scale = axes.figure.colorbar(image, pad=0.01, aspect=2 + len(values) ** 0.6 * 2, format=FuncFormatter(_brief))
-        scale.outline.set_visible(False)
-        note = "ms a step outside the backward pass, where ranks wait for each other"
-        note += f"; each row is the slowest of {together}" * (together > 1)
-        yield Plot("Ranks", note, _svg(axes, "Ranks"), wide=True)
 
-    def _job(self) -> Plot:
-        ranks = [run.lead for run in self._report.job_runs]
-        name, seconds = _time_unit(ranks[-1].ended - ranks[0].started)
-        axes = _axes(True, _HEIGHT)
-        for rank in ranks:
-            times = (np.append(0, rank.column("time")) + rank.started - ranks[0].started) / seconds
-            axes.plot(times, np.append(rank.start_step, rank.column("step")), color=_COLOURS["accent"], lw=1.6)
-            if rank.state not in ("running", "completed"):
-                axes.plot(times[-1], rank.latest.step, marker="x", color=_COLOURS["bad"], clip_on=False)
-        axes.grid(axis="y", lw=0.6)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g} {name}"))
-        return Plot("The whole job", "step number over wall time", _svg(axes, "Job"), wide=True)
+    def tokens_at(self, steps: Array) -> Array | None:
+        if self._counts is None or self._tokens is None:
+            return None
+        return np.asarray(np.interp(steps, self._numbers, self._counts) + self._tokens)
 
-    def _time_axis(self, axes: Any, span: tuple[float, float]) -> None:
-        axes.set_xlim(span[0] / self._seconds, span[1] / self._seconds)
-        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g} {self._unit}"))
+    def of(self, steps: Array, seconds: Array) -> dict[str, Any]:
+        tokens = self.tokens_at(steps)
+        return {
+            "steps": _listed(steps + self.steps, 12),
+            "seconds": _listed(seconds + self.seconds, 7),
+            "tokens": None if tokens is None else _listed(tokens.round(), 9),
+        }
 
-    def _step_axis(self, axes: Any) -> None:
-        lead = self._report.run.lead
-        steps, first = np.unique(lead.column("step"), return_index=True)
-        if len(steps) > 1:
-            ticks: Array = np.array(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(steps[0], steps[-1]))
-            ticks = ticks[(ticks >= max(1, steps[0])) & (ticks <= steps[-1])]
-            top = axes.secondary_xaxis("top")
-            places = np.interp(ticks, steps, lead.column("time")[first]) / self._seconds
-            top.set_ticks(places, [f"step {tick:,.0f}" for tick in ticks])
-            top.spines["top"].set_visible(False)
+    def trace(self, name: str, curve: Curve, limit: int) -> dict[str, Any]:
+        kept = _thinned(curve.values, limit)
+        placed = self.of(curve.steps[kept], curve.seconds[kept])
+        return {"name": escaped(name), "values": _listed(curve.values[kept], 6), **placed}
 
 
-def _axes(wide: bool, height: float) -> Any:
-    return Figure(figsize=(_WIDE if wide else _NARROW, height), layout="constrained").add_subplot()
+def of_report(report: Report) -> list[Plot]:
+    with np.errstate(all="ignore"):
+        axes = _job_axes(report)
+        return [*_of_values(report, axes), *_of_speed(report), *_of_ranks(report), *_of_job(report, axes)]
 
 
-def _brief(value: float, _: object) -> str:
-    return f"{value:,g}"
+def of_comparison(found: Comparison) -> list[Plot]:
+    trials = found.trials[:DRAWN_RUNS]
+    curves = [trial.values.curves() for trial in trials]
+    names = sorted({name for each in curves for name in each}, key=lambda n: (n != found.sweep.metric, in_order(n)))
+    names = names[:_MAX_COMPARED_VALUES]
+    plots: list[Plot] = []
+    limit = _MAX_POINTS // max(1, len(trials) * len(names))
+    with np.errstate(all="ignore"):
+        axes = [_Axes(trial.run) for trial in trials]
+        for name in names:
+            traces = [
+                axes[at].trace(f"{at + 1}. {trial.figures.name}", curves[at][name], limit) | {"colour": at, "run": at}
+                for at, trial in enumerate(trials)
+                if name in curves[at]
+            ]
+            target = found.target if name == found.sweep.metric else None
+            note = "" if target is None else "the dashed line is the target"
+            plots.append(Plot(name, note, "small" if plots else "main", {"traces": traces, "target": target}))
+    return plots
 
 
-def _time_unit(seconds: float) -> tuple[str, int]:
-    return ("s", 1) if seconds < 300 else ("min", 60) if seconds < 3 * 3600 else ("h", 3600)
+def _job_axes(report: Report) -> list[_Axes]:
+    axes = [_Axes(report.job_runs[0])]
+    for run, resumed_at in zip(report.job_runs[1:], report.resumed_at, strict=True):
+        before, tokens = axes[-1], axes[-1].tokens_at(np.array([resumed_at], dtype=float))
+        steps = before.steps + resumed_at if run.lead.start_step == 0 else before.steps  # it numbers them afresh
+        seconds = run.lead.started - report.job_runs[0].lead.started
+        axes.append(_Axes(run, steps, seconds, None if tokens is None else float(tokens[0])))
+    return axes
 
 
-def _thinned(moments: list[float], elapsed: float) -> list[float]:
-    """Drops marks that would be drawn on top of each other."""
-    width = max(elapsed, 1e-3) / _MAX_MARKS
-    return sorted({round(moment / width): moment for moment in reversed(moments) if moment <= elapsed}.values())
+def _of_values(report: Report, axes: list[_Axes]) -> Iterator[Plot]:
+    """Values of one quantity share a plot, as the training and the validation loss do."""
+    curves = [report.learning.curves_of(each.run) for each in axes]
+    together: defaultdict[str, list[str]] = defaultdict(list)
+    for name in sorted({name for each in curves for name in each}, key=in_order):
+        together[curve_names.quantity(name)].append(name)
+    limit = _MAX_POINTS // max(12, sum(map(len, curves)))
+    first = [each for each in (curve_names.LOSS, *_UNDER_THE_LOSS) if each in together]
+    marks = [mark for each in axes for mark in _marks(report, each)]
+    for quantity in dict.fromkeys([*first, *together]):
+        names = together[quantity]
+        traces = [
+            each.trace(name, of_run[name], limit) | {"colour": colour}
+            for colour, name in enumerate(names)
+            for each, of_run in zip(axes, curves, strict=True)
+            if name in of_run
+        ]
+        is_loss = quantity == curve_names.LOSS
+        title = quantity.capitalize() if quantity in first else names[0] if len(names) == 1 else quantity
+        size = "main" if is_loss else "strip" if quantity in first else "small"
+        yield Plot(title, report.learning.caveat() * is_loss, size, {"traces": traces, "marks": marks * is_loss})
 
 
-def _svg(axes: Any, title: str) -> Markup:
-    """Takes out matplotlib's fixed size, ids and fonts, so that the page's style sheet applies."""
-    text = io.StringIO()
-    with matplotlib.rc_context({"svg.hashsalt": title}):  # ids must differ between the plots of one page
-        axes.figure.savefig(text, format="svg", transparent=True)
-    svg = re.sub(
-        r"(?s)^.*?<svg [^>]*(viewBox=\"[^\"]*\").*?</metadata>",
-        rf'<svg \1 role="img" aria-label="{title}">',
-        text.getvalue(),
-    )
-    svg = re.sub(
-        r'<g id="(?:(anomaly|checkpoint)|[^"]*)"', lambda match: f'<g class="{match[1]}"' if match[1] else "<g", svg
-    )
-    svg = re.sub(
-        r'(style="[^"]*?)font: ([\d.]+px)[^;"]*', r"\1font-size: \2", re.sub(r'font-family: [^;"]*;?', "", svg)
-    )
-    for name, colour in _COLOURS.items():
-        svg = svg.replace(colour, f"var(--{name})")
-    return Markup(svg)
+def _marks(report: Report, axes: _Axes) -> Iterator[dict[str, Any]]:
+    run, best = axes.run, report.learning.best_checkpoint
+    saves = [each for each in run.checkpoints() if each.operation == "save" and not each.error]
+    events = [event for rank in run.ranks for event in rank.anomalies]
+    is_first = run is report.job_runs[0]
+    for kind, found in {
+        "checkpoint": [(each.step_number, each.end, each.path or "checkpoint") for each in saves],
+        "best": [(s.step_number, s.end, f"best: {best.path}") for s in saves if best and s.step_number == best.step][
+            :1
+        ],
+        "anomaly": [(each.step, each.time, each.text) for each in events],
+        "restart": [] if is_first else [(run.lead.start_step, 0.0, f"restarted as {run.lead.header.run_id}")],
+    }.items():
+        width = max(run.elapsed, 1e-3) / _MAX_MARKS  # closer ones would be drawn on top of each other
+        if apart := list({round(each[1] / width): each for each in reversed(found)}.values()):
+            steps, seconds, texts = zip(*sorted(apart), strict=True)
+            placed = axes.of(np.array(steps, dtype=float), np.array(seconds, dtype=float))
+            yield {"kind": kind, "texts": [escaped(each)[:120] for each in texts], **placed}
+
+
+def _of_speed(report: Report) -> Iterator[Plot]:
+    series, figures = Series(report.run), report.figures
+    unit = next((unit for unit, rate in rates_of(figures).items() if rate), "steps")
+    lines: list[tuple[str, str, Timeline, float]] = [("Throughput", f"{unit} a second", series.throughput(unit), 1)]
+    if figures.mfu is None:
+        lines.append(("Compute", "FLOP/s; MFU needs the device's peak", series.throughput("flops"), 1))
+    else:
+        lines.append(("MFU", "% of the dense peak", series.mfu(), 100))
+    lines += [(title, note, line, scale) for line, (title, note, scale) in zip(series.gpus(), _GPU_PLOTS, strict=False)]
+    for title, note, line, scale in lines:
+        if np.isfinite(line.values).any():
+            trace = {"name": title, "seconds": _listed(line.seconds, 7), "values": _listed(line.values * scale, 5)}
+            yield Plot(title, note, "small", {"traces": [trace | {"colour": 0}], "byTime": True, "fromZero": True})
+
+
+def _of_ranks(report: Report) -> Iterator[Plot]:
+    series, numbers = Series(report.run), [rank.number for rank in report.run.ranks]
+    if len(numbers) < 2 or not np.isfinite(values := np.maximum(series.outside_backward(), 0) * 1000).any():
+        return
+    together = math.ceil(len(numbers) / _MAX_HEAT_ROWS)
+    values = np.fmax.reduceat(values, range(0, len(numbers), together))
+    heat = {
+        "seconds": _listed(series.edges, 7),
+        "ranks": [f"rank {number}" for number in numbers[::together]],
+        "values": [_listed(row, 4) for row in values],
+        "top": _listed(np.array([max(np.nanpercentile(values, 99.5), 2 * np.nanmedian(values), 1e-6)]), 4)[0],
+    }
+    note = "ms a step outside the backward pass, where ranks wait for each other"
+    note += f"; each row is the slowest of {together}" * (together > 1)
+    yield Plot("Ranks", note, "wide", {"traces": [], "heat": heat, "byTime": True})
+
+
+def _of_job(report: Report, axes: list[_Axes]) -> Iterator[Plot]:
+    if report.job:
+        traces = [
+            {
+                "name": "step",
+                "colour": 0,
+                "seconds": _listed(np.append(0, each.run.lead.column("time")) + each.seconds, 7),
+                "values": _listed(np.append(each.run.lead.start_step, each.run.lead.column("step")) + each.steps, 12),
+            }
+            for each in axes
+        ]
+        yield Plot("The whole job", "step number over wall time", "wide", {"traces": traces, "byTime": True})
+
+
+def _thinned(values: Array, limit: int) -> list[int] | slice:
+    """The places of each stretch's extremes, and of the first and last value. A gap counts as the highest."""
+    if len(values) <= limit:
+        return slice(None)
+    edges = np.linspace(0, len(values), max(2, limit // 2)).astype(int).tolist()
+    stretches = [(start, np.nan_to_num(values[start:end], nan=np.inf)) for start, end in itertools.pairwise(edges)]
+    extremes = (start + int(place) for start, each in stretches for place in (each.argmin(), each.argmax()))
+    return sorted({0, *extremes, len(values) - 1})
+
+
+def _listed(values: Array, digits: int) -> list[float | None]:
+    rounded = (float(f"{each:.{digits}g}") if abs(each) < 1e100 else None for each in values.tolist())
+    return [int(each) if each is not None and each.is_integer() and abs(each) < 2**53 else each for each in rounded]

@@ -21,7 +21,7 @@ from otel_train._internal.records.lines import Lines
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
-from otel_train._internal.sinks.points import known
+from otel_train._internal.sinks.points import known, setup_attributes
 from otel_train._internal.sinks.record_lines import SPAN_LINES
 from otel_train._internal.sinks.spans import RunTrace, WallClock
 
@@ -110,7 +110,7 @@ class RankRequests:
             self._trace.add(interval)
         latest = rank.latest
         attributes = {
-            **{catalog.filled(catalog.HYPERPARAMETER, name): value for name, value in rank.hyperparameters.items()},
+            **setup_attributes(rank.hyperparameters, rank.code),
             **(rank.reading.info if rank.reading else {}),
             catalog.STEPS.name: latest.steps,
             catalog.SAMPLES.name: latest.samples,

@@ -1,97 +1,97 @@
-"""The rows that `list` and `compare` show, and their CSV."""
+"""The table that `list` shows, the cells that it shares with `compare`, and their JSON and CSV."""
 
 from __future__ import annotations
 
 import csv
-import dataclasses
 import io
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from otel_train._internal.cli.contents import money, rates_of
-from otel_train._internal.cli.text import escaped
-from otel_train._internal.records.arithmetic import ratio, total
-from otel_train._internal.records.overview import Overview
-from otel_train._internal.util.wording import duration, number, short_duration
+import msgspec
+from rich.cells import cell_len
 
-LIST_HEADINGS = "id", "name", "state", "started (UTC)", "ranks", "step", "time", "step time", "MFU", "cost"
+from otel_train._internal.cli.contents import money
+from otel_train._internal.cli.sweeps import Sweep, Trial, setting_in_words
+from otel_train._internal.cli.text import escaped
+from otel_train._internal.records.overview import Overview
+from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.util.wording import duration, number, short_duration, value_in_words
+
 _PERCENTILES = "p50", "p90", "p99", "max"
 _FORMULA_STARTS = "=", "+", "-", "@"
+_NESTED = "step_seconds", "phase_seconds", "scalars", "hyperparameters"
+_LATER_COLUMNS = "metric", "best", "best_step", "last", "slowdown_phase", "target"  # and all that start so
+_MAX_SETTINGS, _LEAST_SETTINGS = 12, 2
+_SETTING_WIDTH = 32
+_TEXT_COLUMNS = "id", "name", "state", "started (UTC)"
 
 
-def list_row(run: Overview) -> list[str]:
-    return [
-        *(run.id, run.name, run.state, run.started[:16].replace("T", " "), _ranks(run), f"{run.step:,}"),
-        *(duration(run.elapsed_seconds), _step_time(run, "p50"), _percent(run.mfu), money(run.cost, run.currency)),
-    ]
-
-
-def projected_to(run: Overview, total_steps: int) -> Overview:
-    """Projects time and cost to that step at the throughput so far, with no further evaluations or checkpoints."""
-    remaining = ratio(total_steps - run.step, run.steps_per_second) if total_steps >= run.step else None
-    more_cost = None if remaining is None else (run.price_per_hour or 0) * remaining / 3600
-    return dataclasses.replace(
-        run,
-        planned_steps=total_steps,
-        remaining_seconds=remaining,
-        projected_seconds=total([run.elapsed_seconds, remaining]),
-        projected_cost=total([run.cost, more_cost]),
-    )
-
-
-def slowdowns(runs: Sequence[Overview]) -> tuple[str, list[float | None]]:
-    """How much longer than the first each takes for the same work, in the best unit that all of them have."""
-    rates = [rates_of(run) for run in runs]
-    unit = next((unit for unit in rates[0] if all(each[unit] for each in rates)), "steps")
-    # A run with a rank missing has too low a total.
-    known = [
-        each[unit] if unit == "steps" or run.ranks == run.world_size else None
-        for run, each in zip(runs, rates, strict=True)
-    ]
-    factors = [ratio(known[0], rate) for rate in known]
-    return unit, [None if factor is None else factor - 1 for factor in factors]
-
-
-def comparison_rows(runs: Sequence[Overview]) -> list[list[str]]:
-    """A column for each run. A row that none of them has is left out."""
-    cells: dict[str, Callable[[Overview], str]] = {
-        "id": lambda run: run.id,
-        "state": lambda run: run.state,
-        "device": lambda run: f"{run.devices:,} x {run.device or 'unknown'}",
-        "ranks": _ranks,
-        "steps": lambda run: f"{run.steps:,}",
-        "step time, median": lambda run: _step_time(run, "p50"),
-        "step time, p99": lambda run: _step_time(run, "p99"),
-        "steps/s": lambda run: _known(number, run.steps_per_second),
-        "samples/s": lambda run: _known(number, run.samples_per_second),
-        "tokens/s": lambda run: _known(number, run.tokens_per_second),
-        "MFU": lambda run: _percent(run.mfu),
-        "price for an hour": lambda run: money(run.price_per_hour, run.currency),
-        "projected to step": lambda run: _known("{:,}".format, run.planned_steps),
-        "projected time": lambda run: _known(duration, run.projected_seconds),
-        "projected cost": lambda run: money(run.projected_cost, run.currency),
+def listing(sweep: Sweep, width: int) -> tuple[list[str], int]:
+    """Its lines, and how many differing hyperparameters had no room. Rich would take seconds for a thousand rows."""
+    best = f"best {sweep.metric}" if sweep.is_curve else sweep.metric
+    cells: dict[str, Callable[[Trial], str]] = {
+        "id": lambda trial: trial.figures.id,
+        "name": lambda trial: trial.figures.name,
+        "state": lambda trial: trial.figures.state,
     }
-    rows = [[label, *map(cell, runs)] for label, cell in cells.items()]
-    unit, slower = slowdowns(runs)
-    rows.append([f"time for the same {unit}", "", *(_known("{:+.1%}".format, each) for each in slower[1:])])
-    return [row for row in rows if any(row[1:])]
+    if sweep.is_ranked:
+        cells[best] = lambda trial: score(trial.score.best)
+        cells["at step"] = lambda trial: known("{:,}".format, trial.score.best_step)
+        cells["last"] = lambda trial: score(trial.score.last) * sweep.is_curve
+        cells["time"] = lambda trial: duration(trial.figures.elapsed_seconds)
+    else:
+        cells["started (UTC)"] = lambda trial: trial.figures.started[:16].replace("T", " ")
+        cells["ranks"] = lambda trial: ranks(trial.figures)
+        cells["step"] = lambda trial: f"{trial.figures.step:,}"
+        cells["time"] = lambda trial: duration(trial.figures.elapsed_seconds)
+        cells["step time"] = lambda trial: step_time(trial.figures, "p50")
+        cells["MFU"] = lambda trial: percent(trial.figures.mfu)
+    cells["cost"] = lambda trial: money(trial.figures.cost, trial.figures.currency)
+    cells.setdefault(best, lambda trial: score(trial.score.best))
+    rows = {heading: list(map(cell, sweep.trials)) for heading, cell in cells.items()}
+    columns = [_column(heading, row, heading in _TEXT_COLUMNS) for heading, row in rows.items() if any(row)]
+    shown = 0
+    for name in sweep.differing[:_MAX_SETTINGS]:
+        row = [printable(setting_in_words(trial.settings.get(name)), _SETTING_WIDTH) for trial in sweep.trials]
+        column = _column(name, row, is_text=False)
+        if (
+            sum(cell_len(each[0]) + 2 for each in (*columns, column)) > width
+            and shown >= _LEAST_SETTINGS * sweep.is_ranked
+        ):
+            break
+        columns, shown = [*columns, column], shown + 1
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)], len(sweep.differing) - shown
+
+
+def _column(heading: str, cells: list[str], is_text: bool) -> list[str]:
+    texts = [escaped(each) for each in (heading, *cells)]
+    widths = [len(each) if each.isascii() else cell_len(each) for each in texts]
+    widest = max(widths)
+    pads = (" " * (widest - each) for each in widths)
+    return [text + pad if is_text else pad + text for text, pad in zip(texts, pads, strict=True)]
+
+
+def as_json(data: object) -> str:
+    return msgspec.json.format(json.dumps(data), indent=2)  # `json` itself indents ten times slower
 
 
 def as_csv(runs: Sequence[dict[str, Any]]) -> str:
-    """The keys of the runs' JSON as columns, with one for each percentile and none for the phases."""
+    """The keys of the runs' JSON as columns, with one for each percentile and each differing hyperparameter."""
     rows = []
     for run in runs:
+        flat = {name: value for name, value in run.items() if name not in _NESTED}
+        later = {name: flat.pop(name) for name in list(flat) if name.startswith(_LATER_COLUMNS)}
         times = {f"step_seconds_{name}": (run["step_seconds"] or {}).get(name) for name in _PERCENTILES}
-        flat = {name: value for name, value in run.items() if name not in ("step_seconds", "phase_seconds")}
-        rows.append({name: _cell(value) for name, value in (flat | times).items()})
+        settings = {f"hyperparameter.{name}": value for name, value in run["hyperparameters"].items()}
+        rows.append(flat | times | later | settings)
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(map(csv_cell, row) for row in (rows[0], *(each.values() for each in rows)))
     return text.getvalue()
 
 
-def _cell(value: object) -> object:
+def csv_cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula, also after a semicolon that it takes as a divider."""
     if not isinstance(value, str):
         return value
@@ -99,17 +99,21 @@ def _cell(value: object) -> object:
     return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
 
 
-def _known(words: Callable[[Any], str], value: float | None) -> str:
+def known(words: Callable[[Any], str], value: float | None) -> str:
     return "" if value is None else words(value)
 
 
-def _ranks(run: Overview) -> str:
+def ranks(run: Overview) -> str:
     return f"{run.ranks:,}" + f" of {run.world_size:,}" * (run.ranks < run.world_size)
 
 
-def _step_time(run: Overview, percentile: str) -> str:
+def step_time(run: Overview, percentile: str) -> str:
     return short_duration(run.step_seconds[percentile]) if run.step_seconds else ""
 
 
-def _percent(part: float | None) -> str:
+def percent(part: float | None) -> str:
     return "" if part is None else f"{number(part * 100)}%"
+
+
+def score(value: float | None) -> str:
+    return known(value_in_words, value)

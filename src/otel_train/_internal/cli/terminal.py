@@ -14,6 +14,7 @@ from rich.text import Text
 
 from otel_train._internal.cli import contents
 from otel_train._internal.cli.contents import Report
+from otel_train._internal.cli.learning import code_in_words
 from otel_train._internal.cli.text import escaped
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.diagnosis.verdicts import tone
@@ -89,6 +90,7 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     yield Text()
     rows = contents.rows(report)
     yield table(["", "", ""], ([label, plain(value, "bold"), plain(more, "dim")] for label, value, more in rows))
+    yield from _learning(report)
     if phase_times := contents.phase_times(figures):
         yield Text()
         shares = ((phase, duration(seconds), share(part), _bar(part)) for phase, seconds, part in phase_times)
@@ -96,6 +98,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     if report.job:
         yield from _job(report.job)
     yield Text()
+    if code := code_in_words(report.run.lead):
+        yield plain(f"code  {code}", "dim")
     yield table(["checks"], ([plain(each, "dim")] for each in report.checks_in_words()))
     yield from _listed("anomalies", [text for _, text in report.anomalies_by_step()], "")
     yield from _listed("profiles", [f"{each['text']}: {each['path'] or 'not here'}" for each in report.profiles()], "")
@@ -107,6 +111,14 @@ def _finding(finding: Finding) -> Iterator[RenderableType]:
     rows = [[" ", each] for each in finding.evidence] + [[" ", f"Next: {finding.advice}"]] * bool(finding.advice)
     yield table(["", ""], rows)
     yield Text()
+
+
+def _learning(report: Report) -> Iterator[RenderableType]:
+    if rows := list(report.learning.rows()):
+        yield Text()
+        yield table(["value", "last", "best", report.learning.caveat()], rows)
+    for kind, text in report.learning.conclusions():
+        yield plain(text, _COLOURS.get(kind, "dim"))
 
 
 def _job(job: RestartedJob) -> Iterator[RenderableType]:

@@ -22,6 +22,8 @@ class Epochs:
         self._previous_end = 0.0
         self._first_step = self._latest_step = self._used_batches = 0
         self._latest_lead: Pass | None = None
+        self._steps_before_latest = 0
+        self._loader_steps: int | None = None
         self._last_length: tuple[int, int] | None = None  # the latest loader that ran out, and its batches
 
     def begin(self, epoch: Epoch) -> None:
@@ -60,6 +62,15 @@ class Epochs:
             return None
         return EpochSpan(self._first_step, length * steps / self._used_batches, length)
 
+    def usual_steps(self, whole_loader: bool, measured_only: bool) -> float | None:
+        """Of an epoch: the mean of those that are over, or else what the loader's length gives."""
+        if (span := self.span()) is not None:
+            self._loader_steps = span.last_step - span.first_step
+        by_loader = None if measured_only else self._loader_steps
+        if self.count < 2 or whole_loader:  # after a resume, the first may have been only a part
+            return by_loader
+        return self._steps_before_latest / (self.count - 1) or None
+
     def at(self, time: float) -> Epoch | None:
         """The open epoch, if it was still going on then."""
         epoch, lead = self.open, self.lead
@@ -83,5 +94,6 @@ class Epochs:
 
     def _open(self, epoch: Epoch) -> None:
         self.count += 1
+        self._steps_before_latest = self._steps_done()
         epoch.number = self.count
         self.open = epoch

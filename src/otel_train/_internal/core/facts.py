@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from otel_train._internal.core.pending import Pending, Value
 
@@ -78,7 +78,7 @@ class DeviceTimes(Pending):
 
 @dataclass(eq=False)
 class LoopCounter:
-    """A progress bar or a learning-rate schedule, whose total may tell how long the run is."""
+    """A progress bar, a learning-rate schedule or a loop variable, whose total may tell how long the run is."""
 
     source: str
     total: float | None
@@ -126,6 +126,24 @@ class Trainer(NamedTuple):
     run_name: str | None = None
     hyperparameters: Mapping[str, Attribute] = {}
     parameters: Parameter | None = None
+
+
+class Length(NamedTuple):
+    """An option or a setting of the script's that may say how long it trains."""
+
+    name: str
+    unit: Literal["epochs", "steps", "iterations"]  # an iteration may be a step or a micro-batch
+    total: int
+    holds: Callable[[], bool] = lambda: True  # a variable that has changed since is a counter, and no setting
+
+
+class Script(NamedTuple):
+    """What it was asked to do."""
+
+    options: Mapping[str, Attribute] = {}
+    lengths: tuple[Length, ...] = ()
+    resumes: bool = False
+    cuts_epochs: bool = False  # an epoch may be shorter than its loader
 
 
 class FitPlan(NamedTuple):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from otel_train._internal.core.anomalies import KINDS, Anomaly
+from otel_train._internal.core.curves import Extremes
 from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Devices, Memory, Parameter, Stages
 from otel_train._internal.core.forecast import Forecast, forecast
 from otel_train._internal.core.mfu import IMPOSSIBLE, is_impossible, mfu
@@ -94,6 +95,13 @@ class Figures:
     devices: Devices | None
     parameters: Parameter | None
     hyperparameters: dict[str, Attribute]
+    options: Mapping[str, Attribute]
+    start_step: int
+    extremes: dict[str, Extremes]
+
+    def configuration(self) -> dict[str, Attribute]:
+        """The hyperparameters, and then the options of other names."""
+        return {**self.hyperparameters, **self.options} | self.hyperparameters
 
     def mfu(self, rates: Rates) -> float | None:
         return None if "mfu" in self.withdrawn else mfu(rates.flops or None, self.peak)
@@ -220,6 +228,9 @@ class FigureReader:
             devices=trained.devices,
             parameters=trained.parameters,
             hyperparameters=dict(itertools.islice(trained.hyperparameters.items(), MAX_HYPERPARAMETERS)),
+            options=run.script.options,
+            start_step=run.steps.start_step or 0,
+            extremes=tally.curves.extremes(),
         )
 
     def _forecast(self, now: float, withdrawn: dict[str, str]) -> Forecast:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from otel_train._internal.core.lengths import plan_of
 from otel_train._internal.core.plans import Plan
 from otel_train._internal.core.run import Run
+from otel_train._internal.schema.sources import option_in
 
 
 class Forecast(NamedTuple):
@@ -16,9 +18,9 @@ class Forecast(NamedTuple):
 
 def forecast(run: Run, now: float) -> Forecast:
     steps, before = run.steps.count, run.steps.start_step or 0
-    plan, epoch = run.plans.read(steps, run.epochs.span(), run.trained.optimizer_created)
+    plans, epoch = run.plans.read(steps, run.epochs.span(), run.trained.optimizer_created)
     by_trainer = run.fits.read(steps)
-    plan, epoch = by_trainer[0] or plan, by_trainer[1] or epoch
+    plan, epoch = by_trainer[0] or _inferred(run, plans), by_trainer[1] or epoch
     if (declared := run.tally.settings.total_steps) is not None:
         plan = Plan(declared - before, "total_steps") if declared >= run.steps.number else None
     numbered = plan and plan._replace(last_step=plan.last_step + before)
@@ -38,3 +40,23 @@ def forecast(run: Run, now: float) -> Forecast:
         ahead = (epoch.last_step - steps) * pace + run.interruptions.seconds_until(epoch.last_step - 1, steps)
         in_epoch = max(0.0, ahead - min(unaccounted, pace))
     return Forecast(numbered, remaining, in_epoch)
+
+
+def _inferred(run: Run, plans: list[Plan]) -> Plan | None:
+    by_counter = next((each for each in plans if option_in(each.source)), None)
+    other = next((each for each in plans if not option_in(each.source)), None)
+    if run.fits.trainer is not None:  # it knows its options best
+        return other
+    steps = run.steps
+    by_options = by_counter or plan_of(run.script, run.epochs, steps.start_step or 0, steps.accumulates)
+    if by_options is None or steps.count > by_options.last_step + 1:
+        return other
+    # Scripts count from 0 or from 1, and stop at their limit or past it.
+    if steps.count > by_options.last_step or (run.state == "completed" and steps.count + 1 == by_options.last_step):
+        by_options = by_options._replace(last_step=steps.count)
+    if other is None:
+        return by_options
+    # A schedule's length is often left as it was when the number of epochs is changed.
+    in_epochs = any(each.unit == "epochs" and each.name == option_in(by_options.source) for each in run.script.lengths)
+    differs = abs(other.last_step - by_options.last_step) > 1
+    return by_options if in_epochs and differs and other.source == "lr_schedule" else other

@@ -19,7 +19,7 @@ class UpdateGroups:
         self._optimizers: list[Optimizer] = []
         self._existing = 1
         self._newcomer = False
-        self._usual_parts = 0
+        self.usual_parts = 0
 
     def add(self, work: Step, optimizer: Optimizer, existing: int, first_update: bool) -> None:
         parts = self.parts
@@ -39,11 +39,11 @@ class UpdateGroups:
         """Take a step whose end the script marked itself."""
         self.close()
         self.parts.append(step)
-        self._existing, self._usual_parts, self._newcomer = 1, 1, False
+        self._existing, self.usual_parts, self._newcomer = 1, 1, False
 
     def looks_complete(self, next_batch_used: bool) -> bool:
         """Whether the work under way belongs to the step after the open one."""
-        return bool(self.parts) and (next_batch_used or len(self.parts) >= (self._usual_parts or self._existing))
+        return bool(self.parts) and (next_batch_used or len(self.parts) >= (self.usual_parts or self._existing))
 
     def close_if_settled(self, now: float, next_batch_used: bool) -> None:
         if self.parts and now - self.parts[-1].end > _LOG_GRACE_SECONDS:
@@ -58,7 +58,7 @@ class UpdateGroups:
             if len(parts) > 1:
                 for part in parts[1:]:
                     step.absorb(part)
-            self._usual_parts = len(parts)
+            self.usual_parts = len(parts)
             parts.clear()
             self._optimizers.clear()
             self._finished(step)

@@ -88,6 +88,8 @@ class Step(Interval):
     reported_loss: Value | None = None
     loss_source: str = "backward"
     loss_weight: float = 0.0  # the share of a whole accumulation that its micro-batches make, where a library divides
+    learning_rate: Value | None = None  # of its first update's first group
+    gradient_norm: Value | None = None
     skipped: Value | None = None  # updates that a gradient scaler left out
     samples: Value | None = None
     batch_samples: Value | None = None

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from otel_train._internal.core.facts import LoopCounter
+from otel_train._internal.schema.sources import option_in
 
 _MAX_COUNTERS = 64
 _MAX_EPOCHS = 2000  # a longer schedule that stands still is waiting for a warm-up, not for the epoch's end
@@ -51,6 +52,10 @@ class _Track:
     @property
     def is_bar(self) -> bool:
         return self.progress.source == "progress_bar"
+
+    @property
+    def is_schedule(self) -> bool:
+        return self.progress.source == "lr_schedule"
 
     def steps_per_move(self) -> float | None:
         first, latest, origin = self.first, self.latest, self.origin
@@ -108,11 +113,11 @@ class Plans:
 
     def may_move(self) -> bool:
         """Whether a restored schedule has not moved yet."""
-        return any(not each.is_bar and each.position > 0 and each.first is None for each in self._tracks.values())
+        return any(each.is_schedule and each.position > 0 and each.first is None for each in self._tracks.values())
 
     def steps_before(self, epoch: EpochSpan | None) -> int | None:
         """The steps before a resume. Call it after the first step, when a per-step schedule has moved once."""
-        schedules = [track for track in self._tracks.values() if not track.is_bar]
+        schedules = [track for track in self._tracks.values() if track.is_schedule]
         for track in schedules:
             if track.moves_in_first_step:
                 return int(track.position // track.moves_in_first_step) - 1
@@ -120,14 +125,14 @@ class Plans:
             return int(schedules[0].position) * (epoch.last_step - epoch.first_step)
         return None
 
-    def read(self, steps: int, epoch: EpochSpan | None, since: float) -> tuple[Plan | None, EpochSpan | None]:
-        """The plan and the current epoch. Ignores loops older than the optimizer (`since`), as in a sweep."""
+    def read(self, steps: int, epoch: EpochSpan | None, since: float) -> tuple[list[Plan], EpochSpan | None]:
+        """The plans, best first, and the epoch. Ignores loops older than the optimizer (`since`), as in a sweep."""
         self._drop_ended(steps)
         tracks = [each for each in self._tracks.values() if each.progress.began >= since or not each.progress.iterating]
         loops = [each for each in tracks if each.progress.iterating]
         ends: dict[_Track, int] = {}
-        for track in tracks:
-            if (end := track.last_step()) is None or end < steps:
+        for track in tracks:  # a loop may run one step past the limit in its options
+            if (end := track.last_step()) is None or end + bool(option_in(track.progress.source)) < steps:
                 continue
             if track.is_bar and self._spans_an_epoch(track, epoch, loops):
                 epoch = EpochSpan(track.origin.step, end - track.origin.step, track.progress.total)
@@ -137,9 +142,9 @@ class Plans:
             waiting = [*(each for each in tracks if not each.is_bar), *[t for t in loops if t.first is None][-1:]]
             ends.update({each: end for each in waiting if (end := _end_by_epochs(each, steps, epoch)) is not None})
         # A bar wins over a schedule, which may end before the loop does.
-        best = max(ends, key=lambda track: (track.is_bar, ends[track]), default=None)
-        plan = None if best is None else Plan(ends[best], best.progress.source)
-        return plan, epoch if epoch is not None and epoch.last_step >= steps else None
+        best_first = sorted(ends, key=lambda track: (track.is_bar, ends[track]), reverse=True)
+        plans = [Plan(ends[track], track.progress.source) for track in best_first]
+        return plans, epoch if epoch is not None and epoch.last_step >= steps else None
 
     def _spans_an_epoch(self, bar: _Track, epoch: EpochSpan | None, loops: list[_Track]) -> bool:
         progress = bar.progress

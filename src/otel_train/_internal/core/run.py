@@ -22,6 +22,7 @@ from otel_train._internal.core.steps import Steps
 from otel_train._internal.core.tally import Logged, Tally, Watched
 from otel_train._internal.core.trained import Trained
 from otel_train._internal.core.watchdog import Activity, Watchdog
+from otel_train._internal.schema import curve_names
 from otel_train._internal.schema.settings import Settings
 
 _Arguments = ParamSpec("_Arguments")
@@ -39,7 +40,6 @@ _IGNORED_WHILE_EVALUATING = _IGNORED_IN_ANY_BLOCK | {
     Emitter.fit_step_end,
 }
 _MAX_REPLICAS = 64
-_OWN_METRICS = ("learning_rate", "gradient_norm")
 
 
 class Run:
@@ -59,7 +59,8 @@ class Run:
         self.tally = Tally(settings, self.trained, self._device, self.numerics)
         self.plans = Plans()
         self.fits = Fits()
-        self.named_by_script: set[str] = set()  # those of `_OWN_METRICS` that it has logged
+        self.named_by_script: set[str] = set()  # those of `curve_names.OWN` that it has logged
+        self.script = facts.Script()
         self.interruptions = Interruptions()
         self.pauses = Pauses(self.phase_times, self._pause_finished)
         self.steps = steps = Steps(self.phase_times, self.trained, self.plans, self.pauses, self.tally)
@@ -308,6 +309,8 @@ class Run:
 
     def _gradient_norm(self, norm: Value, scaled: bool) -> None:
         self.gradient_norm = norm
+        if self._loop.work.gradient_norm is None and curve_names.GRADIENT_NORM not in self.named_by_script:
+            self._loop.work.gradient_norm = norm
         if not scaled:  # a scaler expects overflows, and skips those updates
             self._watch("gradient_norm", norm)
 
@@ -326,13 +329,17 @@ class Run:
                 self.steps.log_loss(value)
                 return
             name = "evaluation/loss"
-        elif name in _OWN_METRICS:
+        elif name in curve_names.OWN:
             self.named_by_script.add(name)
-        self._scalar(name, value, reduction)
+            self.steps.rate_is_logged = curve_names.LEARNING_RATE in self.named_by_script
+        self._add_value(name, name, value, reduction)
 
     def _scalar(self, name: str, value: Value, reduction: str | None) -> None:
+        self._add_value(name, curve_names.of_logged(name), value, reduction)
+
+    def _add_value(self, name: str, curve: str, value: Value, reduction: str | None) -> None:
         self._watch(name, value)
-        logged = Logged(name, value, reduction)
+        logged = Logged(name, value, reduction, curve, *self.steps.place_of_a_value())
         if reduction is None or self.pauses.evaluating:
             self.tally.waiting.append(logged)
         else:

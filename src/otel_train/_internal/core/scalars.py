@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 
+from otel_train._internal.core.curves import Curves, Point
 from otel_train._internal.util.diagnostics import printable, warn_once
 
 MAX_NAMES = 200
@@ -25,31 +26,35 @@ REDUCTIONS: dict[str, Callable[[float, float], float]] = {
 
 
 class Scalars:
-    def __init__(self) -> None:
+    def __init__(self, curves: Curves) -> None:
         self.latest: dict[str, float] = {}
-        self._labels: dict[str, str] = {}
-        self._open: dict[str, tuple[str, float, int]] = {}  # reduction, value so far, count
+        self._curves = curves
+        self._labels: dict[str, tuple[str, str]] = {}  # as an attribute, and as a curve
+        self._open: dict[tuple[str, str], tuple[str, Point, int]] = {}  # reduction, result so far, count
 
-    def add(self, name: str, value: float, reduction: str | None) -> None:
-        label = self._labels.get(name)
-        if label is None:
+    def add(self, name: str, curve: str, point: Point, reduction: str | None) -> None:
+        labels = self._labels.get(curve)
+        if labels is None:
             if len(self._labels) >= MAX_NAMES:
                 warn_once(f"log() keeps {MAX_NAMES} distinct names; skipping {name!r} and later ones", "names")
                 return
-            label = self._labels[name] = printable(name)
+            labels = self._labels[curve] = printable(name), printable(curve)
         if reduction is None:
-            self.latest[label] = value
-        elif (so_far := self._open.get(label)) and so_far[0] == reduction:
-            self._open[label] = (reduction, REDUCTIONS[reduction](so_far[1], value), so_far[2] + 1)
+            self._set(labels, point)
+        elif (so_far := self._open.get(labels)) and so_far[0] == reduction:
+            self._open[labels] = reduction, (*point[:2], REDUCTIONS[reduction](so_far[1][2], point[2])), so_far[2] + 1
         else:
-            self._open[label] = (reduction, value, 1)
+            self._open[labels] = reduction, point, 1
 
     def reduce(self) -> dict[str, float]:
         """Close the open reductions, and make their results the latest values."""
-        results = {
-            label: value / count if reduction == "mean" else value
-            for label, (reduction, value, count) in self._open.items()
-        }
+        results = {}
+        for labels, (reduction, (steps, at, value), count) in self._open.items():
+            results[labels[0]] = value / count if reduction == "mean" else value
+            self._set(labels, (steps, at, results[labels[0]]))
         self._open.clear()
-        self.latest.update(results)
         return results
+
+    def _set(self, labels: tuple[str, str], point: Point) -> None:
+        self.latest[labels[0]] = point[2]
+        self._curves.add(labels[1], point)

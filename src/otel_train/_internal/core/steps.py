@@ -31,6 +31,8 @@ class Steps:
         self.start_step: int | None = None
         self.start_source: str | None = None
         self.open_marks = 0
+        self.rate_is_logged = False  # by the script, in place of the optimizer's
+        self.accumulates = False
         self.at_once = 1  # the steps that the latest one stood for
         self.profile: str | None = None  # the trace that is being taken
         self.stage: Stage | None = None
@@ -71,6 +73,13 @@ class Steps:
     def under_way(self) -> bool:
         loop = self.loop
         return bool(self.open_marks or loop.work.micro_steps or (loop.calls and loop.calls[-1][2].grad))
+
+    def place_of_a_value(self) -> tuple[int, float]:
+        """The steps since the run began, and the time, for one that is logged now."""
+        loop = self.loop
+        evaluates = self._pauses.evaluating or (loop.calls and not loop.calls[-1][2].train_mode and not self.open_marks)
+        steps = self.done() if evaluates and not loop.work.micro_steps else self.latest_number - (self.start_step or 0)
+        return steps, max(loop.busy_until, self._trained_until, self._mark_began, self._phase_times.last_pause_end)
 
     def done(self) -> int:
         """A step whose update is done counts, even where it has not been closed yet."""
@@ -178,6 +187,8 @@ class Steps:
         work.seconds["optimizer"] += end - start
         if self.peer_waits.unplaced:
             self.peer_waits.place("optimizer", start)
+        if not work.updated and rates and optimizer is self._trained.first_optimizer and not self.rate_is_logged:
+            work.learning_rate = rates[0]
         work.updated, work.inert = True, self._trained.inert
         loop.busy_until = self._updated_until = self._trained_until = end
         if not self._explicit:
@@ -215,6 +226,8 @@ class Steps:
             step.start = self._phase_times.start_of(step.end if step.began is None else step.began)
         if self.peer_waits.are_timed and not self._trained.accelerated:  # there the host runs ahead of its waits
             self.peer_waits.settle(step)
+        if step.micro_steps > self._groups.usual_parts:
+            self.accumulates = True
         if step.inert:
             self.inert[step.inert] += step.count
         first, self.at_once = not self.count, step.count

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from otel_train._internal.core.curves import Curves
 from otel_train._internal.core.device_time import DeviceTimeline
 from otel_train._internal.core.facts import UNCOUNTABLE
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
@@ -24,6 +25,9 @@ class Logged(NamedTuple):
     name: str
     value: Value
     reduction: str | None
+    curve: str
+    steps: int  # since the run began
+    at: float
 
 
 class Watched(NamedTuple):
@@ -50,7 +54,8 @@ class Tally:
         self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = deque()
         self.finished: list[AnyInterval] = []
         self.totals = Totals()
-        self.scalars = Scalars()
+        self.curves = Curves()
+        self.scalars = Scalars(self.curves)
         self.loss: float | None = None
         self.typical_duration = 0.0
         self.sources: dict[str, str] = {}
@@ -94,11 +99,13 @@ class Tally:
         if (value := value_of(item.value)) is None:
             return
         if isinstance(item, Logged):
-            self.scalars.add(item.name, value, item.reduction)
+            self.scalars.add(item.name, item.curve, (item.steps, item.at, value), item.reduction)
         elif isinstance(item, Watched):
             self._numerics.watched_value(item.name, value, item.step_number, item.at)
         else:
             self.loss, self.sources["loss"] = value, "log"
+            if item.step.loss is None:
+                self.curves.add_loss((self.totals.steps, item.step.end, value))
             if item.step.loss is None and math.isfinite(value):
                 self._numerics.finite_loss(item.step, value)
             elif not math.isfinite(value):
@@ -173,6 +180,7 @@ class Tally:
                 epoch.loss_sum += loss
                 epoch.losses += 1
         totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
+        self._add_to_curves(step, loss)
 
         duration, typical = step.duration, self.typical_duration
         if self.totals.calls <= WARM_UP_STEPS:
@@ -183,6 +191,16 @@ class Tally:
                 duration = typical * SLOW_STEP_FACTOR
             self.typical_duration = typical + (duration - typical) * 0.05
         return True
+
+    def _add_to_curves(self, step: Step, loss: float | None) -> None:
+        """A rate or a norm that is still on the device is not waited for: that could hold up the check of a loss."""
+        curves, steps, at = self.curves, self.totals.steps, step.end
+        if loss is not None:
+            curves.add_loss((steps, at, loss))
+        if (rate := value_of(step.learning_rate)) is not None:
+            curves.add_learning_rate((steps, at, rate))
+        if step.gradient_norm is not None and (norm := value_of(step.gradient_norm)) is not None:
+            curves.add_gradient_norm((steps, at, norm))
 
     def _flops(self, step: Step, tokens: float | None) -> float | None:
         settings = self.settings

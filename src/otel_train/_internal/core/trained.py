@@ -37,6 +37,7 @@ class Trained:
         self.memory: Memory | None = None
         self.inert: str | None = None  # why the latest update of every optimizer could change nothing
         self.optimizer_created = 0.0  # the first to make an update
+        self.first_optimizer: Optimizer | None = None
         self.hyperparameters: dict[str, Attribute] = {}
         self._rates: dict[Optimizer, list[Value | None]] = {}
         self._without_gradients: set[Optimizer] = set()
@@ -102,6 +103,7 @@ class Trained:
             if index >= _MAX_REMEMBERED:
                 return False
             self.framework, self.loss_source = optimizer.framework, optimizer.loss_source
+            self.first_optimizer = self.first_optimizer or optimizer
             self.optimizer_created = self.optimizer_created or optimizer.created
             if self.devices is None and optimizer.devices is not None:  # no model call was seen
                 self.devices, self.accelerated = optimizer.devices, optimizer.devices.accelerated

@@ -1,21 +1,37 @@
-"""Finds the checkpoint that a recorded run should be resumed from."""
+"""Finds the checkpoint that a recorded run should be resumed from, and the one that was best."""
 
 from __future__ import annotations
 
+import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from otel_train._internal.core.good_saves import is_good
 from otel_train._internal.diagnosis.divergence import onset
 from otel_train._internal.host.saved_files import SavedFiles
+from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.curve_names import Mode
 from otel_train._internal.schema.record_format import Checkpoint
 from otel_train._internal.util.wording import counted
 
 _MAX_TRIED = 200
+_NOT_WEIGHTS = r"(?i)optim|sched|scaler|rng|random|args|config|metric|history"
+
+
+@dataclass(frozen=True)
+class BestCheckpoint:
+    """The fields are keys of `--json`, so they can't be renamed."""
+
+    path: str
+    step: int
+    metric: str
+    value: float
 
 
 class Resumption(NamedTuple):
@@ -41,8 +57,7 @@ def resumption(run: RecordedRun) -> Resumption:
         save = saves[at]
         if save.stamp is None and save.path in doubtful:
             continue
-        # Other ranks' parts of the same checkpoint do not replace it.
-        later = [each for each in saves[at + 1 :] if each.step_number > save.step_number or each.error]
+        later = _later(saves, at)
         if (path := files.place_of(save, later)) is not None:
             return Resumption(path, save.step_number, _found(run, save, path, bad_step))
         place = files.absolute(save.path)
@@ -55,6 +70,54 @@ def resumption(run: RecordedRun) -> Resumption:
             None, unseen.step_number, f"The last good save was at step {unseen.step_number:,}, but {where}"
         )
     return Resumption(None, None, _none_left(run, saves, bad_step))
+
+
+def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> BestCheckpoint | None:
+    """Among the saves that are still there, and were made at a step at which the metric was logged."""
+    saves, sign = [each for each in run.checkpoints() if each.operation == "save"], 1 if mode == "min" else -1
+    values = dict(zip(curve.steps.tolist(), (curve.values * sign).tolist(), strict=True))
+    if len(values) < len(curve.steps):  # several at one step are those of single batches, or of several data sets
+        values = {step: value for step, value in values.items() if _is_constant(curve, step)}
+    finite = {step: value for step, value in values.items() if math.isfinite(value)}
+    poisoned = {each.step_number for each in saves if each.finite is False}
+    ranked = sorted(
+        (finite[save.step_number], bool(re.search(_NOT_WEIGHTS, os.path.basename(save.path or ""))), at)
+        for at, save in enumerate(saves)
+        if save.step_number in finite and save.step_number not in poisoned and is_good(save)
+    )
+    files, doubtful = SavedFiles(run.working_folder), _maybe_overwritten(run, saves)
+    # A run may have made thousands, and have deleted or overwritten all but a few.
+    last_use = {save.path: at for at, save in enumerate(saves)}
+    likely = [each for n, each in enumerate(ranked) if n < _MAX_TRIED or _may_be_there(files, saves, each[2], last_use)]
+    there = (
+        (value, saves[at], path)
+        for value, _, at in likely
+        if (saves[at].stamp or saves[at].path not in doubtful)
+        and (path := files.place_of(saves[at], _later(saves, at))) is not None
+    )
+    if (found := next(there, None)) is None:
+        return None
+    value, save, path = found
+    # The thinning may have dropped the value of a better one.
+    if not curve.is_whole and value > min(finite.values()):
+        unknown = (at for at, each in enumerate(saves) if each.step_number not in values)
+        if any(_may_be_there(files, saves, at, last_use) for at in unknown):
+            return None
+    return BestCheckpoint(path, save.step_number, metric, value * sign)
+
+
+def _may_be_there(files: SavedFiles, saves: list[Checkpoint], at: int, last_use: dict[str | None, int]) -> bool:
+    return last_use[saves[at].path] == at and os.path.exists(files.absolute(saves[at].path) or "")
+
+
+def _is_constant(curve: Curve, step: float) -> bool:
+    first, last = curve.steps.searchsorted(step), curve.steps.searchsorted(step, "right")
+    return len(set(curve.values[first:last].tolist())) == 1
+
+
+def _later(saves: list[Checkpoint], at: int) -> list[Checkpoint]:
+    """Other ranks' parts of the same checkpoint do not replace it."""
+    return [each for each in saves[at + 1 :] if each.step_number > saves[at].step_number or each.error]
 
 
 def _found(run: RecordedRun, save: Checkpoint, path: str, bad_step: int | None) -> str:

@@ -66,7 +66,7 @@ def _blown_up(rank: Rank) -> tuple[int, list[str]] | None:
             continue
         if after.min() > thresholds.DIVERGED_SPIKE_FACTOR * usual:
             return spike.step, [f"The loss jumped from about {usual:.4g} and has stayed up, at {losses[-1]:.4g}"]
-    first = max((loss for _, loss in rank.early_losses[:enough]), default=0.0)
+    first = max(rank.early_losses, default=0.0)
     if first > 0 and losses[-enough:].min() > (limit := thresholds.DIVERGED_GROWTH_FACTOR * first):
         return int(steps[losses > limit][0]), [f"The loss has grown from about {first:.4g} to {losses[-1]:.4g}"]
     return None

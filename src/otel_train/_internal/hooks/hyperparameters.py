@@ -39,14 +39,16 @@ class _Table(NamedTuple):
     secret: bool = False
 
 
-def flatten(*configurations: object, allowed: Sequence[str] | None = None) -> dict[str, Attribute]:
+def flatten(
+    *configurations: object, allowed: Sequence[str] | None = None, limit: int = MAX_HYPERPARAMETERS
+) -> dict[str, Attribute]:
     """Nested names are joined by dots. `allowed` overrides the setting `allow`."""
     patterns = (runs.settings().allow or ()) if allowed is None else allowed
     roots = [_Table("", _entries(each) or {}, (id(each),), _is_environment(each)) for each in configurations]
     found: dict[str, Attribute] = {}
-    for count, entry in enumerate(_shallow_first([root for root in roots if not root.secret], patterns)):
-        if entry is None or count >= _MAX_ENTRIES or len(found) >= MAX_HYPERPARAMETERS:
-            warn_once(f"only {MAX_HYPERPARAMETERS} hyperparameters are kept, the least nested first")
+    for count, entry in enumerate(_shallow_first([root for root in roots if not root.secret], patterns, limit)):
+        if entry is None or count >= _MAX_ENTRIES or len(found) >= limit:
+            warn_once(f"only {limit} hyperparameters are kept, the least nested first")
             if entry is not None:
                 break
         elif entry[1] is not None:
@@ -58,15 +60,17 @@ def is_configuration(value: object) -> bool:
     return _entries(value) is not None
 
 
-def _shallow_first(level: list[_Table], allowed: Sequence[str]) -> Iterator[tuple[str, Attribute | None] | None]:
+def _shallow_first(
+    level: list[_Table], allowed: Sequence[str], limit: int
+) -> Iterator[tuple[str, Attribute | None] | None]:
     """Each name with the value to show, the least nested first. A bare None says that entries were skipped."""
     while level:
         deeper = []
         for table in level:
             items: Any = dict.items(table.entries)
-            if len(items) > MAX_HYPERPARAMETERS:  # keep both ends: a long table's middle is usually data
+            if len(items) > limit:  # keep both ends: a long table's middle is usually data
                 yield None
-                half = MAX_HYPERPARAMETERS // 2
+                half = limit // 2
                 items = [*itertools.islice(items, half), *[*itertools.islice(reversed(items), half)][::-1]]
             for key, value in list(items):
                 if (word := _scalar(key)) is None or id(value) in table.around:

@@ -7,13 +7,17 @@ import contextlib
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO, Literal, TypeAlias, get_args
 
 import msgspec
 
 from otel_train._internal.schema.record_format import FORMAT, MAX_LINE_BYTES, VERSION, Header, Line, Progress
 from otel_train._internal.util.wording import counted
 
+# How much of a file is read: `ends` skips the middle of a long one, and `latest` all that its last figures don't need.
+Depth: TypeAlias = Literal["whole", "ends", "latest"]
+
+_SETUP_LINES = b'\n{"type":"hyperparameters"', b'\n{"type":"code"'
 _PIECE_BYTES = 2**18
 _SKIMMED_BYTES = 2**17  # at each end
 _NAMED_LINES = 5
@@ -61,12 +65,14 @@ class Lines:
         where = ", ".join(f"{number:,}" for number in self._first_damaged) + ", ..." * (self.damaged > _NAMED_LINES)
         return f"{counted(self.damaged, 'damaged line')} left out ({where})"
 
-    def unread(self, skim: bool = False) -> Iterator[list[Line]]:
-        """The lines added since the last call, in batches. `skim` skips the middle of a long file."""
+    def unread(self, depth: Depth = "whole") -> Iterator[list[Line]]:
+        """The lines added since the last call, in batches."""
         with self._opened() as file:
             size = file.seek(0, 2)  # a writer may go on adding
+            if depth == "latest" and (setup := self._skip_to_last_reading(file, size)) is not None:
+                yield setup
             file.seek(self._offset)
-            if skim and size - self._offset > 3 * _SKIMMED_BYTES:
+            if depth != "whole" and size - self._offset > 3 * _SKIMMED_BYTES:
                 yield self._piece(file, _SKIMMED_BYTES)
                 file.seek(size - _SKIMMED_BYTES)
                 file.readline(MAX_LINE_BYTES)
@@ -74,6 +80,18 @@ class Lines:
             self.cut = False
             while self._offset < size and not self.cut:
                 yield self._piece(file, _PIECE_BYTES)
+
+    def _skip_to_last_reading(self, file: BinaryIO, size: int) -> list[Line] | None:
+        """Or rather to the progress line before it. Gives the lines that say what was run, if it finds one."""
+        tail_start = file.seek(max(self._offset - 1, size - _SKIMMED_BYTES))
+        tail = file.read(_SKIMMED_BYTES)
+        if (found := tail.rfind(b"\n[", 0, max(0, tail.rfind(b'\n{"type":"reading"')))) < 0:
+            return None
+        file.seek(0)
+        ends = tail[: found + 1], file.read(_SKIMMED_BYTES) if tail_start >= self._offset else b""
+        self._offset = tail_start + found + 1
+        texts = (next(filter(None, (_last_line(each, start) for each in ends)), b"") for start in _SETUP_LINES)
+        return [line for text in texts for line in _decoded(text) or ()]
 
     def _piece(self, file: BinaryIO, size: int) -> list[Line]:
         piece = file.read(size) + file.readline(MAX_LINE_BYTES + 1)
@@ -116,6 +134,10 @@ def is_archive(path: Path) -> bool:
 def identity_of(header: Header) -> bytes:
     """A key that is the same for every copy of one rank's record."""
     return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
+
+
+def _last_line(text: bytes, start: bytes) -> bytes:
+    return text[at + 1 : text.find(b"\n", at + 1)] if (at := text.rfind(start)) >= 0 else b""
 
 
 def _decoded(text: bytes) -> list[Line] | None:

@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
-from otel_train._internal.records.lines import Lines, RecordError, identity_of
+from otel_train._internal.records.lines import Depth, Lines, RecordError, identity_of
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.record_format import Progress
-from otel_train._internal.schema.thresholds import SILENT_SECONDS, WARM_UP_STEPS
-from otel_train._internal.sinks.thinning import FIRST_STEPS
+from otel_train._internal.schema.thresholds import DIVERGED_MIN_LOSSES, SILENT_SECONDS, WARM_UP_STEPS
 from otel_train._internal.util.wording import duration
 
 Array = NDArray[np.float64]
@@ -62,9 +61,9 @@ class History:
 
 
 class Rank:
-    """`skim` reads only the two ends of a long file: enough for its totals, but not for its history."""
+    """Any depth gives its totals, and only the whole file its history."""
 
-    def __init__(self, path: Path, skim: bool = False) -> None:
+    def __init__(self, path: Path, depth: Depth = "whole") -> None:
         self.path, self._lines = path, Lines(path)
         self.header = self._lines.header
         self.number = self.header.rank
@@ -77,18 +76,20 @@ class Rank:
         self.anomalies: list[lines.Event] = []
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
-        self.early_losses: list[tuple[float, float]] = []  # (time, loss) of each of the first steps
+        self.early_losses: list[float] = []  # of the first steps
+        self.code: lines.Code | None = None
+        self.later_curves: list[lines.Curves] = []  # than the reading
         self.standstills: deque[lines.Standstill] = deque(maxlen=_KEPT_STANDSTILLS)
         self.replicas: list[lines.Replica] = []
         self.windows = Windows()
         self.gpu_history = History(1 + len(GPU_FIGURES))
         self._history = History(len(Progress._fields))
-        self.catch_up(skim)
+        self.catch_up(depth)
 
-    def catch_up(self, skim: bool = False) -> None:
+    def catch_up(self, depth: Depth = "whole") -> None:
         # Check the process before reading, or a run that ends in between would look killed.
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
-        for batch in self._lines.unread(skim):
+        for batch in self._lines.unread(depth):
             self._progress([line for line in batch if type(line) is Progress])
             self._checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
             self.windows.extend([line for line in batch if type(line) is lines.Window])
@@ -181,10 +182,12 @@ class Rank:
 
     def _take(self, line: lines.Line) -> None:
         if isinstance(line, lines.Step):
-            if line.loss is not None and len(self.early_losses) < FIRST_STEPS:
-                self.early_losses.append((line.end, line.loss))
+            if line.loss is not None and len(self.early_losses) < DIVERGED_MIN_LOSSES:
+                self.early_losses.append(line.loss)
+        elif isinstance(line, lines.Curves):
+            self.later_curves.append(line)
         elif isinstance(line, lines.Reading):
-            self.reading = line
+            self.reading, self.later_curves = line, []
             if line.gpus:
                 self.gpu_history.extend([(line.time, *(_mean_of(line.gpus, metric) for metric in GPU_FIGURES))])
         elif isinstance(line, lines.Event) and line.name not in _NOT_ANOMALIES:
@@ -197,6 +200,8 @@ class Rank:
             self.replicas.append(line)
         elif isinstance(line, lines.Hyperparameters):
             self.hyperparameters = line.values
+        elif isinstance(line, lines.Code):
+            self.code = line
         elif isinstance(line, lines.End):
             self.end = line
 

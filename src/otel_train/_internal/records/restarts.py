@@ -27,7 +27,7 @@ class _Run:
 
     def __init__(self, files: RunFiles) -> None:
         self.files, self.header = files, files.header
-        self.rank = Rank(files.paths[0], skim=True)
+        self.rank = Rank(files.paths[0], "ends")
         self.unfinished = self.rank.state != "completed"
         self.start_step = self.rank.start_step
         self.before: _Run | None = None

@@ -37,7 +37,7 @@ class _File:
 
     @functools.cached_property
     def ended(self) -> float:
-        return Rank(self.path, skim=True).ended
+        return Rank(self.path, "ends").ended
 
     def overlaps(self, other: _File) -> bool:
         skew = 0 if self.header.host == other.header.host else CLOCK_SKEW_SECONDS

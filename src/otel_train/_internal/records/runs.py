@@ -13,7 +13,7 @@ from pathlib import Path
 
 from otel_train._internal.records.arithmetic import across_ranks
 from otel_train._internal.records.folders import RunIndex, run_containing
-from otel_train._internal.records.lines import RecordError, Unreadable
+from otel_train._internal.records.lines import Depth, RecordError, Unreadable
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
@@ -26,11 +26,11 @@ _MAX_HOST_RANKS = 1024
 
 
 class RecordedRun:
-    def __init__(self, files: RunFiles, skim: Collection[Path] = ()) -> None:
-        """The files in `skim` are read only at their ends."""
+    def __init__(self, files: RunFiles, skim: Collection[Path] = (), depth: Depth = "ends") -> None:
+        """The files in `skim` are read only to that depth."""
         self.ranks: list[Rank] = []
         self.folder = files.paths[0].parent
-        self._skim = frozenset(skim)
+        self._depths = dict.fromkeys(skim, depth)
         self._read: dict[Path, Rank] = {}
         self._files = run_containing(files.paths[0]) if files.left_out is None else files
         self._read_files()
@@ -52,11 +52,11 @@ class RecordedRun:
         self._checkpoints: list[Checkpoint] | None = None
         for path in paths:
             try:
-                with _gc_paused():
+                with gc_paused():
                     if path in self._read:
                         self._read[path].catch_up()
                     else:
-                        self._read[path] = Rank(path, path in self._skim)
+                        self._read[path] = Rank(path, self._depths.get(path, "whole"))
             except Unreadable as error:
                 self._unreadable.append(error)
         if not self._read:
@@ -142,7 +142,7 @@ class RecordedRun:
 
 
 @contextlib.contextmanager
-def _gc_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Parsed lines have no reference cycles, and the collector would double the time to read them."""
     was_on = gc.isenabled()
     gc.disable()

@@ -1,4 +1,4 @@
-"""A run's history as curves over its elapsed seconds. NaN is a gap."""
+"""A run's speed and its GPUs' figures, as curves over its elapsed seconds. NaN is a gap."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _THROUGHPUTS = {
 }
 
 
-class Curve(NamedTuple):
+class Timeline(NamedTuple):
     seconds: Array
     values: Array
 
@@ -41,19 +41,10 @@ class Series:
         else:
             self.edges = np.array([lead.latest.startup, max(run.elapsed, lead.latest.startup + 1e-3)])
 
-    def loss(self) -> tuple[Rank, Curve]:
-        """The loss of the first rank that has one. Ranks record different steps, so they can't be averaged."""
-        rank = next((rank for rank in self._run.ranks if rank.early_losses), self._run.lead)
-        early = np.array(rank.early_losses, dtype=float).reshape(-1, 2).T
-        later = (np.diff(rank.column("steps"), prepend=0) > 0) & (rank.column("steps") > len(rank.early_losses))
-        points = np.concatenate([early, [rank.column("time")[later], rank.column("loss")[later]]], axis=1)
-        seconds, values = points[:, np.argsort(points[0])]
-        return rank, Curve(seconds, np.where(np.abs(values) < 1e100, values, np.nan))
-
-    def throughput(self, unit: str) -> Curve:
+    def throughput(self, unit: str) -> Timeline:
         return self._combined(_THROUGHPUTS[unit], [self._rate(rank, unit) for rank in self._run.ranks])
 
-    def mfu(self) -> Curve:
+    def mfu(self) -> Timeline:
         peaks = {rank: rank.reading.peak_flops for rank in self._run.ranks if rank.reading}
         shares = [[mfu(rate, peak) for rate in self._rate(rank, "flops").tolist()] for rank, peak in peaks.items()]
         return self._combined(catalog.MFU, [np.array(each, dtype=float) for each in shares])
@@ -65,7 +56,7 @@ class Series:
             [_ratio(grown(rank, "step_seconds") - grown(rank, "backward"), grown(rank, "steps")) for rank in ranks]
         )
 
-    def gpus(self) -> list[Curve]:
+    def gpus(self) -> list[Timeline]:
         """For each of `GPU_FIGURES`, the mean over the ranks."""
         histories = [columns for rank in self._run.ranks if (columns := rank.gpu_history.columns()).size]
         if not histories:
@@ -73,7 +64,7 @@ class Series:
         seconds = max(histories, key=np.size)[0]
         values = np.array([[np.interp(seconds, times, column) for column in columns] for times, *columns in histories])
         means = _ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
-        return [Curve(seconds, each) for each in means]
+        return [Timeline(seconds, each) for each in means]
 
     def _rate(self, rank: Rank, field: str) -> Array:
         return _ratio(self._growth(rank, field), self._growth(rank, "step_seconds") + self._growth(rank, "stalled"))
@@ -84,10 +75,10 @@ class Series:
         totals = np.append(0.0, np.where(rank.column("steps") > 0, rank.column(field), 0.0))
         return np.asarray(np.diff(np.interp(self.edges, np.maximum.accumulate(times), totals)))
 
-    def _combined(self, metric: catalog.Metric, by_rank: list[Array]) -> Curve:
+    def _combined(self, metric: catalog.Metric, by_rank: list[Array]) -> Timeline:
         by_bin = np.reshape(by_rank, (-1, len(self.edges) - 1)).T
         values = [across_ranks(metric, each[np.isfinite(each)].tolist()) for each in by_bin]
-        return Curve((self.edges[1:] + self.edges[:-1]) / 2, np.array(values, dtype=float))
+        return Timeline((self.edges[1:] + self.edges[:-1]) / 2, np.array(values, dtype=float))
 
 
 def _ratio(amounts: Array, units: Array) -> Array:

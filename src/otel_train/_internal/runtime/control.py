@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from otel_train._internal.core.emitter import Emitter
+    from otel_train._internal.core.facts import Script
     from otel_train._internal.core.pending import Value
     from otel_train._internal.host.identity import Assignment
     from otel_train._internal.profiling.director import Director
@@ -29,6 +30,7 @@ class RunControl(Protocol):
     watches_values: bool  # the setting `watch` names some, so every logged value must be emitted
     device_steps: DeviceSteps  # times the current run's steps on the accelerator
     profiling: Director | None  # hooks must tell it of each step
+    before_update: Callable[[Emitter], None] | None  # hooks must call it before they emit one
 
     # For hooks to set.
     providers: Providers  # an instrumentor's, for runs with none of their own
@@ -36,6 +38,7 @@ class RunControl(Protocol):
     unseen_steps: str | None  # what to add to the script, said at exit if no run has begun
     times_peer_waits: bool  # they set `ThreadState.waiting`
     weights_are_finite: Callable[[int], bool | None] | None  # given the size of the save that has just ended
+    describe_script: Callable[[], tuple[Script, Callable[[Emitter], None] | None]] | None  # with `before_update`
     before_end: Callable[[], None] | None  # emits what only a later hook would have seen
 
     def settings(self) -> Settings:
@@ -61,7 +64,7 @@ class RunControl(Protocol):
         """Whether a run is going on that hooks may end: one not begun by `init`, and outside any marked scope."""
 
     def split(self) -> bool:
-        """End an inferred run, since another model is about to train. False once there have been too many."""
+        """End an inferred run, since another model is about to train. False once they have come too thick."""
 
     def begin(self, options: RunOptions) -> None: ...
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.pending import Value
+from otel_train._internal.core.rate_limit import RateLimit
 from otel_train._internal.host import process_group, stacks
 from otel_train._internal.host.endings import Ending, ending_by
 from otel_train._internal.host.loop_site import LoopSite
@@ -27,6 +28,7 @@ from otel_train._internal.schema.settings import Settings, sdk_disabled
 from otel_train._internal.util import diagnostics
 
 if TYPE_CHECKING:
+    from otel_train._internal.core.facts import Script
     from otel_train._internal.core.run import Run
     from otel_train._internal.host.identity import Assignment, Identity, SharedIds, Start
     from otel_train._internal.profiling.director import Director
@@ -34,7 +36,8 @@ if TYPE_CHECKING:
     from otel_train._internal.runtime.watching import Watcher
     from otel_train._internal.sinks.exports import Exports
 
-MAX_INFERRED_RUNS = 50
+# A sweep's trials each get a run, but not every pass of a loop that makes a new model each time.
+INFERRED_RUNS, INFERRED_RUNS_PER_SECOND = 1000, 1.0
 _CONTEXT_TRIES = 64
 _DEVICE_WAIT_SECONDS = 1.0
 _DEVICE_WAIT_WHEN_KILLED = 0.2
@@ -56,6 +59,7 @@ class Runs(Intake):
         self.assignment: Assignment | None = None
         self.times_peer_waits = False
         self.weights_are_finite: Callable[[int], bool | None] | None = None
+        self.describe_script: Callable[[], tuple[Script, Callable[[Emitter], None] | None]] | None = None
         self._listener = listener
         self._exports: Exports | None = None
         self._reset()
@@ -63,6 +67,7 @@ class Runs(Intake):
     def _reset(self) -> None:
         super()._reset()
         self.started = 0
+        self._splits = RateLimit(INFERRED_RUNS, INFERRED_RUNS_PER_SECOND)
         self.unseen_steps: str | None = None
         self.before_end: Callable[[], None] | None = None
         self._shared_ids: SharedIds = {}
@@ -80,6 +85,7 @@ class Runs(Intake):
         self.active_run: int | None = None
         self.rank: int | None = None
         self.profiling: Director | None = None
+        self.before_update: Callable[[Emitter], None] | None = None
         self.device_steps = DeviceSteps()
         self._start = SlowStart()
         self._made_watcher: Watcher | None = None
@@ -171,9 +177,9 @@ class Runs(Intake):
         return not self._run.inside_declared_scope
 
     def split(self) -> bool:
-        if self.started >= MAX_INFERRED_RUNS:
+        if not self._splits.take(perf_counter()):
             diagnostics.warn_once(
-                f"after {MAX_INFERRED_RUNS} runs, new models join the last one; mark runs with init()"
+                f"after {self.started:,} short runs, new models join the last one; mark runs with init()", "splits"
             )
             return False
         self.finish(wait=False)
@@ -294,6 +300,11 @@ class Runs(Intake):
         self.started += 1
         self._start.withdraw(identity)
         (self.options or RunOptions()).apply_to(run)
+        if self.describe_script is not None and run.tally.settings.capture_config:
+            try:
+                run.script, self.before_update = self.describe_script()
+            except Exception as error:
+                diagnostics.fault("noting the script's options", error)
         reporting = Reporting(run, identity, self._outbox, now)
         reporting.open_sinks(self._open_exports(), self._given_providers(), self._enclosing_span, now)
         self._wait_left = run.tally.settings.exit_timeout * EXPORT_SHARE

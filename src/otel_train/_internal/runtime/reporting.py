@@ -13,6 +13,7 @@ from otel_train._internal.core.intervals import Interval
 from otel_train._internal.core.pending import is_ready
 from otel_train._internal.core.run import Run
 from otel_train._internal.hardware.peaks import peak_flops
+from otel_train._internal.host.code import RunningCode
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.host.time_limit import time_limit
@@ -33,6 +34,7 @@ from otel_train._internal.sinks.record_file import RecordFile
 from otel_train._internal.sinks.recorder import Recorder
 from otel_train._internal.sinks.sink import Event, RunEnd, Sink, Update, peer_wait_event
 from otel_train._internal.sinks.spans import WallClock
+from otel_train._internal.sinks.thinning import QUIET_CURVE_DETAIL, is_quiet
 from otel_train._internal.util.diagnostics import fault
 
 _YOUNG_SECONDS = 10.0
@@ -64,6 +66,10 @@ class Reporting:
 
     def open_sinks(self, exports: Exports, given: Providers, look_up: Callable[[], Span | None], now: float) -> None:
         began = self._run.work_began or now
+        if is_quiet(self.rank, self.world_size):
+            self._run.tally.curves.detail = QUIET_CURVE_DETAIL
+        if self._settings.capture_config and self.rank == 0:
+            self._gauges.code = RunningCode.of_this_process()
         self._open(exports, given, look_up, began)
         self.post_event(Event(catalog.START_EVENT, began, self._run.steps.number))
 
@@ -190,9 +196,10 @@ class Reporting:
         replicas = []
         while run.replicas and all(map(is_ready, run.replicas[0].sums)):
             replicas.append(run.replicas.popleft())
-        self._post(
-            Update(now, (), (), figures, found.unrecorded, found.unsent, urgent, end, windows.finished, replicas)
-        )
+        # Only the first step tells where a resumed run's numbers start.
+        curves = run.tally.curves.take(at_end=end is not None) if run.steps.count or end else {}
+        anomalies = found.unrecorded, found.unsent
+        self._post(Update(now, (), (), figures, *anomalies, urgent, end, windows.finished, replicas, curves))
         found.unrecorded, found.unsent, windows.finished = [], [], []
 
     def _announce_long_wait(self, now: float) -> bool:

@@ -257,7 +257,11 @@ REPLICA_PART = _attribute("training.replica.part", "Which half of the sampled we
 EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
 MEAN_LOSS = _attribute("training.epoch.mean_loss", "Mean of the losses of the epoch's steps.")
 EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduction, over this epoch.")
-HYPERPARAMETER = _attribute("training.hyperparameter.<name>", "From `init`, the trainer, and the optimizers' groups.")
+HYPERPARAMETER = _attribute("training.hyperparameter.<name>",
+    "From `init`, the trainer, the optimizers' groups and the script's options. The first 100.")
+COMMIT = _attribute("vcs.ref.head.revision", "On rank 0's run span: the git commit of the script's folder.")
+DIRTY = _attribute("training.code.dirty", "There too: whether the working tree differed from that commit.")
+VERSION = _attribute("training.version.<package>", "There too: the release of Python, or of an imported framework.")
 OPERATION = _attribute("training.checkpoint.operation", "save or load.")
 PATH = _attribute("training.checkpoint.path", "The absolute path, or a URL less its credentials and query.")
 CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after which that checkpoint was saved.")

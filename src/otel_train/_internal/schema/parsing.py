@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from typing import NamedTuple
 
 _NUMBER = r"\+?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([, ])[0-9]{3}(?:\1[0-9]{3})*(?![0-9,])")
@@ -267,3 +268,23 @@ def one_of(*choices: str) -> Callable[[object], str]:
         return choice
 
     return parse
+
+
+def any_number(value: object) -> float:
+    typed = _folded(value).replace("\u2212", "-")
+    return -_scaled(typed[1:]) if typed.startswith("-") else _scaled(typed)
+
+
+class Condition(NamedTuple):
+    name: str
+    sign: str
+    value: str
+
+
+def condition(value: object) -> Condition:
+    if not (match := re.fullmatch(r"([^=!<>]+)(==?|!=|<=?|>=?)(.*)", text(value), re.DOTALL)):
+        raise ValueError
+    found = Condition(match[1].strip(), match[2].replace("==", "="), unquoted(match[3]))
+    if found.sign[0] in "<>":
+        any_number(found.value)
+    return found

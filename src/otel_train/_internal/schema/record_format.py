@@ -31,6 +31,7 @@ Share: TypeAlias = Annotated[float, Meta(ge=0, le=2**53)]  # a count that may be
 Whole: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Attributes: TypeAlias = dict[str, str | bool | Whole | float | None]  # JSON has no NaN, so that is null
 Point: TypeAlias = tuple[str, Whole | float | None, Attributes]  # a metric's name, its value, its own attributes
+CurvePoint: TypeAlias = tuple[Count, Seconds, float | None]  # step number, time, value
 
 
 class Header(Struct, kw_only=True, omit_defaults=True):
@@ -131,6 +132,13 @@ class Histogram(Struct):
     sum: Amount
 
 
+class Extremes(Struct, array_like=True, gc=False):
+    last: CurvePoint
+    lowest: CurvePoint | None
+    highest: CurvePoint | None
+    points: Count  # before the thinning
+
+
 class Reading(_Line):
     """The run's metrics at one moment, other than those in a progress line."""
 
@@ -148,6 +156,7 @@ class Reading(_Line):
     inert_steps: dict[str, Count] | None = None  # whose update could change nothing, by the reason
     point_to_point: bool = False
     accelerated: bool = False
+    extremes: dict[str, Extremes] | None = None  # by curve; None in a record that has no curves
 
 
 class Interval(_Line):
@@ -262,6 +271,18 @@ class Hyperparameters(_Line):
     values: Attributes
 
 
+class Curves(_Line):
+    """Further points of each curve."""
+
+    points: dict[str, list[CurvePoint]]
+
+
+class Code(_Line):
+    commit: str | None = None
+    dirty: bool | None = None
+    versions: dict[str, str] = {}
+
+
 class End(_Line):
     time: Seconds
     state: str
@@ -277,4 +298,6 @@ class End(_Line):
 
 
 Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint
-Line: TypeAlias = Progress | Reading | Span | Event | Repeats | Window | Standstill | Replica | Hyperparameters | End
+Line: TypeAlias = (
+    Progress | Reading | Span | Event | Repeats | Window | Standstill | Replica | Hyperparameters | Curves | Code | End
+)

@@ -21,9 +21,9 @@ NOWHERE = "none"
 HUNG_EXIT_CODE = 124  # as that of `timeout`
 
 # Hydra, Ray and others change folder before the first step.
-_first_folder = "."
+first_folder = "."
 with contextlib.suppress(OSError):  # it has been removed
-    _first_folder = os.getcwd()
+    first_folder = os.getcwd()
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Settings:
     idle_timeout: float = 300.0
     end_hung_after: float | None = None
     webhook_url: str | None = field(default=None, repr=False)
+    capture_config: bool = True
     allow: tuple[str, ...] | None = None
     step_spans: str = "auto"
     dir: str = ".otel-train"
@@ -138,6 +139,9 @@ TABLE = {
     "webhook_url": Setting(
         Form(parsing.or_off(parsing.web_address), "a URL that begins with https:// or http://; or off", is_secret=True),
         "[Post](acting.md#a-webhook) each finding and the run's end there, as Slack and Discord accept it.",
+    ),
+    "capture_config": Setting(
+        SWITCH, "Whether to note [what was run](learning.md#what-was-run): options, git commit and versions."
     ),
     "allow": Setting(
         Form(parsing.names, "names or patterns with commas between, such as notes,prompt.*"),
@@ -227,7 +231,7 @@ def checked_argument(name: str, value: object, form: Form, function: str = "init
 
 
 def records_folder(settings: Settings) -> Path | None:
-    return None if settings.dir == NOWHERE else Path(_first_folder, settings.dir)
+    return None if settings.dir == NOWHERE else Path(first_folder, settings.dir)
 
 
 def otlp_variable(environ: Mapping[str, str], signal: str, name: str) -> str:

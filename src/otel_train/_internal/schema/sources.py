@@ -32,15 +32,37 @@ SOURCES = {
     ("start_step", "lr_schedule"): Source("first step number from the learning-rate schedule", inferred=True),
     ("start_step", "optimizer"): Source("first step number from the optimizer's state", inferred=True),
 }
+_OPTION = "option:"
+
+
+def from_option(name: str) -> str:
+    return _OPTION + name
+
+
+def option_in(source: str) -> str | None:
+    return source.removeprefix(_OPTION) if source.startswith(_OPTION) else None
+
+
+def source_of(figure: str, source: str) -> Source:
+    if (option := option_in(source)) is not None:
+        return Source(f"{named(figure)} from the script's {option}", inferred=True, estimate=True)
+    return SOURCES.get((figure, source), Source(source))
 
 
 def estimates(sources: Mapping[str, str]) -> list[str]:
     """The figures that are estimates."""
-    return sorted(each[0] for each in sources.items() if each in SOURCES and SOURCES[each].estimate)
+    return sorted(figure for figure, source in sources.items() if source_of(figure, source).estimate)
 
 
 def described(figure: str, sources: Mapping[str, str]) -> str:
-    return SOURCES[figure, sources[figure]].words
+    return source_of(figure, sources[figure]).words
+
+
+def inferred(sources: Mapping[str, str]) -> list[str]:
+    """In words, in the table's order."""
+    order = [figure for figure, _ in SOURCES]
+    found = [source_of(figure, sources[figure]) for figure in dict.fromkeys(order) if figure in sources]
+    return [each.words for each in found if each.inferred]
 
 
 def named(figure: str) -> str:

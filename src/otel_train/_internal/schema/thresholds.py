@@ -69,3 +69,5 @@ CHECKPOINT_OVERDUE_MINUTES = 60  # losing less work than this is not worth an al
 CHECKPOINT_OVERDUE_FACTOR = 3  # times the run's usual interval, so that a run that saves rarely is left alone
 FIRST_CHECKPOINT_MINUTES = 360  # a shorter run may have no need to save
 GPU_HOT_CELSIUS = 85  # close to where data-centre GPUs lower their clocks
+
+OVERFITTING_SHARE = 0.02  # by which validation must have worsened, and the training loss have fallen

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.hardware.gpus import GpuMonitor, GpuSample
 from otel_train._internal.hardware.host import HostMonitor
+from otel_train._internal.host.code import RunningCode
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
@@ -32,6 +33,7 @@ class Gauges:
     def __init__(self, identity: Identity, figures: Figures) -> None:
         self.identity, self.figures = identity, figures
         self.export_interval: int | None = None
+        self.code: RunningCode | None = None
         self._conditions = Conditions(identity, figures)
         self._spent_before = own_time.spent.seconds
         self._spent = 0.0

@@ -19,7 +19,7 @@ from otel_train._internal.schema.settings import Settings
 from otel_train._internal.sinks import context
 from otel_train._internal.sinks.exports import Exports
 from otel_train._internal.sinks.gauges import Gauges
-from otel_train._internal.sinks.points import Attributes, common_attributes, info_attributes, known
+from otel_train._internal.sinks.points import Attributes, common_attributes, info_attributes, known, setup_attributes
 from otel_train._internal.sinks.providers import Providers, logs
 from otel_train._internal.sinks.sink import Event, Update, event_of
 from otel_train._internal.sinks.spans import RunTrace, WallClock
@@ -116,7 +116,7 @@ class OtelSink:
         )
         self._emit(Event(catalog.END_EVENT, end, figures.step_number, "ERROR" if failed else "INFO", "", ending))
         if self._trace:
-            hyperparameters = figures.hyperparameters.items()
+            code = self._gauges.code
             totals: dict[str, Attribute | None] = {
                 catalog.STEPS.name: figures.steps,
                 catalog.SAMPLES.name: figures.samples,
@@ -126,7 +126,7 @@ class OtelSink:
                 catalog.NONFINITE_STEPS.name: figures.health.nonfinite_steps,
             }
             attributes = {
-                **{catalog.filled(catalog.HYPERPARAMETER, name): value for name, value in hyperparameters},
+                **setup_attributes(figures.configuration(), code.line() if code else None),
                 **info_attributes(self._identity, figures),
                 **known(totals),
                 **ending,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
-from otel_train._internal.core.facts import Attribute
+from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
+from otel_train._internal.schema.record_format import Code
 from otel_train._internal.schema.sources import estimates
 
 if TYPE_CHECKING:
@@ -62,6 +64,16 @@ def info_attributes(identity: Identity, figures: Figures) -> Attributes:
             **{catalog.filled(catalog.WITHDRAWN, figure): reason for figure, reason in figures.withdrawn.items()},
         }
     )
+
+
+def setup_attributes(hyperparameters: Mapping[str, Attribute | None], code: Code | None) -> Attributes:
+    """For the run's span."""
+    first = itertools.islice(hyperparameters.items(), MAX_HYPERPARAMETERS)
+    found = {catalog.filled(catalog.HYPERPARAMETER, name): value for name, value in first}
+    if code is not None:
+        found |= {catalog.filled(catalog.VERSION, name): version for name, version in code.versions.items()}
+        found |= {catalog.COMMIT: code.commit, catalog.DIRTY: code.dirty}
+    return known(found)
 
 
 def _pipeline_attributes(figures: Figures) -> Attributes:

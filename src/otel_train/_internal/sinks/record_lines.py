@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from otel_train._internal.core import intervals
+from otel_train._internal.core import curves, intervals
 from otel_train._internal.core.facts import Replica
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.core.peer_waits import Collective
@@ -95,7 +95,11 @@ def progress(figures: Figures, step_seconds: float) -> lines.Progress:
 
 
 def reading(
-    gauges: Gauges, started: float, step_times: StepTimes, buckets: Mapping[tuple[str, str | None], Buckets]
+    gauges: Gauges,
+    started: float,
+    run_start: float,
+    step_times: StepTimes,
+    buckets: Mapping[tuple[str, str | None], Buckets],
 ) -> lines.Reading:
     figures, percentiles = gauges.figures, step_times.percentiles(0.5, 0.9, 0.99, 1)
     return lines.Reading(
@@ -122,7 +126,22 @@ def reading(
         inert_steps=figures.health.inert_steps if figures.learning_rates else None,
         point_to_point=figures.point_to_point,
         accelerated=figures.devices is not None and figures.devices.accelerated,
+        extremes={name: _extremes(each, figures.start_step, run_start) for name, each in figures.extremes.items()},
     )
+
+
+def curve_points(points: Mapping[str, Sequence[curves.Point]], start_step: int, run_start: float) -> lines.Curves:
+    return lines.Curves({name: [_placed(p, start_step, run_start) for p in each] for name, each in points.items()})
+
+
+def _extremes(found: curves.Extremes, start_step: int, run_start: float) -> lines.Extremes:
+    lowest, highest = (each and _placed(each, start_step, run_start) for each in (found.lowest, found.highest))
+    return lines.Extremes(_placed(found.last, start_step, run_start), lowest, highest, found.points)
+
+
+def _placed(point: curves.Point, start_step: int, run_start: float) -> lines.CurvePoint:
+    """A value keeps the nine digits that a 32-bit float needs."""
+    return start_step + point[0], rounded(point[1] - run_start), _digits(point[2], 9)
 
 
 def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:

@@ -9,9 +9,11 @@ from typing import Any, Protocol
 import msgspec
 
 from otel_train._internal.core.anomalies import Anomaly
+from otel_train._internal.core.curves import Point
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
 from otel_train._internal.core.rate_limit import RateLimit
 from otel_train._internal.core.watchdog import Standstill
+from otel_train._internal.host.code import LONGEST_WAIT_SECONDS
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema import record_format as lines
@@ -29,9 +31,10 @@ _PROGRESS_LINES = 300  # a short run has them closer, for its plots
 _READING_SECONDS = 2.0, 300.0
 _READINGS = 20
 _MAX_REPEATS_IN_LINE = 10_000
+_MAX_POINTS_IN_LINE = 2000
 _MAX_UNCOUNTED_STEPS = 2000
-# Bytes at first, and bytes a second. With 30 MB of progress lines and five kinds of anomaly, a week has 48 MB.
-_BUDGETS = {"reading": (1_000_000, 12.0), "step": (300_000, 2.0), "checkpoint": (300_000, 3.0), "other": (300_000, 2.0)}
+# Bytes at first, and bytes a second. With the progress lines, the curves and each kind of anomaly, a week has 50 MB.
+_BUDGETS = {"reading": (1_000_000, 9.0), "step": (300_000, 2.0), "checkpoint": (300_000, 3.0), "other": (300_000, 2.0)}
 _BUDGETS["standstill"] = 100_000, 0.5
 _ANOMALY_BUDGET = 200_000, 1.0
 
@@ -60,6 +63,7 @@ class Recorder:
         self._progress_due = self._reading_due = 0.0
         self._outline: tuple[Any, ...] = ()
         self._hyperparameters = 0
+        self._curves: dict[str, list[Point]] = {}  # the points that go with the next progress line
         self._saves = LatestSaves()
         self._essentials: dict[str, lines.Line] = {}  # the latest reading and the like, and each kind's first event
         self._header = record_lines.header(gauges.identity, self._started())
@@ -77,6 +81,8 @@ class Recorder:
             self._put(record_lines.window(window))
         for replica in update.replicas:
             self._put(record_lines.replica(replica, self._gauges.figures.step_number))
+        for name, points in update.curves.items():
+            self._curves.setdefault(name, []).extend(points)
         if update.withdrawn:
             self._file.discard()
         elif update.end is not None:
@@ -143,6 +149,7 @@ class Recorder:
         if reading:
             self._outline = outline
             self._reading()
+        self._put_code(0.0)
         self._flush()
 
     def _show_standstill(self, now: float) -> bool:
@@ -161,6 +168,7 @@ class Recorder:
 
     def _close(self, ending: Ending) -> None:
         self._put_saves(self._saves.take())
+        self._put_code(LONGEST_WAIT_SECONDS)
         self._progress()
         self._reading()
         self._put(record_lines.end(self._gauges.figures, ending))
@@ -201,6 +209,7 @@ class Recorder:
         figures = self._gauges.figures
         self._progress_due = figures.elapsed + progress_interval(figures.elapsed)
         self._count_steps()
+        self._put_curves()
         progress = record_lines.progress(figures, self._step_seconds)
         self._put(progress)
         while self._repeats:
@@ -208,15 +217,26 @@ class Recorder:
             for start in range(0, len(steps), _MAX_REPEATS_IN_LINE):
                 self._put(lines.Repeats(progress.time, name, steps[start : start + _MAX_REPEATS_IN_LINE]))
 
+    def _put_curves(self) -> None:
+        curves, self._curves = self._curves, {}
+        fits = sum(map(len, curves.values())) <= _MAX_POINTS_IN_LINE
+        for part in [curves] * bool(curves) if fits else [{name: points} for name, points in curves.items()]:
+            self._put(record_lines.curve_points(part, self._gauges.figures.start_step, self._run_start))
+
+    def _put_code(self, seconds: float) -> None:
+        if "code" not in self._essentials and (code := self._gauges.code) and code.is_known(seconds):
+            self._essentials["code"] = code.line()
+            self._put(self._essentials["code"])
+
     def _reading(self) -> None:
         elapsed, (shortest, longest) = self._gauges.figures.elapsed, _READING_SECONDS
         self._reading_due = elapsed + min(max(shortest, elapsed / _READINGS), longest)
         budget = self._budgets["reading"]
         self._essentials["reading"] = record_lines.reading(
-            self._gauges, self._started(), self._step_times, self._buckets
+            self._gauges, self._started(), self._run_start, self._step_times, self._buckets
         )
         self._put(self._essentials["reading"], budget)
-        if len(values := self._gauges.figures.hyperparameters) != self._hyperparameters:
+        if len(values := self._gauges.figures.configuration()) != self._hyperparameters:
             self._hyperparameters = len(values)
             self._essentials["hyperparameters"] = lines.Hyperparameters({**values})
             self._put(self._essentials["hyperparameters"], budget)

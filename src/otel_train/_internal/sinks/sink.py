@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from otel_train._internal.core.anomalies import Anomaly, OutOfMemory
+from otel_train._internal.core.curves import Point
 from otel_train._internal.core.facts import Attribute, Replica
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.core.intervals import AnyInterval
@@ -48,6 +49,7 @@ class Update(NamedTuple):
     end: RunEnd | None = None  # in the last update, which has figures
     windows: Sequence[Window] = ()
     replicas: Sequence[Replica] = ()
+    curves: Mapping[str, Sequence[Point]] = {}  # their new points
     withdrawn: bool = False  # a slow start is over, and its sinks get no more. With figures, these are their last
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from otel_train._internal.core.figures import Figures
 from otel_train._internal.schema.settings import variable
-from otel_train._internal.schema.sources import SOURCES, described, estimates, named
+from otel_train._internal.schema.sources import described, estimates, inferred, named
 from otel_train._internal.util.wording import counted, duration, flop_rate, money, number, share
 
 
@@ -77,8 +77,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         doubt = " (an estimate)" * ("planned_steps" in estimates(sources))
         yield "projected", f"{whole} and {_spent(figures, projected)} to step {planned:,}{doubt}"
 
-    if inferred := [each.words for key, each in SOURCES.items() if each.inferred and key in sources.items()]:
-        yield "inferred", "; ".join(inferred)
+    if ways := inferred(sources):
+        yield "inferred", "; ".join(ways)
     for figure, reason in figures.withdrawn.items():
         if figure != "flops":  # they have a line below, with the setting
             yield "withdrawn", f"{named(figure)}: {reason}"

@@ -15,6 +15,7 @@ PER_SECOND = 5.0
 TALKING_RANKS = 8
 QUIET_BURST = 10
 QUIET_PER_SECOND = 1 / 60
+QUIET_CURVE_DETAIL = 0.1
 
 
 def is_quiet(rank: int, world_size: int) -> bool:

@@ -43,3 +43,8 @@ def duration(seconds: float) -> str:
 def short_duration(seconds: float) -> str:
     """For what may take less than a second."""
     return f"{number(seconds * 1000)} ms" if seconds < 1 else f"{number(seconds)} s"
+
+
+def value_in_words(value: float) -> str:
+    """For a loss or any other logged value."""
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import weakref
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import PurePath
 
 from otel_train._internal.hooks.checkpoint_files import path_of
+from otel_train._internal.hooks.loop_variables import LoopVariable
+from otel_train._internal.hooks.options import options
 from otel_train._internal.hooks.probe import Arguments
 from otel_train.adapter import FrameworkProbe, checkpoint, evaluation, rollout
 
@@ -18,6 +23,7 @@ class AlgorithmProbe(FrameworkProbe):
         common = self.module.common
         for kind in common.on_policy_algorithm.OnPolicyAlgorithm, common.off_policy_algorithm.OffPolicyAlgorithm:
             self.surround(kind, "collect_rollouts", lambda _: rollout())
+            self.surround(kind, "learn", _learning)
         self.surround([common.evaluation, common.callbacks], "evaluate_policy", lambda _: evaluation())
         self.surround(common.base_class.BaseAlgorithm, "save", _saving)
 
@@ -26,3 +32,18 @@ def _saving(given: Arguments) -> AbstractContextManager[None]:
     if (path := path_of(given["path"])) is None:
         return contextlib.nullcontext()
     return checkpoint(path if PurePath(path).suffix else f"{path}.zip")
+
+
+@contextlib.contextmanager
+def _learning(given: Arguments) -> Iterator[None]:
+    model, total = given["self"], given["total_timesteps"]
+    if type(total) in (int, float) and 1 <= total < 2**53:
+        total = int(total) + (0 if given["reset_num_timesteps"] else model.num_timesteps)
+        reference = weakref.ref(model)
+        options.loop_variable = LoopVariable(
+            "total_timesteps", total, lambda: getattr(reference(), "num_timesteps", None), whole_rollouts=math.ceil
+        )
+    try:
+        yield
+    finally:
+        options.loop_variable = None

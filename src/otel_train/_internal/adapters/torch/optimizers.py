@@ -103,6 +103,8 @@ class OptimizerProbe(Probe):
                 _look_for_gradients(thread, known, described, optimizer)
             if known.places:
                 training.timer.updated(thread, known.places, training.updates_in_step)
+            if runs.before_update is not None:
+                runs.before_update(thread.emit)
             thread.emit.update(began, end, described, len(training.optimizers), known.rates)
             training.scaled_losses = 0
             thread.steps += 1

@@ -1,0 +1,169 @@
+"""Curves, the best checkpoint, overfitting and `export`."""
+
+import csv
+import io
+import json
+import math
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.fake_record import command, report_of
+
+from otel_train._internal.diagnosis.overfitting import overfitting
+from otel_train._internal.records.curves import Curve
+
+VALIDATION = [0.9, 0.7, 0.6, 0.55, 0.58, 0.66, 0.75, 0.85]
+
+
+def exported(*arguments):
+    return list(csv.DictReader(io.StringIO(command("export", "--csv", *arguments)[0])))
+
+
+@pytest.fixture
+def overfit(rank):
+    fake = rank()
+    for epoch, value in enumerate(VALIDATION, 1):
+        fake.train(10, loss=1 / epoch).evaluate(1)
+        fake.log({"val/loss": value, "val/acc": epoch / 10, "entropy": -epoch}).save_file(f"epoch-{epoch}.pt")
+    return fake.end()
+
+
+def test_each_value_has_its_last_and_its_extremes(overfit):
+    found = report_of()
+    keys = "last", "min", "min_step", "max", "max_step", "best"
+    assert {name: [each[key] for key in keys] for name, each in found["scalars"].items()} == {
+        "loss": [0.125, 0.125, 71, 1, 1, 0.125],
+        "val/loss": [0.85, 0.55, 40, 0.9, 10, 0.55],
+        "val/acc": [0.8, 0.1, 10, 0.8, 80, 0.8],
+        "learning_rate": [0.1, 0.1, 1, 0.1, 1, None],
+        "entropy": [-8, -8, 80, -1, 10, None],
+    }
+    assert ["val/loss", "0.85", "0.55", "at", "step", "40"] in map(str.split, command("report")[0].splitlines())
+
+
+def test_the_best_checkpoint_is_one_that_is_still_there(overfit):
+    def best(*arguments):
+        found = report_of(*arguments)["best_checkpoint"]
+        return found and (Path(found["path"]).name, found["step"], found["value"])
+
+    assert best() == ("epoch-4.pt", 40, 0.55)
+    assert best("--metric", " Val_Acc ") == ("epoch-8.pt", 80, 0.8)
+    assert best("--metric", "entropy", "--mode", "MAX") == ("epoch-1.pt", 10, -1)
+    os.rename("epoch-4.pt", "best.pt")
+    assert best() == ("best.pt", 40, 0.55)
+    os.remove("best.pt")
+    assert best() == ("epoch-5.pt", 50, 0.58)
+    for path in Path().glob("*.pt"):
+        path.unlink()
+    assert best() is None
+    assert "No checkpoint that can be found" in command("report")[0]
+
+
+def test_a_file_that_is_saved_over_has_the_last_value_and_bad_weights_are_never_best(rank):
+    fake = rank()
+    for value in 0.5, 0.2, 0.4:
+        fake.train(5).log({"val_loss": value}).save_file("last.pt").save_file("optimizer.pt")
+    fake.train(5).log({"val_loss": 0.1}).save_file("bad.pt", finite=False).end()
+    assert report_of()["best_checkpoint"] == {
+        "path": os.path.abspath("last.pt"),
+        "step": 15,
+        "metric": "val_loss",
+        "value": 0.4,
+    }
+
+
+def test_the_best_checkpoint_of_a_job_may_be_from_before_its_restart(rank):
+    rank().train(20).log({"val_loss": 0.3}).save_file("first.pt").train(5)
+    later = rank(id="b", at=100, start_step=20).load(os.path.abspath("first.pt")).train(20)
+    later.log({"val_loss": 0.4}).save_file("second.pt").end()
+    found = report_of()
+    assert (found["best_checkpoint"]["step"], found["scalars"]["val_loss"]["min_step"]) == (20, 40)
+
+
+def test_an_unknown_metric_gets_the_known_ones_and_a_doubtful_one_asks_for_a_mode(overfit):
+    for name in "report", "list", "export":
+        message = command(name, "--metric", "val/los", code=2)[1]
+        assert all(known in message for known in ("no metric 'val/los'", "val/loss", "val/acc", "entropy"))
+    assert "give --mode" in command("report", "--metric", "entropy", code=2)[1]
+
+
+def test_overfitting_is_said_and_is_no_verdict(overfit):
+    found = report_of()
+    assert (found["verdict"]["kind"], found["overfitting"]["best_step"]) == ("healthy", 40)
+    assert "val/loss has turned up, from 0.55 at step 40 to 0.85, while the training loss fell" in command("report")[0]
+
+
+@pytest.mark.parametrize(
+    ("validation", "training", "least", "most"),
+    [
+        (lambda x: 0.5 + 0.5 * np.exp(-9 * x), lambda x: np.exp(-x), 0, 0.02),  # it levels off
+        (lambda x: 0.5 + 2 * (x - 0.4) ** 2, lambda x: np.ones_like(x), 0, 0.02),  # training is stuck too
+        (lambda x: 0.5 + 2 * (x - 0.4) ** 2, lambda x: np.exp(-x), 0.95, 1),
+    ],
+)
+def test_noise_is_not_taken_for_overfitting(validation, training, least, most):
+    chance, steps, said = np.random.default_rng(0), np.arange(1.0, 1001), []
+    for count in [10, 20, 50] * 100:
+        at = np.linspace(0, 1000, count + 1)[1:]
+        held_out = Curve(at, at, validation(at / 1000) + chance.normal(0, 0.02, count))
+        loss = Curve(steps, steps, training(steps / 1000) + chance.normal(0, 0.1, 1000))
+        said.append(overfitting("val_loss", "min", held_out, loss) is not None)
+    assert least <= np.mean(said) <= most
+
+
+def test_a_long_run_keeps_its_spike_its_dip_and_its_end_and_a_killed_one_too(rank):
+    fake, chance = rank(start_step=1000), random.Random(0).random
+    for step in range(1001, 21_001):
+        fake.step(0.001, loss={15_321: 7.5, 17_777: 0.25, 21_000: 1.125}.get(step, 1 + chance() / 10))
+        if step % 500 == 0:
+            fake.tick()
+    fake.spend(300), fake.tick()
+    for _ in "killed", "completed":
+        rows = {int(row["step"]): float(row["value"]) for row in exported("--metric", "loss")}
+        assert [rows[step] for step in (15_321, 17_777, 21_000)] == [7.5, 0.25, 1.125]
+        assert 2000 < len(rows) < 5000
+        (listed,) = json.loads(command("list", "--json")[0])
+        assert [listed["scalars"]["loss"][key] for key in ("max_step", "min_step", "last")] == [15_321, 17_777, 1.125]
+        fake.end()
+
+
+def test_export_is_tidy_and_a_name_stays_text(rank):
+    rank(id="first").train(2, loss=-0.5).log({"=SUM(A1),\x1b": 3, "loss": 4}).train(1, loss=math.nan).end()
+    rank(id="second", at=9).train(1).end()
+    rows = [list(row.values()) for row in exported("first") if row["name"] != "learning_rate"]
+    assert rows == [
+        ["first", "1", "1.0", "loss", "-0.5"],
+        ["first", "2", "2.0", "loss", "-0.5"],
+        ["first", "3", "3.0", "loss", ""],
+        ["first", "2", "2.0", "'=SUM(A1),\\x1b", "3.0"],
+        ["first", "2", "2.0", "logged/loss", "4.0"],
+    ]
+    assert [{row["run_id"] for row in exported(*runs)} for runs in ([], ["toy"])] == [{"second"}, {"first", "second"}]
+    line = command("export", "--jsonl", "--metric", "loss")[0]
+    assert json.loads(line) == {"run_id": "second", "step": 1, "time": 1, "name": "loss", "value": 1}
+
+
+def test_a_value_that_only_one_rank_has_is_shown_with_that_rank(rank):
+    rank(ranks=2).train(8, loss=None).end()
+    rank(ranks=2, rank=1).train(8, loss=2.0).end()
+    assert {name: each["rank"] for name, each in report_of()["scalars"].items()} == {"loss": 1, "learning_rate": 0}
+
+
+def test_a_record_of_the_first_release_shows_what_it_has():
+    """Its script logged a loss of 1 / step, and the other values in each of three epochs of five steps."""
+    folder = Path(__file__).with_name("version_1_values")
+    found, values = report_of(folder), {}
+    for row in exported(folder):
+        values.setdefault(row["name"], []).append(float(row["value"]))
+    assert values == {
+        "loss": pytest.approx([1 / step for step in range(1, 16)]),
+        "learning_rate": pytest.approx([0.1, 0.1 / 2, 0.1 / 3]),
+        "accuracy": [0.25, 0.5, 0.75],
+        "val_loss": [0.9, 0.5, 0.7],
+    }
+    assert [found["scalars"]["val_loss"][key] for key in ("last", "best", "exact")] == [0.7, 0.5, False]
+    assert [each["scalars"] for each in found["epochs"]] == [{"accuracy": each} for each in (0.25, 0.5, 0.75)]
+    assert json.loads(command("list", folder, "--metric", "val_loss", "--json")[0])[0]["best"] == 0.5
