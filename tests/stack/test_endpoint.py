@@ -86,6 +86,16 @@ def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_valu
     assert (states[0]["training_run_state"], running.wait(60)) == ("completed", 0)
 
 
+def test_a_rank_that_fails_before_its_first_scrape_waits_for_one(start_script):
+    (port,) = free_ports(1)
+    variables = {"OTEL_TRAIN_PROMETHEUS_PORT": str(port), "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
+    running = start_script("import otel_train; otel_train.traced_step(int)(); 1 / 0", instrumented=False, **variables)
+    assert any("failed (ZeroDivisionError)" in line for line in running.stderr)
+    time.sleep(2)
+    states = [each["training_run_state"] for each, on in scraped(port, "training_run_status") if on]
+    assert (states, running.wait(60)) == (["failed"], 1)
+
+
 def test_a_taken_port_is_one_warning(run_script):
     script = "import otel_train\nfor _ in range(2): otel_train.traced_step(int)(); otel_train.finish()"
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -132,7 +132,7 @@ def _gate(found: Comparison, limit: float) -> int:
         if slowdown is None:
             raise RecordError(f"{run.id} can't be judged: it has too few steps, or a rank's record is missing")
         if slowdown > limit + 1e-9:
-            where = f", most of it in {difference.phase}" if difference else ""
+            where = f", most of it in {difference.phase}" if difference and difference.phase else ""
             tell(f"{run.name} ({run.id}) is {slowdown:.1%} slower than {first}{where}; the limit is {limit * 100:g}%")
             failed = True
     return int(failed)

@@ -80,7 +80,8 @@ class Comparison:
         cells = {label: list(map(cell, self.runs)) for label, cell in of_a_run.items()}
         cells[f"time for the same {self.unit}"] = ["", *(known("{:+.1%}".format, s) for s in self.slowdowns[1:])]
         cells["the difference is in"] = [
-            f"{each.phase} ({share(min(1.0, each.share))})" if each else "" for each in self.differences
+            ", ".join(f"{phase} {share(part)}" for phase, part in each.shares.items()) if each else ""
+            for each in self.differences
         ]
         return {label: row for label, row in cells.items() if any(row)}
 

@@ -11,12 +11,15 @@ from otel_train._internal.schema import phases
 
 _PHASES = *phases.IN_STEP, "stalled", "other"
 _LEAST_SLOWDOWN = 0.03
-_LEAST_SHARE = 0.5
+_MAIN_SHARE, _LEAST_SHARE = 0.5, 0.15
 
 
 class Difference(NamedTuple):
-    phase: str
-    share: float  # of the difference in time. Over 1 where other phases make up for some of it
+    shares: dict[str, float]  # of the difference in time, the largest first. Over 1 where others make up for some
+
+    @property
+    def phase(self) -> str | None:
+        return next((phase for phase, share in self.shares.items() if share >= _MAIN_SHARE), None)
 
 
 def main_difference(run: RecordedRun, baseline: RecordedRun, slowdown: float | None) -> Difference | None:
@@ -27,9 +30,10 @@ def main_difference(run: RecordedRun, baseline: RecordedRun, slowdown: float | N
     if own is None or other is None or bool(own["backward"]) != bool(other["backward"]):
         return None  # time that one run could not split is all `other`
     explained = {phase: (own[phase] * (1 + slowdown) - other[phase]) / slowdown for phase in _PHASES}
-    phase = max(explained, key=explained.__getitem__)
-    is_known = phase != "other" or own["backward"] > 0
-    return Difference(phase, explained[phase]) if is_known and explained[phase] >= _LEAST_SHARE else None
+    large = {phase: share for phase, share in explained.items() if share >= _LEAST_SHARE}
+    if not own["backward"]:
+        large.pop("other", None)
+    return Difference(dict(sorted(large.items(), key=lambda pair: -pair[1])))
 
 
 def _shares(run: RecordedRun) -> dict[str, float] | None:

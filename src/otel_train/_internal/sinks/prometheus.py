@@ -44,6 +44,7 @@ class Endpoint(Sources):
     def __init__(self, host: str, port: int) -> None:
         super().__init__()
         self.scraped_at = -math.inf  # when the latest whole scrape began
+        self._opened_at = time.monotonic()
         self._histograms: dict[tuple[Metric, Any], Buckets] = {}
         registry = CollectorRegistry()
         registry.register(self)
@@ -68,8 +69,10 @@ class Endpoint(Sources):
         self.scraped_at = began
 
     def wait_for_last_scrape(self, since: float, deadline: float) -> None:
-        """Wait for one more scrape at exit, if Prometheus has been scraping."""
-        if since - self.scraped_at < _SCRAPED_WITHIN_SECONDS:
+        """Wait for one more scrape at exit, if Prometheus has been scraping, or the run failed before it could."""
+        states = (own[catalog.RUN_STATE] for metric, on, own in self.values() if metric is catalog.RUN_STATUS and on)
+        failed_early = since - self._opened_at < _SCRAPED_WITHIN_SECONDS and "failed" in states
+        if failed_early or since - self.scraped_at < _SCRAPED_WITHIN_SECONDS:
             while self.scraped_at < since and time.monotonic() < deadline:
                 time.sleep(0.01)
             time.sleep(max(0.0, min(_ANSWER_SECONDS, deadline - time.monotonic())))

@@ -15,8 +15,8 @@ const COLOURS = 8;
 const DASHES = ["solid", "dash", "dot"];
 const FEW_POINTS = 60;
 const MARKS = {
-  checkpoint: { name: "checkpoint", symbol: "triangle-up", size: 8, colour: "good", y: 0 },
-  best: { name: "best checkpoint", symbol: "star", size: 14, colour: "good", y: 0 },
+  checkpoint: { name: "checkpoint", symbol: "triangle-up", size: 8, colour: "good", y: 0.02 },
+  best: { name: "best checkpoint", symbol: "star", size: 14, colour: "good", y: 0.09 },
   anomaly: { name: "anomaly", symbol: "triangle-down", size: 9, colour: "bad", y: 1, ruled: true },
   restart: { name: "restart", symbol: "diamond", size: 9, colour: "warning", y: 1, ruled: true },
 };
@@ -112,16 +112,29 @@ function heatMap({ heat }, axis) {
   };
 }
 
+// The same for all, so that a step lies at one place in the plots that are above one another.
+function sharedRange(axis) {
+  const parts = followAxis.flatMap(({ data }) => [...data.traces, ...(data.marks ?? [])]).filter((part) => part[axis.key]);
+  const ends = parts.flatMap((part) => [part[axis.key][0] / axis.per, part[axis.key].at(-1) / axis.per]);
+  const [first, last] = [Math.min(...ends), Math.max(...ends)];
+  const room = (last - first) / 80 || 1;
+  const [minallowed, maxallowed] = [first - room, last + room];
+  const whole = { autorangeoptions: { minallowed, maxallowed } };
+  return zoom ? { ...whole, range: [...zoom] } : { ...whole, autorange: true };
+}
+
 function draw(figure) {
   const { data, drawing } = figure;
   const axis = axisOf(figure);
   const traces = data.heat ? [heatMap(data, axis)] : [...lines(figure, axis), ...marks(figure, axis)];
   const isLog = controls.log.checked && data.traces.some((trace) => trace.values.some((value) => value > 0));
   const ticks = { gridcolor: colour("rule"), linecolor: colour("rule"), zeroline: false, automargin: true };
-  const range = zoom && !data.byTime ? { range: [...zoom] } : { autorange: true };
+  const range = data.byTime ? { autorange: true } : sharedRange(axis);
   const scale = { type: isLog ? "log" : "linear", rangemode: data.fromZero ? "tozero" : "normal" };
+  const [level, ...others] = new Set(data.traces.flatMap((trace) => trace.values));
+  if (level > 0 && !others.length && !isLog) scale.range = [0, 2 * level]; // or Plotly shows it within ±1
   const layout = {
-    margin: { l: 46, r: 12, t: 12, b: 26 },
+    margin: { l: 54, r: 12, t: 12, b: 26 },
     paper_bgcolor: colour("card"),
     plot_bgcolor: colour("card"),
     font: { family: "system-ui, sans-serif", size: 12, color: colour("soft") },
