@@ -41,15 +41,15 @@ def report(options: Namespace) -> int:
     return 0
 
 
+@gc_paused()
 def list_runs(options: Namespace) -> int:
     def read(files: RunFiles) -> RecordedRun:
         needs_steps = files.header.world_size > 1 and (options.json or options.csv)  # for `communication_share`
         return RecordedRun(files, files.paths, "ends" if needs_steps else "latest")
 
-    with gc_paused():
-        if not (trials := _trials(_every(options.runs, RunIndex(options.dir)), read)):
-            return 2
-        sweep = Sweep(matching(trials, options.where), options.metric, options.mode, bool(options.metric))
+    if not (trials := _trials(_every(options.runs, RunIndex(options.dir)), read)):
+        return 2
+    sweep = Sweep(matching(trials, options.where), options.metric, options.mode, bool(options.metric))
     if options.metric or options.last:
         sweep.rank(options.last)
     if not _print_data(options, lambda: [sweep.as_data(trial) for trial in sweep.trials]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from otel_train._internal.util.wording import counted
 # How much of a file is read: `ends` skips the middle of a long one, and `latest` all that its last figures don't need.
 Depth: TypeAlias = Literal["whole", "ends", "latest"]
 
-_SETUP_LINES = b'\n{"type":"hyperparameters"', b'\n{"type":"code"'
+_SETUP_LINE = rb'\n(\{"type":"(?:hyperparameters|code)".*)'
 _PIECE_BYTES = 2**18
 _SKIMMED_BYTES = 2**17  # at each end
 _NAMED_LINES = 5
@@ -88,10 +89,9 @@ class Lines:
         if (found := tail.rfind(b"\n[", 0, max(0, tail.rfind(b'\n{"type":"reading"')))) < 0:
             return None
         file.seek(0)
-        ends = tail[: found + 1], file.read(_SKIMMED_BYTES) if tail_start >= self._offset else b""
+        ends = (file.read(_SKIMMED_BYTES) if tail_start >= self._offset else b"") + tail[: found + 1]
         self._offset = tail_start + found + 1
-        texts = (next(filter(None, (_last_line(each, start) for each in ends)), b"") for start in _SETUP_LINES)
-        return [line for text in texts for line in _decoded(text) or ()]
+        return [line for text in re.findall(_SETUP_LINE, ends) for line in _decoded(text) or ()]
 
     def _piece(self, file: BinaryIO, size: int) -> list[Line]:
         piece = file.read(size) + file.readline(MAX_LINE_BYTES + 1)
@@ -134,10 +134,6 @@ def is_archive(path: Path) -> bool:
 def identity_of(header: Header) -> bytes:
     """A key that is the same for every copy of one rank's record."""
     return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
-
-
-def _last_line(text: bytes, start: bytes) -> bytes:
-    return text[at + 1 : text.find(b"\n", at + 1)] if (at := text.rfind(start)) >= 0 else b""
 
 
 def _decoded(text: bytes) -> list[Line] | None:

@@ -23,11 +23,12 @@ class Link(NamedTuple):
 
 
 class _Run:
-    """A run as its first rank saw it. The middle of the record is read only if its checkpoints are needed."""
+    """A run as its first rank saw it. The rest of the record is read only if its checkpoints are needed."""
 
     def __init__(self, files: RunFiles) -> None:
         self.files, self.header = files, files.header
-        self.rank = Rank(files.paths[0], "ends")
+        self.rank = Rank(files.paths[0], "latest")
+        self.started, self.ended, self.size = self.rank.started, self.rank.ended, self.rank.info(catalog.PARAMETERS)
         self.unfinished = self.rank.state != "completed"
         self.start_step = self.rank.start_step
         self.before: _Run | None = None
@@ -41,22 +42,26 @@ class _Run:
 
     @functools.cached_property
     def loaded(self) -> list[str]:
-        first = (each for each in self.rank.checkpoints if each.step_number <= self.start_step and not each.error)
+        known = Rank(self.files.paths[0], "ends").checkpoints
+        first = (each for each in known if each.step_number <= self.start_step and not each.error)
         return [each.path for each in first if each.operation == "load" and each.path]
 
     def could_precede(self, later: _Run) -> bool:
-        sizes = {self.rank.info(catalog.PARAMETERS), later.rank.info(catalog.PARAMETERS)} - {None}
-        return len(sizes) < 2 and self.rank.ended <= later.rank.started + CLOCK_SKEW_SECONDS
+        is_alike = self.size == later.size or self.size is None or later.size is None
+        return is_alike and self.ended <= later.started + CLOCK_SKEW_SECONDS
 
 
 def job_of(files: RunFiles, runs: list[RunFiles]) -> list[Link]:
     """The runs of this run's job, in order. `runs` are all those in its folder, oldest first."""
     seen: list[_Run] = []
+    has_unfinished = False
     for each in (each for each in runs if each.header.name == files.header.name):
         try:
             run = _Run(each)
-            _join(run, [other for other in reversed(seen) if other.could_precede(run)])
+            if has_unfinished or run.start_step:  # or it is just the next trial of a sweep
+                _join(run, [other for other in reversed(seen) if other.could_precede(run)])
             seen.append(run)
+            has_unfinished = has_unfinished or run.unfinished
         except RecordError:  # an unreadable run must not spoil the report of another
             continue
     current = next((each for each in seen if each.header == files.header), None)

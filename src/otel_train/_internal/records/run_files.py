@@ -52,7 +52,7 @@ def group_quickly(paths: Sequence[Path]) -> list[RunFiles]:
         except Unreadable:
             return group_by_headers(paths)
         if all(each.path.stem == f"rank-{each.rank}" for each in ends) and len(_runs(ends)) == 1:
-            return [RunFiles(ends[0].header, tuple(paths))]
+            return [RunFiles(ends[0].header, tuple(paths), () if len(paths) == 1 else None)]
     return group_by_headers(paths)
 
 
