@@ -167,3 +167,9 @@ def test_a_record_of_the_first_release_shows_what_it_has():
     assert [found["scalars"]["val_loss"][key] for key in ("last", "best", "exact")] == [0.7, 0.5, False]
     assert [each["scalars"] for each in found["epochs"]] == [{"accuracy": each} for each in (0.25, 0.5, 0.75)]
     assert json.loads(command("list", folder, "--metric", "val_loss", "--json")[0])[0]["best"] == 0.5
+
+
+def test_a_step_with_several_values_names_no_checkpoint_unless_they_are_the_same(rank):
+    fake = rank().train(5).log({"val_loss": 0.5}).log({"val_loss": 0.5}).save_file("whole.pt")
+    fake.train(5).log({"val_loss": 0.9}).log({"val_loss": 0.1}).save_file("by-batch.pt").end()
+    assert report_of()["best_checkpoint"]["step"] == 5

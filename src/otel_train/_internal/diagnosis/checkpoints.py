@@ -75,9 +75,8 @@ def resumption(run: RecordedRun) -> Resumption:
 def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> BestCheckpoint | None:
     """Among the saves that are still there, and were made at a step at which the metric was logged."""
     saves, sign = [each for each in run.checkpoints() if each.operation == "save"], 1 if mode == "min" else -1
+    curve = curve.one_for_each_step()
     values = dict(zip(curve.steps.tolist(), (curve.values * sign).tolist(), strict=True))
-    if len(values) < len(curve.steps):  # several at one step are those of single batches, or of several data sets
-        values = {step: value for step, value in values.items() if _is_constant(curve, step)}
     finite = {step: value for step, value in values.items() if math.isfinite(value)}
     poisoned = {each.step_number for each in saves if each.finite is False}
     ranked = sorted(
@@ -108,11 +107,6 @@ def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> 
 
 def _may_be_there(files: SavedFiles, saves: list[Checkpoint], at: int, last_use: dict[str | None, int]) -> bool:
     return last_use[saves[at].path] == at and os.path.exists(files.absolute(saves[at].path) or "")
-
-
-def _is_constant(curve: Curve, step: float) -> bool:
-    first, last = curve.steps.searchsorted(step), curve.steps.searchsorted(step, "right")
-    return len(set(curve.values[first:last].tolist())) == 1
 
 
 def _later(saves: list[Checkpoint], at: int) -> list[Checkpoint]:

@@ -30,9 +30,10 @@ class Overfitting:
 
 
 def overfitting(metric: str, mode: Mode, validation: Curve, training: Curve) -> Overfitting | None:
+    validation = validation.one_for_each_step()
     steps, values = validation.steps, validation.values * (1 if mode == "min" else -1)
-    if len(values) < _LEAST_VALUES or not np.isfinite(values).all() or len(set(steps)) < len(steps):
-        return None  # several values at one step are those of single batches
+    if len(values) < _LEAST_VALUES or not np.isfinite(values).all():
+        return None
     best = int(np.argmin(values))
     if len(after := values[best + 1 :]) < 2:
         return None

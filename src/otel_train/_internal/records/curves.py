@@ -26,6 +26,14 @@ class Curve(NamedTuple):
     values: Array  # NaN where it was not finite
     is_whole: bool = False  # it has every value that was logged
 
+    def one_for_each_step(self) -> Curve:
+        """Without the steps that have several values: those are of single batches, or of several data sets."""
+        steps, first = np.unique(self.steps, return_index=True)
+        if len(steps) == len(self.steps):
+            return self
+        kept = first[np.minimum.reduceat(self.values, first) == np.maximum.reduceat(self.values, first)]
+        return Curve(self.steps[kept], self.seconds[kept], self.values[kept], self.is_whole)
+
 
 @dataclass(frozen=True)
 class Scalar:

@@ -89,9 +89,11 @@ class Lines:
         if (found := tail.rfind(b"\n[", 0, max(0, tail.rfind(b'\n{"type":"reading"')))) < 0:
             return None
         file.seek(0)
-        ends = (file.read(_SKIMMED_BYTES) if tail_start >= self._offset else b"") + tail[: found + 1]
+        head = file.read(_SKIMMED_BYTES) if tail_start >= self._offset else b""
+        if len(head) - head.rfind(b"\n") > _SKIMMED_BYTES / 2:  # so long a line may be past the limit
+            return None
         self._offset = tail_start + found + 1
-        return [line for text in re.findall(_SETUP_LINE, ends) for line in _decoded(text) or ()]
+        return [line for text in re.findall(_SETUP_LINE, head + tail[:found]) for line in _decoded(text) or ()]
 
     def _piece(self, file: BinaryIO, size: int) -> list[Line]:
         piece = file.read(size) + file.readline(MAX_LINE_BYTES + 1)

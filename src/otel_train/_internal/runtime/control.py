@@ -27,7 +27,6 @@ class RunControl(Protocol):
     rank: int | None  # of the active run
     options: RunOptions | None  # given to `init`; None for an inferred run
     raising: bool  # hooks must call `stop_if_nonfinite`
-    watches_values: bool  # the setting `watch` names some, so every logged value must be emitted
     device_steps: DeviceSteps  # times the current run's steps on the accelerator
     profiling: Director | None  # hooks must tell it of each step
     before_update: Callable[[Emitter], None] | None  # hooks must call it before they emit one

@@ -90,7 +90,7 @@ class Runs(Intake):
         self._start = SlowStart()
         self._made_watcher: Watcher | None = None
         self._exit_in_loop_at: int | None = None  # the thread's steps when `sys.exit` was called from its loop
-        self.raising = self.watches_values = False
+        self.raising = False
         self.training_thread.must_check_in = True
         if self._expecting:
             self._configure()
@@ -270,7 +270,7 @@ class Runs(Intake):
         settings, warnings = (self.options or RunOptions()).all_settings()
         diagnostics.strict = settings.strict
         self._run.configure(settings)
-        self.raising, self.watches_values = settings.on_nonfinite == "raise", bool(settings.watch)
+        self.raising = settings.on_nonfinite == "raise"
         return warnings
 
     def _open_exports(self) -> Exports:

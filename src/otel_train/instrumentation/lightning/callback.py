@@ -7,18 +7,16 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping
-from time import perf_counter
 from typing import Any
 
 from otel_train._internal.adapters.lightning import progress
 from otel_train._internal.adapters.lightning.probes import TrainerProbe
+from otel_train._internal.adapters.lightning.values import LoggedValues
 from otel_train._internal.hooks.instrumentor import switch_on
-from otel_train._internal.runtime import runs
-from otel_train.adapter import Fit, FitCallback, evaluation, guarded, log
+from otel_train.adapter import Fit, FitCallback, evaluation, guarded
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LIMITS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
-_LOGGED_VALUES_SECONDS = 0.5  # only the latest of each is exported, and on a GPU each read queues a copy
 
 
 class TelemetryCallback(FitCallback):
@@ -46,12 +44,12 @@ class TelemetryCallback(FitCallback):
         package = next(name for name in _PACKAGES if isinstance(trainer, getattr(sys.modules.get(name), "Trainer", ())))
         first = next(each for each in trainer.callbacks if isinstance(each, TelemetryCallback))
         self._reports = first is self and TrainerProbe.of(sys.modules[package]) is not None
+        self._values = LoggedValues()
         if self._reports and stage == "fit":
             limits = {name: getattr(trainer, name) for name in _LIMITS}
             saved = vars(pl_module).get("_hparams")  # reading `hparams` would add it
             self.fit = Fit("lightning", model=pl_module, hyperparameters=[{"trainer": limits}, saved])
             self._steps = self._batches = self._batches_to_step = 0
-            self._values_due = 0.0
 
     @guarded
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
@@ -74,7 +72,7 @@ class TelemetryCallback(FitCallback):
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self.fit:
-            _report_logged_values(trainer)
+            self._values.report(trainer)
             self.fit.enter("epoch")
             self._planned, self._in_epoch = False, True
 
@@ -87,9 +85,7 @@ class TelemetryCallback(FitCallback):
                 self._in_epoch = True
                 fit.enter("epoch")
             self._plan(fit, trainer, batch_idx)
-        if (now := perf_counter()) >= self._values_due or runs.watches_values:
-            self._values_due = now + _LOGGED_VALUES_SECONDS
-            _report_logged_values(trainer)
+        self._values.report(trainer)
         fit.begin_step()
 
     @guarded
@@ -112,6 +108,7 @@ class TelemetryCallback(FitCallback):
     @guarded
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self.fit:
+            self._values.report(trainer)
             self.fit.leave("epoch")
             self._in_epoch = False
 
@@ -126,7 +123,7 @@ class TelemetryCallback(FitCallback):
     @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._reports:
-            _report_logged_values(trainer)
+            self._values.report(trainer)
             self._end_evaluation()
 
     on_test_start, on_test_end = on_validation_start, on_validation_end
@@ -134,7 +131,7 @@ class TelemetryCallback(FitCallback):
     @guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.fit:
-            _report_logged_values(trainer)
+            self._values.report(trainer)
             self.end_fit(reason=progress.stop_reason(trainer))
 
     @guarded
@@ -171,8 +168,3 @@ def _with_bases(ours: type, *bases: type) -> type:
     return type(
         ours.__name__, (ours, *(base for base in bases if not issubclass(ours, base))), {"__module__": __name__}
     )
-
-
-def _report_logged_values(trainer: Any) -> None:
-    # `trainer.callback_metrics` would compute them again, with a wait for the device and perhaps a collective.
-    log(trainer._logger_connector._callback_metrics)
