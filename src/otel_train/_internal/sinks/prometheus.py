@@ -69,7 +69,7 @@ class Endpoint(Sources):
         self.scraped_at = began
 
     def wait_for_last_scrape(self, since: float, deadline: float) -> None:
-        """Wait for one more scrape at exit, if Prometheus has been scraping, or the run was cut short before it could."""
+        """Wait for one more scrape at exit, if Prometheus has been scraping or the run was cut short before that."""
         states = (own[catalog.RUN_STATE] for metric, on, own in self.values() if metric is catalog.RUN_STATUS and on)
         ended_early = since - self._opened_at < _SCRAPED_WITHIN_SECONDS and {"failed", "interrupted"} & set(states)
         if ended_early or since - self.scraped_at < _SCRAPED_WITHIN_SECONDS:
