@@ -13,7 +13,7 @@ CORPUS ?= corpus
 # Other tests' load would rightly fire its alerts for a slow run.
 ALONE := tests/stack/test_whole_path.py
 
-BENCHMARKS ?= overhead breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts
+BENCHMARKS ?= overhead model_size breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts
 
 .PHONY: demo check test test-install corpus lint benchmark keep-release reference stack dashboards rules
 

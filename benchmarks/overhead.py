@@ -18,6 +18,7 @@ WARM_UP_STEPS = 3000
 LONG_STEP = 0.03
 # By the seconds that a step is padded to: turns, and steps in each. Longer turns let the machine's speed drift.
 LENGTHS = {0.0: (50, 200), 0.003: (25, 60), LONG_STEP: (25, 12)}
+UNPADDED = {0.0: (60, 20)}  # for a model whose own step is long
 OURS = "otel-train"
 
 
@@ -26,11 +27,11 @@ def free_port() -> str:
         return str(held.getsockname()[1])
 
 
-def launches(url: str, device: str) -> dict[str, Launch]:
+def launches(url: str, *given: str) -> dict[str, Launch]:
     script = str(Path(__file__).with_name("tiny_step.py"))
-    found = {name: sink.instrumented(url, [script, name, device], **sink.HOOKS_OFF) for name in ("bare", "by hand")}
+    found = {name: sink.instrumented(url, [script, name, *given], **sink.HOOKS_OFF) for name in ("bare", "by hand")}
     # A wait for a turn is no stall.
-    found[OURS] = sink.instrumented(url, [script, OURS, device], OTEL_TRAIN_STALL_TIMEOUT="1h")
+    found[OURS] = sink.instrumented(url, [script, OURS, *given], OTEL_TRAIN_STALL_TIMEOUT="1h")
     ports = ["--aggregator-port", free_port(), "--master-port", free_port()]
     for name, module, command in (
         ("TensorBoard", "tensorboard", [sys.executable, script]),
@@ -38,16 +39,17 @@ def launches(url: str, device: str) -> dict[str, Launch]:
         ("traceml-ai", "traceml_ai", [sink.beside_python("traceml"), "run", *ports, script, "--args"]),
     ):
         if find_spec(module):
-            found[name] = [*command, name, device], {**sink.PLAIN_ENVIRONMENT, "PYTHONPATH": sys.path[0]}
+            found[name] = [*command, name, *given], {**sink.PLAIN_ENVIRONMENT, "PYTHONPATH": sys.path[0]}
     return found
 
 
-def one_set(url: str, device: str, only: list[str]) -> dict[float, dict[str, Figures]]:
-    chosen = {name: each for name, each in launches(url, device).items() if not only or name in only}
+def one_set(url: str, device: str, model: str, only: list[str]) -> dict[float, dict[str, Figures]]:
+    chosen = {name: each for name, each in launches(url, device, model).items() if not only or name in only}
+    warm_up, lengths = (WARM_UP_STEPS, LENGTHS) if model == "mlp" else (WARM_UP_STEPS // 10, UNPADDED)
     with started(chosen) as field:
         for contestant in field.values():
-            contestant.take(WARM_UP_STEPS)
-        return {seconds: measure(field, *turns, seconds) for seconds, turns in LENGTHS.items()}
+            contestant.take(warm_up)
+        return {seconds: measure(field, *turns, seconds) for seconds, turns in lengths.items()}
 
 
 def added(sets: list[dict[str, Figures]], name: str, clock: str) -> list[float]:
@@ -77,13 +79,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5, help="fresh sets of processes")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--model", default="mlp", help="one of those in models.py")
     parser.add_argument("--quick", action="store_true", help="leave out the other tools")
     options = parser.parse_args()
     only = ["bare", "by hand", OURS] if options.quick else []
     with sink.endpoint() as url:
-        results = [one_set(url, options.device, only) for _ in range(options.repeats)]
+        results = [one_set(url, options.device, options.model, only) for _ in range(options.repeats)]
     print(f"In µs a step: the median and range of {options.repeats} sets of processes")
-    met = [report(seconds, [each[seconds] for each in results]) for seconds in LENGTHS]
+    met = [report(seconds, [each[seconds] for each in results]) for seconds in results[0]]
     return int(not all(met))
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 RANKS = 64
-MAX_WEEK_BYTES, MAX_SECONDS, MAX_BYTES = 50e6, 10.0, 500e6
+MAX_WEEK_BYTES, MAX_SECONDS, MAX_BYTES = 50e6, 5.0, 500e6
 MAX_GROWTH = 11.0  # for ten times the input, with a tenth for noise
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-HOOKS_OFF = {"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "torch"}
+HOOKS_OFF = {"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "torch,options"}
 # An installed package has its bytecode, which a checkout must be allowed to write.
 _LEFT_OUT = "OTEL_", "PYTHONDONTWRITEBYTECODE"
 PLAIN_ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)}

@@ -1,9 +1,9 @@
 """What otel-train adds to `opentelemetry-instrument python -c pass`. Exits with 1 past the limit.
 
-The environment without it is this one, less this package's entry points. The quickest starts are compared, since a
-shared machine's noise is larger than the limit, and only ever adds.
+The environment without it is this one, less this package's entry points. The two start in turns.
 """
 
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -15,7 +15,7 @@ from pathlib import Path
 import sink
 from contest import spread
 
-MAX_MILLISECONDS = 50
+MAX_MILLISECONDS = 30
 REPEATS = 40
 
 
@@ -41,8 +41,9 @@ def main() -> int:
         pythons = [python_of(Path(root, str(with_ours)), with_ours) for with_ours in (False, True)]
         _, *pairs = ([milliseconds(url, python) for python in pythons] for _ in range(REPEATS + 1))
     without, ours = (list(times) for times in zip(*pairs, strict=True))
-    added = min(ours) - min(without)
-    print(f"  without otel-train {spread(without)} ms, with it {spread(ours)} ms; it adds {added:.0f} ms")
+    low, added, high = statistics.quantiles(second - first for first, second in zip(without, ours, strict=True))
+    print(f"  without otel-train {spread(without)} ms, with it {spread(ours)} ms")
+    print(f"  it adds {added:.0f} ms, with quartiles of {low:.0f} and {high:.0f}")
     return int(added > MAX_MILLISECONDS)
 
 

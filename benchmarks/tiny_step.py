@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterator
 
 import torch
+from models import MODELS, WIDTH
 from opentelemetry import metrics, trace
 from torch import nn
 from torch.utils.data import DataLoader
@@ -69,11 +70,11 @@ def with_traceml(step: Step, model: nn.Module) -> Callable[[], object]:
     return traced
 
 
-def main(variant: str, device: str = "cpu") -> None:
+def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
     torch.set_num_threads(1)
-    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)).to(device)
+    model = MODELS[name]().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    loader = DataLoader(list(zip(torch.randn(8000, 16), torch.randn(8000, 1), strict=True)), batch_size=BATCH)
+    loader = DataLoader(list(zip(torch.randn(8000, WIDTH), torch.randn(8000, 1), strict=True)), batch_size=BATCH)
 
     def batches() -> Iterator[list[torch.Tensor]]:
         while True:

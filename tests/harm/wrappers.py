@@ -31,6 +31,62 @@ def describe(*owners):
 """
 
 PROGRAMS = {
+    "warnings, a traceback and a profile from layers, once the model's calls are no longer counted": Program(
+        """
+        train()
+        warnings.showwarning = lambda text, _, file, line, *rest: print(text, file, line)
+        class Failing(nn.Module):
+            def forward(self, x):
+                if step == 30:
+                    warnings.warn("from the frame that calls a layer", stacklevel=3)
+                return x @ x if step == 45 else x
+        model = nn.Sequential(nn.Linear(3, 2), nn.Softmax(), nn.Sequential(Failing()))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        def one_step():
+            model(torch.ones(4, 3)).sum().backward(), optimizer.step()
+        for step in range(44):
+            one_step()
+        with torch.profiler.profile(with_stack=True) as profile:
+            one_step()
+        profile.export_chrome_trace("trace.json")
+        print(open("trace.json").read().count('"nn.Module: Failing_0"'))
+        step = 45
+        try:
+            one_step()
+        except RuntimeError as error:
+            import traceback
+            frames = traceback.extract_tb(error.__traceback__)
+            print([each.name for each in frames if "otel_train" not in each.filename])
+        """,
+        same_stderr=False,  # the profiler logs the time
+    ),
+    "freezing a parameter": Program(
+        """
+        import copy, pickle
+        train()
+        weight = nn.Parameter(torch.ones(2))
+        print(weight.requires_grad_(False) is weight, weight.requires_grad, weight.requires_grad_(requires_grad=True))
+        weight.requires_grad = False
+        print(copy.deepcopy(weight).requires_grad, pickle.loads(pickle.dumps(weight)).requires_grad, vars(weight))
+        class Loud(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                print(function.__name__, function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__))
+                return function(*args, **kwargs or {})
+        with Loud():
+            weight.requires_grad = weight.requires_grad_().requires_grad
+        whole = nn.Parameter(torch.ones(2, dtype=torch.int64), requires_grad=False)
+        for attempt in whole.requires_grad_, lambda: setattr(weight, "requires_grad", 1):
+            try:
+                attempt()
+            except RuntimeError as error:
+                print(error)
+        @torch.compile(backend="eager")
+        def toggled(x):
+            weight.requires_grad_(not weight.requires_grad)
+            return x * weight
+        print([toggled(torch.ones(2)).requires_grad for _ in range(3)])
+        """,
+    ),
     "signatures and pickles of PyTorch and the interpreter": Program(
         """
         import safetensors.torch, torch.distributed.checkpoint, tqdm

@@ -1,6 +1,8 @@
 """Expected values are counted by hand: two FLOPs for each multiply-add."""
 
+import os
 import random
+import sys
 
 import pytest
 import torch
@@ -320,3 +322,46 @@ def test_fp32_weights_under_autocast_are_measured_against_the_lower_types_peak(
         learn(optimizer, loss)
     seen = finish()
     assert seen.value("training.mfu") == pytest.approx(seen.value("training.step.throughput") * 2560 / peak)
+
+
+def replaced(layer):
+    layer.weight = nn.Parameter(layer.weight.detach())
+
+
+@pytest.mark.parametrize(
+    "unfreeze",
+    [lambda layer: setattr(layer.weight, "requires_grad", True), lambda layer: layer.weight.requires_grad_(), replaced],
+    ids=["attribute", "method", "replaced"],
+)
+def test_one_layer_that_is_unfrozen_between_two_checks_counts_from_that_step(finish, unfreeze):
+    model = nn.Sequential(linear(), linear(), linear())
+    optimizer = torch.optim.SGD(model[2].parameters(), lr=1e-3)
+    model[:2].requires_grad_(False)
+    for step in range(30):
+        if step == 20:
+            unfreeze(model[1])
+        learn(optimizer, model(torch.randn(1, 8)).sum())
+    assert finish().value("training.flops") == 128 * (20 * 4 + 10 * 6)
+
+
+def test_a_settled_call_runs_none_of_our_code_for_its_layers_or_parameters(finish):
+    def our_lines(layers):
+        model = nn.Sequential(*(linear().requires_grad_(False) for _ in range(layers)), linear())
+        optimizer, lines = torch.optim.SGD(model.parameters(), lr=1e-3), []
+        for _ in range(22):
+            learn(optimizer, model(torch.randn(1, 8)).sum())
+
+        def count(frame, *_):
+            if os.path.join("_internal", "adapters") in frame.f_code.co_filename:
+                lines.append(frame.f_lineno)
+            return count
+
+        sys.settrace(count)
+        try:
+            model(torch.randn(1, 8))
+        finally:
+            sys.settrace(None)
+        finish()
+        return len(lines)
+
+    assert 0 < our_lines(200) < our_lines(1) + 100

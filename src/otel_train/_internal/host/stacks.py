@@ -13,6 +13,7 @@ from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.redaction import redacted
 
 _MAX_FRAMES = 60
+_OUR_FOLDER = __file__.rpartition("_internal")[0]
 _COMPILERS = (
     "torch._dynamo.convert_frame",
     "torch._inductor.compile_fx",
@@ -56,7 +57,8 @@ def is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
 
 
 def is_ours(frame: FrameType) -> bool:
-    return is_in(frame, ("otel_train",))
+    """By its file, since our `Module.__call__` has PyTorch's globals."""
+    return frame.f_code.co_filename.startswith(_OUR_FOLDER)
 
 
 def formatted(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -129,7 +129,7 @@ class BackwardProbe(Probe):
     def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:
         """None for a backward pass that is not training, such as one inside a dataset."""
         try:
-            if thread.inside and not leave_model_call(thread):
+            if thread.inside and not leave_model_call(thread, self._training.module_call):
                 return None
             training = self._training
             loss, roots = None, _roots(tensors)

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -66,6 +66,13 @@ class Shape(Entry):
         self.token_inputs: list[tokens.TokenInput] = []
 
 
+class _Frozen(NamedTuple):
+    names: frozenset[tuple[int, str]] = frozenset()
+    freezes: int | None = None
+    first_name: str = ""
+    first_id: int = 0
+
+
 class ModelInfo:
     """Keeps no layer or parameter alive, so the model can be freed, copied and pickled as without us."""
 
@@ -83,6 +90,8 @@ class ModelInfo:
         # The dictionaries, not their contents, since sharding and lazy layers replace parameters.
         self.parameter_tables = [layer._parameters for layer in layers if layer._parameters]
         self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
+        self.is_eager: bool | None = None  # no counted call has run compiled code
+        self._frozen = _Frozen()
         self.batch_first = _batch_first(layers)
         embeddings = [layer for layer in layers if isinstance(layer, torch.nn.Embedding)]
         self._searched = False  # for copies
@@ -94,6 +103,23 @@ class ModelInfo:
 
     def _layer_gone(self, _: object) -> None:
         self.generation, self.parameter_tables = -1, []
+
+    def frozen(self, freezes: int | None) -> Hashable:
+        """Stands for the set of its frozen parameters. They are looked at again if `freezes` is new, or None."""
+        known, tables = self._frozen, self.parameter_tables
+        # FSDP and `functional_call` put others in the tables, which no hook sees.
+        if freezes is None or freezes != known.freezes or id(tables[0].get(known.first_name)) != known.first_id:
+            held = [
+                (at, name, each) for at, table in enumerate(tables) for name, each in table.items() if each is not None
+            ]
+            names = frozenset((at, name) for at, name, each in held if not each.requires_grad)
+            is_followed = all(issubclass(type(each), torch.nn.Parameter) for _, _, each in held)
+            first = next(iter(tables[0]), "")
+            same = (
+                known.names if names == known.names else names
+            )  # a key that holds the same object is quick to compare
+            known = self._frozen = _Frozen(same, freezes if is_followed else None, first, id(tables[0].get(first)))
+        return known.names
 
     def parameters(self) -> list[torch.nn.Parameter]:
         found = {id(each): each for table in self.parameter_tables for each in table.values() if each is not None}
@@ -122,7 +148,7 @@ class ModelInfo:
     def learn(self, model: torch.nn.Module, shape: Shape, watch: OperatorWatch, tensors: list[torch.Tensor]) -> Call:
         """Store the FLOPs and token inputs that a watched call showed. Gives that call's own description."""
         call, count = shape.call, watch.count
-        count.closed = True
+        count.closed, self.is_eager = True, self.is_eager is not False and not watch.met_compiled_code
         if call.parameters is None:
             call.parameters = sizes(self.parameters(), layers_of(model))
         for each in call, self._described.get(shape.mode, call):

@@ -1,7 +1,7 @@
 """Outermost calls of a model: their time, samples, tokens and FLOPs.
 
 `Module.__call__` is wrapped, because global hooks slow every layer and don't see keyword arguments, and hooks
-on the model would be saved and copied with it. A layer inside a model pays one test of a flag.
+on the model would be saved and copied with it. `module_calls.py` keeps the wrapper out of the layers' calls.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from otel_train._internal.adapters.torch.flops.interceptions import watches
 from otel_train._internal.adapters.torch.flops.operators import next_node
 from otel_train._internal.adapters.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, call_layer, can_watch
 from otel_train._internal.adapters.torch.model_info import ModelInfo, Shape, unwrapped
+from otel_train._internal.adapters.torch.module_calls import ModuleCall
 from otel_train._internal.adapters.torch.token_paths import TokenPaths
 from otel_train._internal.adapters.torch.tokens import Unlabelled, could_be_tokens, count_tokens
 from otel_train._internal.adapters.torch.training import Training
-from otel_train._internal.compat.wrappers import stands_for
+from otel_train._internal.compat.wrappers import skipped_by_warnings
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
 from otel_train._internal.hooks.fit import current
@@ -56,55 +57,54 @@ class ModelProbe(Probe):
 
     def install(self) -> None:
         self._jit_tracing, self._follows_tokens = torch._C._get_tracing_state, features.is_available(features.TOKENS)
-        original, training, is_tracing = torch.nn.Module.__call__, self._training, dynamo.is_tracing
-        probe = self
+        original, training = torch.nn.Module.__call__, self._training
+        is_profiling = torch._C._autograd._profiler_enabled
 
         @dynamo.transparent
-        @stands_for(original)
-        def __call__(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # `torch.profiler` reads its `self`
-            if is_tracing():
-                return original(self, *args, **kwargs)
-            # The training thread's flag is the cheaper to reach, and other threads' calls don't count.
+        @skipped_by_warnings
+        def observed(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if (
                 runs.training_thread.inside
                 or (thread := local.thread).inside
-                or (seen := probe._before(thread, self, args, kwargs)) is None
+                or (seen := self._before(thread, model, args, kwargs)) is None
             ):
-                try:
-                    if watches:
-                        return call_layer(original, self, args, kwargs)
-                    return original(self, *args, **kwargs)
-                except BaseException as error:
-                    wrapping.passing(error)
-                    raise
-            call, tokens, examined = seen
+                return call_layer(original, model, args, kwargs) if watches else original(model, *args, **kwargs)
+            call, tokens, examined, is_eager = seen
             watch = examined and examined.watch
+            # Dynamo's guards and the profiler both know the function by its code.
+            steps_aside = is_eager and thread is runs.training_thread and not (watch or watches or is_profiling())
             start = perf_counter()
             try:
                 thread.inside = marker = watch or call
-                if watch:
+                if steps_aside:
+                    function.__code__ = stock_code
+                elif watch:
                     watch.start()
-                result = original(self, *args, **kwargs)
+                result = original(model, *args, **kwargs)
                 end = perf_counter() if thread.inside is marker else None
             except BaseException as error:
-                wrapping.passing(error)
+                wrapping.passing(error)  # while the thread is still in its phase
                 raise
             finally:
+                if steps_aside:
+                    function.__code__ = own_code
                 thread.inside = False
                 if watch:
                     watch.stop()
             if end is not None:
                 if examined:
-                    call, tokens = probe._learn(thread, self, examined)
+                    call, tokens = self._learn(thread, model, examined)
                 thread.emit.forward(start, end, call, tokens, training.repeating)
             return result
 
-        self.replace(torch.nn.Module, "__call__", __call__)
+        ours = training.module_call = ModuleCall(original, observed)
+        function, own_code, stock_code = ours.function, ours.own_code, ours.stock_code
+        self.replace(torch.nn.Module, "__call__", function)
 
     @dynamo.private
     def _before(
         self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[facts.Call, Value | None, _Examined | None] | None:
+    ) -> tuple[facts.Call, Value | None, _Examined | None, bool] | None:
         """None if this is not a model call, but a loss, a transform, tracing or recomputation in a backward pass."""
         if not self.on:
             return None
@@ -126,10 +126,8 @@ class ModelProbe(Probe):
             else:
                 tensors, key = inputs.flat_inputs(args, kwargs)
                 key += _grad_enabled(), model.training
-            for table in info.parameter_tables:
-                for name, parameter in table.items():
-                    if parameter is not None and not parameter.requires_grad:
-                        key += id(table), name
+            supervisor = training.supervisor
+            key.append(info.frozen(training.freezes if training.sees_freezes and not supervisor.checking else None))
             shape = info.latest
             if shape is None or key != shape.key:
                 shape = info.latest = info.shapes.get(tuple(key))
@@ -137,7 +135,6 @@ class ModelProbe(Probe):
                 tensor_readings.collect()
             if thread.must_check_in:
                 self._check_in(thread)
-            supervisor = training.supervisor
             if shape is None or not shape.settled or supervisor.checking or supervisor.audits:
                 if _transformed():
                     return None
@@ -149,8 +146,8 @@ class ModelProbe(Probe):
             if training.timer.on:
                 training.timer.mark("forward")
             if examined:
-                return shape.call, None, examined
-            return shape.call, self._tokens(shape, tensors) if shape.token_inputs else None, None
+                return shape.call, None, examined, False
+            return shape.call, self._tokens(shape, tensors) if shape.token_inputs else None, None, bool(info.is_eager)
         except Exception as error:
             self.fail(error)
             return None
@@ -259,12 +256,16 @@ class ModelProbe(Probe):
             return shape.call, None
 
 
-def leave_model_call(thread: ThreadState) -> bool:
+def leave_model_call(thread: ThreadState, ours: ModuleCall | None) -> bool:
     """A module that calls `backward` is a trainer, not a model, so its call is dropped. False outside a module."""
     if isinstance(thread.inside, OperatorWatch):
         thread.inside.stop()
         return True
-    return isinstance(thread.inside, facts.Call)
+    if not isinstance(thread.inside, facts.Call):
+        return False
+    if ours is not None:  # the models that it goes on to call are to be seen
+        ours.function.__code__ = ours.own_code
+    return True
 
 
 def _transformed() -> bool:

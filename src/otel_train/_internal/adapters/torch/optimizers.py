@@ -248,7 +248,9 @@ def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: fa
     is_stock = str(getattr(step, "__module__", "")).startswith("torch.optim.") and not vars(optimizer).get(
         "_optimizer_step_post_hooks"
     )
-    has_any = not is_stock or any(each.grad is not None for each in parameters_of(optimizer))
+    # From the end, since a frozen body comes before its head.
+    held = (each for group in reversed(optimizer.param_groups) for each in reversed(group["params"]))
+    has_any = not is_stock or any(each.grad is not None for each in held)
     known.updates_to_look = _UPDATES_BETWEEN_LOOKS if has_any else 1
     if not (has_any and known.has_gradients):
         thread.emit.gradients(described, has_any)

@@ -10,6 +10,7 @@ import torch
 
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.hand_updates import HandUpdates
+from otel_train._internal.adapters.torch.module_calls import ModuleCall
 from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.adapters.torch.replicas import Replicas
 from otel_train._internal.adapters.torch.tokens import Unlabelled
@@ -47,6 +48,9 @@ class Training:
         self.timer = PhaseTimer()
         self.replicas = Replicas(self.timer)
         self.generation = 0  # grows with each new optimizer: the model may have changed, so it is inspected again
+        self.freezes = 0  # grows whenever a parameter may have been frozen, unfrozen or replaced
+        self.sees_freezes = False
+        self.module_call: ModuleCall | None = None
         self.sees_compiled_graphs = False
         self.in_engines: set[int] = set()  # the parameters of DeepSpeed's latest engines, which update flat copies
         self.hand = HandUpdates(self._inspect_again)
