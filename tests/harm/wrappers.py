@@ -33,8 +33,6 @@ def describe(*owners):
 PROGRAMS = {
     "warnings, a traceback and a profile from layers, once the model's calls are no longer counted": Program(
         """
-        train()
-        warnings.showwarning = lambda text, _, file, line, *rest: print(text, file, line)
         class Failing(nn.Module):
             def forward(self, x):
                 if step == 30:
@@ -45,6 +43,9 @@ PROGRAMS = {
         def one_step():
             model(torch.ones(4, 3)).sum().backward(), optimizer.step()
         for step in range(44):
+            if step == 10:
+                warnings.simplefilter("default")
+                warnings.showwarning = lambda text, _, file, line, *rest: print(text, file, line)
             one_step()
         with torch.profiler.profile(with_stack=True) as profile:
             one_step()

@@ -177,11 +177,13 @@ study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
 study.optimize(objective, 500)
 open("best.json", "w").write(json.dumps([study.best_params, study.best_value]))
 """
+    loop += STEPS
     run_script(script(loop), **QUIET)
-    runs = json.loads(command("list", "--json", "--metric", "val_loss", "--dir", tmp_path)[0])
+    *runs, afterwards = json.loads(command("list", "--json", "--metric", "val_loss", "--dir", tmp_path)[0])
     parameters, value = json.loads((tmp_path / "best.json").read_text())
     assert [(run["steps"], run["state"]) for run in runs] == [(3, "completed")] * 500
-    assert (runs[0]["hyperparameters"], runs[0]["best"]) == (parameters, pytest.approx(value))
+    own = [{name: run["hyperparameters"][name] for name in parameters} for run in (runs[0], afterwards)]
+    assert (own, runs[0]["best"]) == ([parameters, dict.fromkeys(parameters)], pytest.approx(value))
 
 
 def test_curves_have_each_steps_own_loss_rate_and_norm(trained, tmp_path):

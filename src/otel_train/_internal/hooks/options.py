@@ -9,6 +9,7 @@ import functools
 import itertools
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from pathlib import PurePath
@@ -42,7 +43,8 @@ class Options:
     def __init__(self) -> None:
         self._parsed: dict[str, _Option] = {}
         self.configuration: dict[str, Any] = {}  # Hydra's
-        self.trial: tuple[object, dict[str, Any]] = None, {}  # Optuna's latest, and its parameters
+        # By thread, as Optuna runs several trials at once: the latest, weakly, and its parameters.
+        self.trial = threading.local()
         self.loop_variable: LoopVariable | None = None  # a trainer's
 
     def add(self, parser: Any, namespace: object) -> None:
@@ -59,7 +61,8 @@ class Options:
         for name, option in self._parsed.items():
             now = _attributes(option.namespace()).get(name, option.value)
             found[name] = WITHHELD if now and _is_secret(option.action) else now if _is_plain(now) else option.value
-        return found | self.configuration | self.trial[1]
+        trial, parameters = getattr(self.trial, "latest", (lambda: None, {}))
+        return found | self.configuration | (parameters if trial() is not None else {})
 
     def help_of(self, name: str) -> str:
         text = getattr(self._parsed[name].action, "help", None) if name in self._parsed else None
@@ -99,6 +102,7 @@ class OptionsProbe(Probe):
     def watch_optuna(self, module: ModuleType) -> None:
         for name in "suggest_float", "suggest_int", "suggest_categorical":
             self._follow(module.Trial, name, _suggested)
+        self._follow(module.Study, "tell", lambda *_: vars(options.trial).clear())
 
     def _follow(self, owner: Any, name: str, then: Callable[[tuple[Any, ...], dict[str, Any], Any], None]) -> None:
         original = getattr(owner, name)
@@ -136,10 +140,10 @@ def _composed(cfg: Any) -> None:
 
 
 def _suggested(given: tuple[Any, ...], named: dict[str, Any], value: Any) -> None:
-    if (trial := (id(given[0]), given[0]._trial_id)) != options.trial[0]:
-        options.trial = trial, {}
+    if not hasattr(options.trial, "latest") or options.trial.latest[0]() is not given[0]:
+        options.trial.latest = weakref.ref(given[0]), {}
     if _is_plain(value):
-        options.trial[1][given[1] if given[1:] else named["name"]] = value
+        options.trial.latest[1][given[1] if given[1:] else named["name"]] = value
 
 
 def _attributes(value: object) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class OptionsInstrumentor(Instrumentor):
             "argparse": probe.watch_argparse,
             "hydra.core.hydra_config": probe.watch_hydra_jobs,
             "hydra.compose": probe.watch_hydra_compose,
-            "optuna.trial": probe.watch_optuna,
+            "optuna": probe.watch_optuna,
         }
         for module, watch in watchers.items():
             self._after_import(module, watch)
