@@ -82,11 +82,11 @@ class Supervisor:
                 self._post_end(run, own.state)
         if now >= self._kill_at:
             hung_jobs.kill_the_rest(run)
-        if now >= self._verdict_due:
+        if now >= self._verdict_due and self._kill_at == math.inf:  # what follows the order to end is our own doing
             began = time.process_time()
             self._post_findings(run, now)
             limit = self._instructions.end_hung_after
-            if limit is not None and self._kill_at == math.inf and (hang := hung_jobs.hang_to_end(run, limit)):
+            if limit is not None and (hang := hung_jobs.hang_to_end(run, limit)):
                 hung_jobs.order_end(run, hang, limit)
                 self._kill_at = now + hung_jobs.KILL_SECONDS
             self._verdict_due = now + max(_VERDICT_SECONDS, (time.process_time() - began) * _REST_FACTOR)
