@@ -16,8 +16,9 @@ from otel_train._internal.cli.sweeps import Sweep, Trial, matching
 from otel_train._internal.cli.text import tell
 from otel_train._internal.records.folders import RunIndex, find, find_all
 from otel_train._internal.records.lines import Lines, RecordError, Unreadable
+from otel_train._internal.records.reading import MAX_CORES, gc_paused
 from otel_train._internal.records.run_files import RunFiles
-from otel_train._internal.records.runs import RecordedRun, gc_paused
+from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.util.wording import counted
 
 _SIDE_BY_SIDE = 6  # of a sweep, in a terminal
@@ -27,15 +28,17 @@ _SHOWN_SETTINGS = 20
 def report(options: Namespace) -> int:
     from otel_train._internal.cli import page, terminal  # not for `list`, which must be quick
 
-    found = Report(find(options.run, RunIndex(options.dir)), options.metric, options.mode)
+    with gc_paused():
+        found = Report(find(options.run, RunIndex(options.dir)), options.metric, options.mode)
     if options.watch:
         terminal.watch(found)
-    if options.html:
-        _write_page(options.html, lambda: page.of_report(found, options.html.parent))
-    if options.json:
-        print(tables.as_json(found.as_json()))
-    else:
-        terminal.show(terminal.rendered(found))
+    with gc_paused():
+        if options.html:
+            _write_page(options.html, lambda: page.of_report(found, options.html.parent))
+        if options.json:
+            print(tables.as_json(found.as_json()))
+        else:
+            terminal.show(terminal.rendered(found))
     if options.html:
         tell(f"wrote {options.html}")
     return 0
@@ -68,7 +71,7 @@ def compare(options: Namespace) -> int:
     if len(chosen) > 1:
         trials = _trials(chosen, RecordedRun)
     else:
-        trials = [Trial(RecordedRun(files)) for files in _to_compare(options.runs, index)]
+        trials = [Trial(RecordedRun(files, max_cores=MAX_CORES)) for files in _to_compare(options.runs, index)]
     if not trials:
         return 2
     sweep = Sweep(matching(trials, options.where), options.metric, options.mode, read_old_records=True)

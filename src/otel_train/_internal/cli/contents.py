@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from otel_train._internal.diagnosis import activity, verdicts
 from otel_train._internal.records import goodput, provenance, restarts
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.overview import Overview, overview
+from otel_train._internal.records.reading import MAX_CORES
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.curve_names import Mode
+from otel_train._internal.schema.record_format import Event
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.schema.sources import described, estimates, named
 from otel_train._internal.util import wording
@@ -27,7 +29,7 @@ from otel_train._internal.util.wording import counted, duration, number
 
 class Report:
     def __init__(self, files: RunFiles, metric: str | None = None, mode: Mode | None = None) -> None:
-        self.run = RecordedRun(files)
+        self.run = RecordedRun(files, max_cores=MAX_CORES)
         index = RunIndex(Path(os.path.abspath(self.run.folder)).parent)
         links = restarts.job_of(files, index.runs)
         self.job_runs = [self.run if link.files.header == files.header else _skimmed(link.files) for link in links]
@@ -67,12 +69,14 @@ class Report:
 
     def anomalies_by_step(self) -> list[tuple[float, str]]:
         """Each anomaly's time and text. One that several ranks had at the same step is listed once."""
-        together: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
-        for each in self.anomalies():
-            together[each["name"], each["step"]].append(each)
+        first: dict[tuple[str, int], Event] = {}
+        counts: Counter[tuple[str, int]] = Counter()
+        for event in (event for rank in self.run.ranks for event in rank.anomalies):
+            first.setdefault(key := (event.name, event.step), event)
+            counts[key] += 1
         return [
-            (first["seconds"], first["text"] + f" (and {len(rest):,} more at that step)" * bool(rest))
-            for first, *rest in together.values()
+            (event.time, event.text + f" (and {counts[key] - 1:,} more at that step)" * (counts[key] > 1))
+            for key, event in sorted(first.items(), key=lambda item: item[1].step)
         ]
 
     def profiles(self) -> list[dict[str, Any]]:

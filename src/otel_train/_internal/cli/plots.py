@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,19 +137,22 @@ def _of_values(report: Report, axes: list[_Axes]) -> Iterator[Plot]:
 def _marks(report: Report, axes: _Axes) -> Iterator[dict[str, Any]]:
     run, best = axes.run, report.learning.best_checkpoint
     saves = [each for each in run.checkpoints() if each.operation == "save" and not each.error]
-    events = [event for rank in run.ranks for event in rank.anomalies]
     is_first = run is report.job_runs[0]
-    for kind, found in {
+    marked: dict[str, Iterable[tuple[int, float, str]]] = {
         "checkpoint": [(each.step_number, each.end, each.path or "checkpoint") for each in saves],
         "best": [(s.step_number, s.end, f"best: {best.path}") for s in saves if best and s.step_number == best.step][
             :1
         ],
-        "anomaly": [(each.step, each.time, each.text) for each in events],
+        "anomaly": ((each.step, each.time, each.text) for rank in run.ranks for each in rank.anomalies),
         "restart": [] if is_first else [(run.lead.start_step, 0.0, f"restarted as {run.lead.header.run_id}")],
-    }.items():
-        width = max(run.elapsed, 1e-3) / _MAX_MARKS  # closer ones would be drawn on top of each other
-        if apart := list({round(each[1] / width): each for each in reversed(found)}.values()):
-            steps, seconds, texts = zip(*sorted(apart), strict=True)
+    }
+    width = max(run.elapsed, 1e-3) / _MAX_MARKS  # closer ones would be drawn on top of each other
+    for kind, found in marked.items():
+        apart: dict[int, tuple[int, float, str]] = {}
+        for each in found:
+            apart.setdefault(round(each[1] / width), each)
+        if apart:
+            steps, seconds, texts = zip(*sorted(apart.values()), strict=True)
             placed = axes.of(np.array(steps, dtype=float), np.array(seconds, dtype=float))
             yield {"kind": kind, "texts": [escaped(each)[:120] for each in texts], **placed}
 

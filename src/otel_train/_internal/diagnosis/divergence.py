@@ -60,15 +60,16 @@ def _blown_up(rank: Rank) -> tuple[int, list[str]] | None:
     steps, losses = steps[is_new], losses[is_new]
     if len(losses) < enough:
         return None
+    latest = float(losses[-1])
     for spike in rank.events(catalog.SPIKE_EVENT):
-        usual, after = spike.attributes.get(catalog.USUAL_LOSS), losses[steps >= spike.step]
-        if not isinstance(usual, float) or usual <= 0 or len(after) < enough:
+        usual = spike.attributes.get(catalog.USUAL_LOSS)
+        if not isinstance(usual, float) or not 0 < (high := thresholds.DIVERGED_SPIKE_FACTOR * usual) < latest:
             continue
-        if after.min() > thresholds.DIVERGED_SPIKE_FACTOR * usual:
-            return spike.step, [f"The loss jumped from about {usual:.4g} and has stayed up, at {losses[-1]:.4g}"]
+        if len(after := losses[steps >= spike.step]) >= enough and after.min() > high:
+            return spike.step, [f"The loss jumped from about {usual:.4g} and has stayed up, at {latest:.4g}"]
     first = max(rank.early_losses, default=0.0)
     if first > 0 and losses[-enough:].min() > (limit := thresholds.DIVERGED_GROWTH_FACTOR * first):
-        return int(steps[losses > limit][0]), [f"The loss has grown from about {first:.4g} to {losses[-1]:.4g}"]
+        return int(steps[losses > limit][0]), [f"The loss has grown from about {first:.4g} to {latest:.4g}"]
     return None
 
 

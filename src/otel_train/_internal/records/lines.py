@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import functools
+import operator
 import re
 import stat
 from collections.abc import Iterator
@@ -12,21 +14,50 @@ from typing import Any, BinaryIO, Literal, TypeAlias, get_args
 
 import msgspec
 
-from otel_train._internal.schema.record_format import FORMAT, MAX_LINE_BYTES, VERSION, Header, Line, Progress
+from otel_train._internal.schema.record_format import (
+    FORMAT,
+    MAX_LINE_BYTES,
+    VERSION,
+    Curves,
+    Gpu,
+    Header,
+    Line,
+    Progress,
+    Reading,
+    Seconds,
+)
 from otel_train._internal.util.wording import counted
 
 # How much of a file is read: `ends` skips the middle of a long one, and `latest` all that its last figures don't need.
 Depth: TypeAlias = Literal["whole", "ends", "latest"]
 
 _SETUP_LINE = rb'\n(\{"type":"(?:hyperparameters|code)".*)'
+_READING = b'\n{"type":"reading"'
 _PIECE_BYTES = 2**18
+_SEARCHED_BYTES = 2**22  # at the end of a file, for its last reading
 _SKIMMED_BYTES = 2**17  # at each end
 _NAMED_LINES = 5
 _DAMAGE = (msgspec.MsgspecError, ValueError, RecursionError)
 _ARCHIVES = (".gz", ".tgz", ".tar", ".zip", ".bz2", ".xz", ".zst", ".7z")
 _TYPES = [kind.__struct_config__.tag for kind in get_args(Line) if kind is not Progress]
 
+
+class EarlierReading(msgspec.Struct, tag="reading", gc=False):
+    """All that a later reading does not replace."""
+
+    time: Seconds
+    gpus: list[Gpu] = []
+
+
+class _EarlierCurves(msgspec.Struct, tag="curves", gc=False):
+    """A later reading has their extremes."""
+
+
+_BRIEFLY = {Reading: EarlierReading, Curves: _EarlierCurves}
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
+_brief_decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(
+    functools.reduce(operator.or_, (_BRIEFLY.get(kind, kind) for kind in get_args(Line)))
+)
 
 
 class RecordError(Exception):
@@ -66,12 +97,16 @@ class Lines:
         where = ", ".join(f"{number:,}" for number in self._first_damaged) + ", ..." * (self.damaged > _NAMED_LINES)
         return f"{counted(self.damaged, 'damaged line')} left out ({where})"
 
-    def unread(self, depth: Depth = "whole") -> Iterator[list[Line]]:
-        """The lines added since the last call, in batches."""
+    def unread(self, depth: Depth = "whole", briefly: bool = False) -> Iterator[list[Line]]:
+        """The lines added since the last call, in batches.
+
+        `briefly`: of the readings and curves well before the last reading, most is only checked to be JSON.
+        """
         with self._opened() as file:
             size = file.seek(0, 2)  # a writer may go on adding
             if depth == "latest" and (setup := self._skip_to_last_reading(file, size)) is not None:
                 yield setup
+            outdated = self._last_reading(file, size) - _PIECE_BYTES if briefly and depth == "whole" else 0
             file.seek(self._offset)
             if depth != "whole" and size - self._offset > 3 * _SKIMMED_BYTES:
                 yield self._piece(file, _SKIMMED_BYTES)
@@ -80,13 +115,20 @@ class Lines:
                 self._offset = file.tell()
             self.cut = False
             while self._offset < size and not self.cut:
-                yield self._piece(file, _PIECE_BYTES)
+                yield self._piece(file, _PIECE_BYTES, _brief_decoder if self._offset < outdated else _decoder)
+
+    def _last_reading(self, file: BinaryIO, size: int) -> int:
+        """Where the line before it ends, or 0 if it is damaged or far from the end."""
+        start = file.seek(max(self._offset, size - _SEARCHED_BYTES))
+        tail = file.read(max(0, size - start))
+        found = tail.rfind(_READING)
+        return start + found if found > 0 and _decoded(tail[found + 1 :].partition(b"\n")[0]) else 0
 
     def _skip_to_last_reading(self, file: BinaryIO, size: int) -> list[Line] | None:
         """Or rather to the progress line before it. Gives the lines that say what was run, if it finds one."""
         tail_start = file.seek(max(self._offset - 1, size - _SKIMMED_BYTES))
         tail = file.read(_SKIMMED_BYTES)
-        if (found := tail.rfind(b"\n[", 0, max(0, tail.rfind(b'\n{"type":"reading"')))) < 0:
+        if (found := tail.rfind(b"\n[", 0, max(0, tail.rfind(_READING)))) < 0:
             return None
         file.seek(0)
         head = file.read(_SKIMMED_BYTES) if tail_start >= self._offset else b""
@@ -95,7 +137,7 @@ class Lines:
         self._offset = tail_start + found + 1
         return [line for text in re.findall(_SETUP_LINE, head + tail[:found]) for line in _decoded(text) or ()]
 
-    def _piece(self, file: BinaryIO, size: int) -> list[Line]:
+    def _piece(self, file: BinaryIO, size: int, decoder: msgspec.json.Decoder[Line] = _decoder) -> list[Line]:
         piece = file.read(size) + file.readline(MAX_LINE_BYTES + 1)
         last_line = piece.rfind(b"\n", 0, -1) + 1
         if len(piece) - last_line > MAX_LINE_BYTES:
@@ -107,7 +149,7 @@ class Lines:
         before, self._number = self._number, self._number + piece.count(b"\n")
         self.ends_damaged = self.ends_damaged and not piece
         with contextlib.suppress(*_DAMAGE):
-            return _decoder.decode_lines(piece)
+            return decoder.decode_lines(piece)
         found: list[Line] = []
         for number, text in enumerate(piece.split(b"\n"), before + 1):
             if (known := _decoded(text)) is not None:

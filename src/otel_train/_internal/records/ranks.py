@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
-from collections import Counter, deque
+import zlib
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import Any, Generic, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
-from otel_train._internal.records.lines import Depth, Lines, RecordError, identity_of
+from otel_train._internal.records.lines import Depth, EarlierReading, Lines, RecordError, identity_of
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
@@ -24,14 +28,14 @@ from otel_train._internal.schema.thresholds import DIVERGED_MIN_LOSSES, SILENT_S
 from otel_train._internal.util.wording import duration
 
 Array = NDArray[np.float64]
+_Kind = TypeVar("_Kind")
 
 CLOCK_SKEW_SECONDS = 2.0
 NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(lines.PHASE_COLUMNS))
 PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
 _MAX_ROWS = 512
-_NUMEROUS = {Progress, lines.Checkpoint, lines.Epoch, lines.Evaluation, lines.Window}  # too many for `_take`
-_NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT
+_NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT, catalog.PROFILE_EVENT
 _KEPT_STANDSTILLS = 4
 _MAX_CRASH_BYTES = 2**18
 
@@ -41,23 +45,42 @@ class History:
 
     def __init__(self, width: int) -> None:
         self._rows: Array = np.empty((0, width))
-        self._last: list[Sequence[Any]] = []
+        self._last = self._rows
         self._stride, self._seen = 1, 0
 
     def extend(self, rows: Sequence[Sequence[Any]]) -> None:
         if rows:
             while (self._seen + len(rows)) > _MAX_ROWS * self._stride:
                 self._rows, self._stride = self._rows[::2], self._stride * 2
-            self._rows = self._with(rows[-self._seen % self._stride :: self._stride])
+            self._rows = np.concatenate([self._rows, self._table(rows[-self._seen % self._stride :: self._stride])])
             self._seen += len(rows)
-            self._last = [rows[-1]] if (self._seen - 1) % self._stride else []
+            self._last = self._table([rows[-1]] if (self._seen - 1) % self._stride else [])
 
     def columns(self) -> Array:
         """Unknown values are NaN."""
-        return self._with(self._last).T
+        return np.concatenate([self._rows, self._last]).T
 
-    def _with(self, rows: Sequence[Sequence[Any]]) -> Array:
-        return np.concatenate([self._rows, np.array(rows, dtype=float)]) if rows else self._rows
+    def column(self, place: int) -> Array:
+        return np.concatenate([self._rows[:, place], self._last[:, place]])
+
+    def _table(self, rows: Sequence[Sequence[Any]]) -> Array:
+        return np.array(rows, dtype=float).reshape(-1, self._rows.shape[1])
+
+
+class _Packed(Generic[_Kind]):
+    """Lines that a rank may have thousands of. As objects they would take twenty times the memory."""
+
+    def __init__(self, kind: type[_Kind]) -> None:
+        self._kind = kind
+        self._parts: list[bytes] = []
+
+    def extend(self, found: list[_Kind]) -> None:
+        if found:
+            self._parts.append(zlib.compress(msgspec.msgpack.encode(found), 1))
+
+    def unpacked(self) -> list[_Kind]:
+        kind = GenericAlias(list, self._kind)
+        return [line for part in self._parts for line in msgspec.msgpack.decode(zlib.decompress(part), type=kind)]
 
 
 class Rank:
@@ -72,8 +95,9 @@ class Rank:
         self.reading: lines.Reading | None = None
         self.end: lines.End | None = None
         self.hyperparameters: lines.Attributes = {}
-        self._checkpoints: list[lines.Checkpoint] = []
-        self.anomalies: list[lines.Event] = []
+        self._checkpoints = _Packed(lines.Checkpoint)
+        self._anomalies = _Packed(lines.Event)
+        self.anomaly_counts: Counter[str] = Counter()  # by name, without `repeats`
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
         self.early_losses: list[float] = []  # of the first steps
@@ -89,17 +113,23 @@ class Rank:
     def catch_up(self, depth: Depth = "whole") -> None:
         # Check the process before reading, or a run that ends in between would look killed.
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
-        for batch in self._lines.unread(depth):
-            self._progress([line for line in batch if type(line) is Progress])
-            self._checkpoints += [line for line in batch if type(line) is lines.Checkpoint]
-            self.windows.extend([line for line in batch if type(line) is lines.Window])
-            for line in [line for line in batch if type(line) not in _NUMEROUS]:
-                self._take(line)
-        self.checkpoints = sorted(self._checkpoints + self._saves_beside(), key=attrgetter("start"))
+        for batch in self._lines.unread(depth, briefly=True):
+            self._take(batch)
+        self._later_saves = self._saves_beside()
         self.is_alive = alive  # None where its process can't be seen from here
         self.silence = now - self.ended  # seconds since it last wrote
         running = self.silence < SILENT_SECONDS if alive is None else alive
         self.state = self.end.state if self.end else "running" if running else "killed"
+
+    @property
+    def checkpoints(self) -> list[lines.Checkpoint]:
+        """In order of start. Each call unpacks them."""
+        return sorted(self._checkpoints.unpacked() + self._later_saves, key=attrgetter("start"))
+
+    @property
+    def anomalies(self) -> list[lines.Event]:
+        """Each call unpacks them."""
+        return self._anomalies.unpacked()
 
     @property
     def started(self) -> float:
@@ -124,8 +154,7 @@ class Rank:
 
     def column(self, field: str) -> Array:
         """The history of one field of the progress lines."""
-        found: Array = self._history.columns()[Progress._fields.index(field)]
-        return found
+        return self._history.column(Progress._fields.index(field))
 
     def value(self, metric: catalog.Metric) -> float | None:
         return value_in(self.reading.points, metric) if self.reading else None
@@ -135,7 +164,7 @@ class Rank:
         return self.reading.info.get(attribute) if self.reading else None
 
     def events(self, name: str) -> list[lines.Event]:
-        return [event for event in self.anomalies if event.name == name]
+        return [event for event in self.anomalies if event.name == name] if self.anomaly_counts[name] else []
 
     def was_deleted(self) -> bool:
         return self._lines.was_deleted()
@@ -171,39 +200,41 @@ class Rank:
             beside = None if self.end else Lines(self.path.with_suffix(lines.SAVES_SUFFIX))
             if beside and identity_of(beside.header) == identity_of(self.header):
                 saves = [line for batch in beside.unread() for line in batch if type(line) is lines.Checkpoint]
-                return [save for save in saves if save not in self._checkpoints]
+                recorded = self._checkpoints.unpacked()
+                return [save for save in saves if save not in recorded]
         return []
 
-    def _progress(self, rows: list[Progress]) -> None:
-        if rows:
+    def _take(self, batch: list[lines.Line]) -> None:
+        of: defaultdict[type, list[Any]] = defaultdict(list)
+        for line in batch:
+            of[type(line)].append(line)
+        if rows := of[Progress]:
             self.latest = rows[-1]
             self.after_warm_up = self.after_warm_up or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
             self._history.extend(rows)
-
-    def _take(self, line: lines.Line) -> None:
-        if isinstance(line, lines.Step):
-            if line.loss is not None and len(self.early_losses) < DIVERGED_MIN_LOSSES:
-                self.early_losses.append(line.loss)
-        elif isinstance(line, lines.Curves):
-            self.later_curves.append(line)
-        elif isinstance(line, lines.Reading):
-            self.reading, self.later_curves = line, []
-            if line.gpus:
-                self.gpu_history.extend([(line.time, *(_mean_of(line.gpus, metric) for metric in GPU_FIGURES))])
-        elif isinstance(line, lines.Event) and line.name not in _NOT_ANOMALIES:
-            (self.profiles if line.name == catalog.PROFILE_EVENT else self.anomalies).append(line)
-        elif isinstance(line, lines.Repeats):
-            self.repeats[line.name] += len(line.steps)
-        elif isinstance(line, lines.Standstill):
-            self.standstills.append(line)
-        elif isinstance(line, lines.Replica):
-            self.replicas.append(line)
-        elif isinstance(line, lines.Hyperparameters):
-            self.hyperparameters = line.values
-        elif isinstance(line, lines.Code):
-            self.code = line
-        elif isinstance(line, lines.End):
-            self.end = line
+        if len(self.early_losses) < DIVERGED_MIN_LOSSES:
+            self.early_losses += [step.loss for step in of[lines.Step] if step.loss is not None]
+            del self.early_losses[DIVERGED_MIN_LOSSES:]
+        if of[lines.Reading]:
+            self.reading = of[lines.Reading][-1]
+            after = itertools.takewhile(lambda line: line is not self.reading, reversed(batch))
+            self.later_curves = [line for line in after if type(line) is lines.Curves][::-1]
+        else:
+            self.later_curves += of[lines.Curves]
+        readings = [each for each in of[EarlierReading] + of[lines.Reading] if each.gpus]
+        self.gpu_history.extend([(each.time, *(_mean_of(each.gpus, it) for it in GPU_FIGURES)) for each in readings])
+        self.profiles += [event for event in of[lines.Event] if event.name == catalog.PROFILE_EVENT]
+        self._anomalies.extend(anomalies := [event for event in of[lines.Event] if event.name not in _NOT_ANOMALIES])
+        self.anomaly_counts.update(event.name for event in anomalies)
+        for repeats in of[lines.Repeats]:
+            self.repeats[repeats.name] += len(repeats.steps)
+        self._checkpoints.extend(of[lines.Checkpoint])
+        self.windows.extend(of[lines.Window])
+        self.standstills += of[lines.Standstill]
+        self.replicas += of[lines.Replica]
+        if of[lines.Hyperparameters]:
+            self.hyperparameters = of[lines.Hyperparameters][-1].values
+        self.code, self.end = [self.code, *of[lines.Code]][-1], [self.end, *of[lines.End]][-1]
 
 
 def value_in(points: list[lines.Point], metric: catalog.Metric) -> float | None:

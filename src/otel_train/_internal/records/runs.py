@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import itertools
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from operator import attrgetter
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from otel_train._internal.records.arithmetic import across_ranks
 from otel_train._internal.records.folders import RunIndex, run_containing
 from otel_train._internal.records.lines import Depth, RecordError, Unreadable
 from otel_train._internal.records.ranks import Rank
+from otel_train._internal.records.reading import gc_paused, read_ranks
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import STARTING_SUFFIX, Checkpoint, Event
@@ -26,11 +25,11 @@ _MAX_HOST_RANKS = 1024
 
 
 class RecordedRun:
-    def __init__(self, files: RunFiles, skim: Collection[Path] = (), depth: Depth = "ends") -> None:
+    def __init__(self, files: RunFiles, skim: Collection[Path] = (), depth: Depth = "ends", max_cores: int = 1) -> None:
         """The files in `skim` are read only to that depth."""
         self.ranks: list[Rank] = []
         self.folder = files.paths[0].parent
-        self._depths = dict.fromkeys(skim, depth)
+        self._depths, self._max_cores = dict.fromkeys(skim, depth), max_cores
         self._read: dict[Path, Rank] = {}
         self._files = run_containing(files.paths[0]) if files.left_out is None else files
         self._read_files()
@@ -50,15 +49,18 @@ class RecordedRun:
         self._read = {path: rank for path, rank in self._read.items() if path in paths}
         self._unreadable: list[Unreadable] = []
         self._checkpoints: list[Checkpoint] | None = None
-        for path in paths:
+        for rank in self._read.values():
             try:
                 with gc_paused():
-                    if path in self._read:
-                        self._read[path].catch_up()
-                    else:
-                        self._read[path] = Rank(path, self._depths.get(path, "whole"))
+                    rank.catch_up()
             except Unreadable as error:
                 self._unreadable.append(error)
+        unread = {path: self._depths.get(path, "whole") for path in paths if path not in self._read}
+        for found in read_ranks(unread, self._max_cores):
+            if isinstance(found, Unreadable):
+                self._unreadable.append(found)
+            else:
+                self._read[found.path] = found
         if not self._read:
             raise self._unreadable[0]
         self.ranks = sorted(self._read.values(), key=lambda rank: rank.number)
@@ -117,7 +119,7 @@ class RecordedRun:
         """By event name, over all ranks."""
         counts: Counter[str] = Counter()
         for rank in self.ranks:
-            counts.update(event.name for event in rank.anomalies)
+            counts.update(rank.anomaly_counts)
             counts.update(rank.repeats)
         return counts
 
@@ -139,18 +141,6 @@ class RecordedRun:
             found.append(f"no record of {absent}: totals cover {len(present):,} of {self.world_size:,} ranks")
         found += self._files.left_out or ()
         return [*found, *map(str, self._unreadable), *(each for rank in self.ranks for each in rank.damage())]
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Parsed lines have no reference cycles, and the collector would double the time to read them."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def ranks_in_words(ranks: Iterable[Rank]) -> str:
