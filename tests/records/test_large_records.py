@@ -1,0 +1,70 @@
+"""The short cuts that large records take, on small ones."""
+
+import concurrent.futures
+import os
+
+import pytest
+from support.fake_record import command, report_of
+
+from otel_train._internal.records import lines, reading
+from otel_train._internal.schema.record_format import MAX_LINE_BYTES
+
+STEPS = 400
+
+
+@pytest.fixture
+def ranks(rank):
+    made = [rank(rank=number, ranks=3) for number in range(3)]
+    for each in made:
+        for step in range(1, STEPS + 1):
+            each.log({"score": abs(step - 100)}).train(1, loss=1 / step)
+            if step % 100 == 0:
+                each.checkpoint(f"{step}.pt")
+        each.end()
+    return made
+
+
+@pytest.fixture
+def short_pieces(monkeypatch):
+    monkeypatch.setattr(lines, "_PIECE_BYTES", 1000)
+
+
+def cut_short(path, kind, place):
+    """Gives the line's number."""
+    text = path.read_bytes().split(b"\n")
+    at = [at for at, line in enumerate(text) if line.startswith(b'{"type":"%b"' % kind)][place]
+    text[at] = text[at][:-1]
+    path.write_bytes(b"\n".join(text))
+    return at + 1
+
+
+def test_earlier_readings_and_curves_are_not_parsed_and_not_missed(ranks, monkeypatch):
+    whole = report_of()
+    monkeypatch.setattr(lines, "_PIECE_BYTES", 1000)
+    kinds = [type(line) for batch in lines.Lines(ranks[0].path).unread(briefly=True) for line in batch]
+    assert kinds.count(lines.EarlierReading) > kinds.count(lines.Reading) > 0
+    assert report_of() == whole
+    assert (whole["scalars"]["score"]["min"], whole["scalars"]["score"]["last"]) == (0, STEPS - 100)
+
+
+@pytest.mark.parametrize(("kind", "place"), [(b"curves", 1), (b"reading", 1), (b"reading", -1)])
+def test_damage_is_found_in_any_of_them(ranks, short_pieces, kind, place):
+    number = cut_short(ranks[0].path, kind, place)
+    found = report_of()
+    assert found["missing"] == [f"rank-0.jsonl: 1 damaged line left out ({number:,})"]
+    assert (found["scalars"]["score"]["rank"], found["scalars"]["score"]["last"]) == (0, STEPS - 100)
+
+
+@pytest.mark.subprocess
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
+def test_several_processes_read_what_one_does(ranks, monkeypatch):
+    ranks[1].path.write_text("no record\n")
+    alone, pools, pool = report_of(), [], concurrent.futures.ProcessPoolExecutor
+    monkeypatch.setattr(reading, "_BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(concurrent.futures, "ProcessPoolExecutor", lambda *given: pools.append(given) or pool(*given))
+    assert (report_of(), len(pools)) == (alone, 1)
+    assert [each["step"] for each in alone["checkpoints"]] == [100, 200, 300, 400]
+    assert "rank-1.jsonl is not a run record" in alone["missing"][1]
+    with ranks[2].path.open("ab") as file:
+        file.write(b"x" * 2 * MAX_LINE_BYTES)
+    assert "is longer than the limit" in command("report", code=2)[1]
