@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"otel-train {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     configured = settings.from_environment(os.environ)[0].dir
-    folder = Path(settings.Settings.dir if configured == settings.NOWHERE else configured)
+    folder = Path(settings.DEFAULT_DIR if configured == settings.NOWHERE else configured)
 
     def command(name: str, function: str, purpose: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)

@@ -92,8 +92,9 @@ CHILDREN = Patch(
 )
 SDK_START = Patch(
     "The SDK's set-up under `opentelemetry-instrument`",
-    "Its threads would take signals that the script blocks, and gRPC would start in programs that never train.",
-    "It undoes itself when the set-up is over.",
+    "Its threads would take signals that the script blocks, and gRPC would start in programs that never train. "
+    "Its check of a package's requirements is also made once, not for each instrumentor.",
+    "It undoes itself when the set-up is over. That check is not made again.",
 )
 SDK_RANDOM = Patch(
     "`random` in the SDK's and the exporters' modules",

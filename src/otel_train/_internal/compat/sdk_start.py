@@ -8,6 +8,7 @@ This is `patches.SDK_START`.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 from typing import Any
@@ -21,6 +22,7 @@ class _BeforeSitecustomize:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             with contextlib.suppress(ImportError, AttributeError):  # the SDK then starts in its own way
                 _guard_set_up()
+                _check_requirements_once()
 
 
 def _guard_set_up() -> None:
@@ -36,6 +38,12 @@ def _guard_set_up() -> None:
             return set_up(*args, **kwargs)
 
     loader._load_configurators = guarded
+
+
+def _check_requirements_once() -> None:
+    """The loader would parse a package's metadata twice for each of its instrumentors, and we have ten."""
+    loader: Any = importlib.import_module("opentelemetry.instrumentation.auto_instrumentation._load")
+    loader.get_dist_dependency_conflicts = functools.lru_cache(1)(loader.get_dist_dependency_conflicts)
 
 
 sys.meta_path.insert(0, _BeforeSitecustomize())

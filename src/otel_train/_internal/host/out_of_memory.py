@@ -8,7 +8,7 @@ from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.redaction import redacted
 
 _CLASSES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
-_WORDS = re.compile(
+_WORDS = (
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|(CUDA|HIP|MPS|XPU)( backend| error:)? out of memory"
     r"|RESOURCE_EXHAUSTED: Out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
 )
@@ -27,7 +27,7 @@ def allocator_message(error: BaseException | None) -> str | None:
                 text = str(error) if known else " ".join(each for each in error.args if type(each) is str)
             except Exception:
                 text = ""
-            found = _WORDS.search(text)
+            found = re.search(_WORDS, text)
             if found or known:
                 first_line = text[found.start() if found else 0 :].partition("\n")[0]
                 return printable(redacted(first_line), 1000) or type(error).__name__

@@ -9,7 +9,7 @@ from pathlib import Path
 from otel_train._internal.records.lines import Lines, RecordError, is_archive
 from otel_train._internal.records.run_files import RunFiles, group_by_headers, group_quickly
 from otel_train._internal.schema.record_format import FILES
-from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.settings import DEFAULT_DIR
 from otel_train._internal.sinks.record_file import folder_name
 
 _SHORTEST_PREFIX = 4
@@ -22,7 +22,7 @@ class RunIndex:
         self.folder = folder
         self.runs: list[RunFiles] = []
         self.refused: dict[Path, RecordError] = {}
-        for each in folder, *_listed(folder, "*/"), *_listed(folder / Settings.dir, "*/"):
+        for each in folder, *_listed(folder, "*/"), *_listed(folder / DEFAULT_DIR, "*/"):
             try:
                 self.runs += group_quickly(_records_in(each))
             except RecordError as error:

@@ -17,7 +17,7 @@ from otel_train._internal.records.reading import gc_paused, read_ranks
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import STARTING_SUFFIX, Checkpoint, Event
-from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.settings import DEFAULT_DIR
 
 _STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
 _NAMED_RANGES = 8
@@ -101,7 +101,7 @@ class RecordedRun:
     def working_folder(self) -> Path | None:
         """The script's, going by the default place of the records."""
         records = Path(os.path.abspath(self.folder)).parent
-        return records.parent if records.name == Settings.dir else None
+        return records.parent if records.name == DEFAULT_DIR else None
 
     def absent_ranks(self) -> dict[int, str]:
         """The ranks with no record whose host is known: they would have written where a rank beside them did."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from otel_train._internal.schema.settings import Settings, from_environment
 
@@ -15,21 +15,20 @@ if TYPE_CHECKING:
 Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    settings: dict[str, Any] = field(default_factory=dict)  # these override the environment's
+class RunOptions(NamedTuple):
+    settings: Mapping[str, Any] = {}  # these override the environment's
     start_step: int | None = None
     rank: int | None = None
     world_size: int | None = None
     parameters: Parameter | None = None
-    hyperparameters: dict[str, Attribute] = field(default_factory=dict)
+    hyperparameters: Mapping[str, Attribute] = {}
     profiler: Any = None
     providers: Providers = (None, None, None)
 
     def all_settings(self) -> tuple[Settings, list[str]]:
         """The environment's settings with `init`'s on top, and warnings about bad variables."""
         found, warnings = from_environment(os.environ)
-        return replace(found, **self.settings), warnings
+        return found._replace(**self.settings), warnings
 
     def apply_to(self, run: Run) -> None:
         """These override what the hooks have inferred."""
@@ -38,4 +37,4 @@ class RunOptions:
         trained = run.trained
         trained.declared_parameters = self.parameters or trained.declared_parameters
         # Ours go first, since only the first 100 are exported.
-        trained.hyperparameters = self.hyperparameters | trained.hyperparameters | self.hyperparameters
+        trained.hyperparameters = {**self.hyperparameters, **trained.hyperparameters, **self.hyperparameters}

@@ -6,7 +6,6 @@ withdrawn at the first step, and where the process ends well without one.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import sys
 from time import perf_counter
@@ -25,10 +24,8 @@ _ASK_SECONDS = 2.0  # with no progress, before the store is asked; and between t
 _IDLE_SERVERS_WAIT_IN = "broadcast", "recv", "scatter"
 
 
-@dataclasses.dataclass
 class SlowStart:
     has_own_sign: bool = False  # an optimizer, a DDP wrapper or `init`
-    in_group: bool = False
     reporting: Reporting | None = None
     own_id: str | None = None  # for a run with no id in common, so that it keeps its provisional one
     _sign_at: float = 0.0
@@ -36,6 +33,9 @@ class SlowStart:
     _is_awaited: bool = False  # it has not been in a collective since a peer began to report
     _waited: float | None = None  # its total wait at that time
     _ask_at: float = 0.0
+
+    def __init__(self, in_group: bool = False) -> None:
+        self.in_group = in_group
 
     @property
     def is_watched(self) -> bool:

@@ -168,7 +168,8 @@ MEMORY_PEAK = _metric("training.memory.peak", "gauge", "By", "maximum",
     "The most that tensors have held, since the start or since the script reset that figure.")
 DEVICE_MEMORY = MEMORY_ALLOCATED, MEMORY_RESERVED, MEMORY_PEAK
 TELEMETRY_TIME = _metric("training.telemetry.time", "counter", "s", "mean",
-    "Time in this package's hooks and threads during the run. The SDK's own export threads are left out.")
+    "Time in this package's hooks and threads: a half to two thirds of what it costs. It leaves out the SDK's export "
+    "threads, the wrappers' own frames, and the time that the script takes to fill the CPU's caches again.")
 PROCESS_MEMORY = _metric("training.process.memory.usage", "gauge", "By", "sum",
     "This rank's resident memory, without its loader workers'.")
 PROCESS_CPU_TIME = _metric("training.process.cpu.time", "counter", "s", "sum",

@@ -7,15 +7,15 @@ import numbers
 import os
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import NamedTuple
 
+# The patterns are compiled when they are first used, since every process imports this module.
 _NUMBER = r"\+?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?"
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([, ])[0-9]{3}(?:\1[0-9]{3})*(?![0-9,])")
-_SCALED = re.compile(rf"({_NUMBER}) ?([kmbgtp]?)")
+_GROUPED = r"[1-9][0-9]{0,2}([, ])[0-9]{3}(?:\1[0-9]{3})*(?![0-9,])"
+_SCALED = rf"({_NUMBER}) ?([kmbgtp]?)"
 _SCALES = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "p": 15}
-_TIMED = re.compile(rf"({_NUMBER}) ?([a-z]*) ?")
-_CLOCK = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])")  # perhaps with days, as in Slurm
+_TIMED = rf"({_NUMBER}) ?([a-z]*) ?"
+_CLOCK = r"(?:([0-9]{1,4})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])"  # perhaps with days, as in Slurm
 _SECONDS = {
     **dict.fromkeys(["ms", "msec"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
@@ -93,11 +93,12 @@ def _real(value: object) -> float:
 
 
 def _scaled(typed: str) -> float:
-    if grouped := _GROUPED.match(typed):
+    if grouped := re.match(_GROUPED, typed):
         typed = grouped[0].replace(grouped[1], "") + typed[grouped.end() :]
-    if not (match := _SCALED.fullmatch(typed)):
+    if not (match := re.fullmatch(_SCALED, typed)):
         raise ValueError
-    return _real(float(Decimal(match[1]).scaleb(_SCALES[match[2]])))
+    digits, _, exponent = match[1].partition("e")
+    return _real(float(f"{digits}e{int(exponent or 0) + _SCALES[match[2]]}"))  # a product would be rounded twice
 
 
 def whole_number(value: object) -> int:
@@ -164,12 +165,12 @@ def duration(value: object) -> float:
     typed = _folded(value)
     if re.fullmatch(_NUMBER, typed):
         return _real(float(typed))
-    if clock := _CLOCK.fullmatch(typed):
+    if clock := re.fullmatch(_CLOCK, typed):
         return float(
             sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86_400, 3600, 60, 1), strict=True))
         )
-    parts = _TIMED.findall(typed)
-    if _TIMED.sub("", typed) or any(unit not in _SECONDS for _, unit in parts):
+    parts = re.findall(_TIMED, typed)
+    if re.sub(_TIMED, "", typed) or any(unit not in _SECONDS for _, unit in parts):
         raise ValueError
     return _real(sum(float(number) * _SECONDS[unit] for number, unit in parts))
 

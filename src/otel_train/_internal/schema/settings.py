@@ -6,18 +6,17 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from otel_train._internal.schema import parsing
 from otel_train._internal.util.diagnostics import warn_once
-from otel_train._internal.util.redaction import redacted
+from otel_train._internal.util.redaction import WITHHELD, redacted
 
 PREFIX = "OTEL_TRAIN_"
-_LIKE_PREFIX = re.compile(r"OTEL[_-]?TR(AI|IA|A)N(ING|ER|S)?[_-]", re.IGNORECASE)
+_LIKE_PREFIX = re.compile(r"OTEL[_-]?TR(AI|IA|A)N(ING|ER|S)?[_-]")
 SIGNALS = ("TRACES", "METRICS", "LOGS")
-NOWHERE = "none"
+DEFAULT_DIR, NOWHERE = ".otel-train", "none"
 HUNG_EXIT_CODE = 124  # as that of `timeout`
 
 # Hydra, Ray and others change folder before the first step.
@@ -26,8 +25,7 @@ with contextlib.suppress(OSError):  # it has been removed
     first_folder = os.getcwd()
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     run_name: str | None = None
     run_id: str | None = None
     job_id: str | None = None
@@ -50,11 +48,11 @@ class Settings:
     checkpoint_timeout: float | None = None
     idle_timeout: float = 300.0
     end_hung_after: float | None = None
-    webhook_url: str | None = field(default=None, repr=False)
+    webhook_url: str | None = None
     capture_config: bool = True
     allow: tuple[str, ...] | None = None
     step_spans: str = "auto"
-    dir: str = ".otel-train"
+    dir: str = DEFAULT_DIR
     profile: tuple[str, ...] | None = None
     profile_steps: int = 3
     profile_ranks: tuple[str, ...] | None = None
@@ -64,6 +62,9 @@ class Settings:
     exit_timeout: float = 3.0
     strict: bool = False
     hardware_factor: float | None = None  # of a `TransformerFlops`: its hardware FLOPs for each model FLOP
+
+    def __repr__(self) -> str:
+        return f"Settings({self._asdict() | {'webhook_url': self.webhook_url and WITHHELD}})"
 
 
 class Form(NamedTuple):
@@ -187,10 +188,10 @@ def from_environment(environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
     values: dict[str, Any] = {}
     complaints = []
     for key in sorted(environ):
-        if not (prefix := _LIKE_PREFIX.match(key)) or not parsing.unquoted(typed := environ.get(key, "")):
+        if not (prefix := _LIKE_PREFIX.match(key.upper())) or not parsing.unquoted(typed := environ.get(key, "")):
             continue
         name = key[prefix.end() :].lower()
-        if name not in TABLE or prefix[0].upper() != PREFIX:
+        if name not in TABLE or prefix[0] != PREFIX:
             hint = f"; did you mean {variable(guess)}?" if (guess := _likeliest(name)) else ""
             complaints.append(f"ignoring {key}: there is no such setting{hint}")
             continue

@@ -10,7 +10,7 @@ from otel_train._internal.core.figures import Figures, Health
 from otel_train._internal.core.rates import WINDOW_STEPS
 from otel_train._internal.host.identity import Identity
 from otel_train._internal.schema import catalog
-from otel_train._internal.schema.settings import Settings, variable
+from otel_train._internal.schema.settings import DEFAULT_DIR, Settings, variable
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 from otel_train._internal.sinks.record_file import RecordFile, folder_name
 from otel_train._internal.sinks.sink import Update
@@ -55,7 +55,7 @@ class Console:
         if record is None or not record.closed or record.has_failed(patience):
             return None
         name = folder_name(self._identity.run_id)
-        run = name if settings.dir == Settings.dir else shlex.quote(os.path.join(settings.dir, name))
+        run = name if settings.dir == DEFAULT_DIR else shlex.quote(os.path.join(settings.dir, name))
         return f"otel-train report {printable(run, 1024)}"
 
 

@@ -14,14 +14,14 @@ from otel_train._internal.util.redaction import redacted
 _MAX_REMEMBERED = 10_000
 _said: set[str] = set()
 # Control characters, line separators, changes of writing direction and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 strict = False
 
 
 def printable(text: str, limit: int = 256) -> str:
     """Escape what would steer a terminal or fail to encode, and bound the length."""
-    escaped = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text[: limit + 1])
+    escaped = re.sub(_UNSAFE, lambda match: ascii(match[0])[1:-1], text[: limit + 1])
     return escaped if len(escaped) <= limit else escaped[: limit - 3] + "..."
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -100,6 +99,8 @@ def _stand_in(token: str) -> str:
     """Paths that differ must go on differing, or one checkpoint would seem to have overwritten another."""
     if len(token) < _SHORTEST_TOKEN:  # few enough characters to be guessed from a digest
         return WITHHELD
+    import hashlib
+
     return f"[withheld-{hashlib.sha256(ascii(token).encode()).hexdigest()[:6]}]"
 
 
