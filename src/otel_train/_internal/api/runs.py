@@ -94,8 +94,13 @@ def init(
     if isinstance(flops_per_token, TransformerFlops):
         given["flops_per_token"] = flops_per_token.model
     checked = {name: settings.checked_argument(name, given[name], row.form) for name, row in settings.TABLE.items()}
+    chosen = {name: value for name, value in checked.items() if value is not None}
+    if checked["flops_per_token"] is not None:
+        chosen.setdefault("flops_per_step", None)  # or its environment variable would win over the argument
+    if isinstance(flops_per_token, TransformerFlops):
+        chosen["hardware_factor"] = flops_per_token.hardware / flops_per_token.model
     options = RunOptions(
-        settings={name: value for name, value in checked.items() if value is not None},
+        settings=chosen,
         start_step=settings.checked_argument("start_step", start_step, settings.WHOLE_NUMBER),
         rank=settings.checked_argument("rank", rank, settings.WHOLE_NUMBER),
         world_size=settings.checked_argument("world_size", world_size, settings.COUNT),
@@ -114,10 +119,6 @@ def init(
         raise TypeError(f"otel_train.init(profiler=...): expected one with a step(), not {type(profiler).__name__}")
     if checked["flops_per_step"] is not None and checked["flops_per_token"] is not None:
         raise ValueError("otel_train.init: give flops_per_step or flops_per_token, not both")
-    if checked["flops_per_token"] is not None:
-        options.settings["flops_per_step"] = None  # or its environment variable would win over the argument
-    if isinstance(flops_per_token, TransformerFlops):
-        options.settings["hardware_factor"] = flops_per_token.hardware / flops_per_token.model
     forget_open_steps()
     runs.begin(options)
     return _RunScope(options)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from otel_train._internal.compat.wrappers import stands_for
@@ -78,7 +78,7 @@ def _is_passed_on(key: str) -> bool:
     return key.startswith(settings.PREFIX) or (key.startswith("OTEL_") and key.endswith(_PASSED_ON))
 
 
-def _as_variables(given: dict[str, Any]) -> dict[str, str]:
+def _as_variables(given: Mapping[str, Any]) -> dict[str, str]:
     return {
         settings.variable(name): ", ".join(value) if isinstance(value, tuple) else str(value)
         for name, value in given.items()
