@@ -1,4 +1,4 @@
-"""The time added to steps of three lengths, by otel-train and by other ways to watch a training.
+"""The time added to steps of three lengths and to each model, by otel-train and by other ways to watch a training.
 
 CPU time is the training process's, with its background threads. Exits with 1 if a target is missed.
 """
@@ -18,7 +18,15 @@ WARM_UP_STEPS = 3000
 LONG_STEP = 0.03
 # By the seconds that a step is padded to: turns, and steps in each. Longer turns let the machine's speed drift.
 LENGTHS = {0.0: (50, 200), 0.003: (25, 60), LONG_STEP: (25, 12)}
-UNPADDED = {0.0: (60, 20)}  # for a model whose own step is long
+# The other models are not padded. By name: steps of warm-up, turns, and steps in each.
+OTHER_MODELS = {
+    "compiled": (3000, 30, 100),
+    "ddp": (3000, 30, 60),
+    "frozen-600": (600, 60, 10),
+    "resnet-50": (300, 80, 4),
+    "transformer": (150, 80, 2),
+    "lora": (150, 80, 2),
+}
 OURS = "otel-train"
 
 
@@ -45,7 +53,9 @@ def launches(url: str, *given: str) -> dict[str, Launch]:
 
 def one_set(url: str, device: str, model: str, only: list[str]) -> dict[float, dict[str, Figures]]:
     chosen = {name: each for name, each in launches(url, device, model).items() if not only or name in only}
-    warm_up, lengths = (WARM_UP_STEPS, LENGTHS) if model == "mlp" else (WARM_UP_STEPS // 10, UNPADDED)
+    warm_up, lengths = WARM_UP_STEPS, LENGTHS
+    if model != "mlp":
+        warm_up, lengths = OTHER_MODELS[model][0], {0.0: OTHER_MODELS[model][1:]}
     with started(chosen) as field:
         for contestant in field.values():
             contestant.take(warm_up)
@@ -59,17 +69,17 @@ def added(sets: list[dict[str, Figures]], name: str, clock: str) -> list[float]:
     return [unpadded(each[name]) - unpadded(each["bare"]) for each in sets]
 
 
-def report(seconds: float, sets: list[dict[str, Figures]]) -> bool:
+def report(model: str, seconds: float, sets: list[dict[str, Figures]]) -> bool:
     """Whether the targets are met."""
     step = statistics.median(each["bare"]["cpu"] for each in sets)
-    print(f"\nAdded to a step of {step:,.0f} µs\n  {'':<14}{'CPU time':<28}wall time")
+    print(f"\nAdded to a step of {model}, of {step:,.0f} µs\n  {'':<14}{'CPU time':<28}wall time")
     for name in list(sets[0])[1:]:
         print(f"  {name:<14}{spread(added(sets, name, 'cpu')):<28}{spread(added(sets, name, 'wall'))}")
     ours = added(sets, OURS, "cpu")
     ratios = [mine / theirs for mine, theirs in zip(ours, added(sets, "by hand", "cpu"), strict=True)]
     told, share = [each[OURS]["telemetry time"] for each in sets], statistics.median(ours) / step
     print(f"  ours is {spread(ratios, 2)} of the hand-written, and {share:.2%} of the step")
-    print(f"  training.telemetry.time says {spread(told)}")
+    print(f"  training.telemetry.time says {spread(told)}", flush=True)
     agrees = 1 / MAX_DISAGREEMENT <= statistics.median(ours) / statistics.median(told) <= MAX_DISAGREEMENT
     small = share < MAX_SHARE_OF_LONG_STEP or seconds < LONG_STEP
     return agrees and small and statistics.median(ratios) <= MAX_RATIO
@@ -79,14 +89,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5, help="fresh sets of processes")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--model", default="mlp", help="one of those in models.py")
+    parser.add_argument("--model", nargs="+", choices=(models := ["mlp", *OTHER_MODELS]), default=models)
+    parser.add_argument("--beside", nargs="+", default=[], help="of the other tools, only these")
     parser.add_argument("--quick", action="store_true", help="leave out the other tools")
     options = parser.parse_args()
-    only = ["bare", "by hand", OURS] if options.quick else []
-    with sink.endpoint() as url:
-        results = [one_set(url, options.device, options.model, only) for _ in range(options.repeats)]
+    only = ["bare", "by hand", OURS, *options.beside] if options.quick or options.beside else []
     print(f"In µs a step: the median and range of {options.repeats} sets of processes")
-    met = [report(seconds, [each[seconds] for each in results]) for seconds in results[0]]
+    met = []
+    with sink.endpoint() as url:
+        for model in options.model:
+            results = [one_set(url, options.device, model, only) for _ in range(options.repeats)]
+            met += [report(model, seconds, [each[seconds] for each in results]) for seconds in results[0]]
     return int(not all(met))
 
 

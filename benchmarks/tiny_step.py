@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import sys
 import time
 from array import array
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from models import MODELS, WIDTH
 from opentelemetry import metrics, trace
-from torch import nn
+from torch import distributed, nn
 from torch.utils.data import DataLoader
 from turns import turns
 
@@ -70,9 +71,21 @@ def with_traceml(step: Step, model: nn.Module) -> Callable[[], object]:
     return traced
 
 
+def built(name: str, device: str) -> nn.Module:
+    """One of `MODELS`, or the MLP compiled, or on two ranks."""
+    if name in MODELS:
+        return MODELS[name]().to(device)
+    if name == "compiled":
+        return torch.compile(MODELS["mlp"]().to(device))
+    rank = int(os.fork() == 0)
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    return nn.parallel.DistributedDataParallel(MODELS["mlp"]().to(device))
+
+
 def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
     torch.set_num_threads(1)
-    model = MODELS[name]().to(device)
+    model = built(name, device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     loader = DataLoader(list(zip(torch.randn(8000, WIDTH), torch.randn(8000, 1), strict=True)), batch_size=BATCH)
 
@@ -106,6 +119,8 @@ def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
         sys.modules["otel_train._internal.core.tally"].SLOW_STEP_FACTOR = math.inf
     wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
     run = wrap(step, model) if wrap else step
+    while distributed.is_initialized() and distributed.get_rank():  # it fails once rank 0 has left
+        run()
     for seconds in turns(figures):
         began, padded_until = time.perf_counter(), seconds and time.thread_time() + seconds
         run()
