@@ -69,7 +69,6 @@ class Shape(Entry):
 class _Frozen(NamedTuple):
     names: frozenset[tuple[int, str]] = frozenset()
     freezes: int | None = None
-    first_name: str = ""
     first_id: int = 0
 
 
@@ -107,18 +106,17 @@ class ModelInfo:
     def frozen(self, freezes: int | None) -> Hashable:
         """Stands for the set of its frozen parameters. They are looked at again if `freezes` is new, or None."""
         known, tables = self._frozen, self.parameter_tables
-        # FSDP and `functional_call` put others in the tables, which no hook sees.
-        if freezes is None or freezes != known.freezes or id(tables[0].get(known.first_name)) != known.first_id:
+        # FSDP and `functional_call` put others in the tables, which no hook sees. A scripted layer's table is no dict.
+        first_id = id(next(iter(tables[0].values()), None)) if tables else 0
+        if freezes is None or freezes != known.freezes or first_id != known.first_id:
             held = [
                 (at, name, each) for at, table in enumerate(tables) for name, each in table.items() if each is not None
             ]
             names = frozenset((at, name) for at, name, each in held if not each.requires_grad)
             is_followed = all(issubclass(type(each), torch.nn.Parameter) for _, _, each in held)
-            first = next(iter(tables[0]), "")
-            same = (
-                known.names if names == known.names else names
-            )  # a key that holds the same object is quick to compare
-            known = self._frozen = _Frozen(same, freezes if is_followed else None, first, id(tables[0].get(first)))
+            # A key that holds the same object is quick to compare.
+            same = known.names if names == known.names else names
+            known = self._frozen = _Frozen(same, freezes if is_followed else None, first_id)
         return known.names
 
     def parameters(self) -> list[torch.nn.Parameter]:

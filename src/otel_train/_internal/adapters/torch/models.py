@@ -58,7 +58,6 @@ class ModelProbe(Probe):
     def install(self) -> None:
         self._jit_tracing, self._follows_tokens = torch._C._get_tracing_state, features.is_available(features.TOKENS)
         original, training = torch.nn.Module.__call__, self._training
-        is_profiling = torch._C._autograd._profiler_enabled
 
         @dynamo.transparent
         @skipped_by_warnings
@@ -72,7 +71,11 @@ class ModelProbe(Probe):
             call, tokens, examined, is_eager = seen
             watch = examined and examined.watch
             # Dynamo's guards and the profiler both know the function by its code.
-            steps_aside = is_eager and thread is runs.training_thread and not (watch or watches or is_profiling())
+            steps_aside = (
+                is_eager
+                and thread is runs.training_thread
+                and not (watch or watches or torch._C._autograd._profiler_enabled())
+            )
             start = perf_counter()
             try:
                 thread.inside = marker = watch or call
