@@ -3,22 +3,24 @@
 The records are those of a run on a fake clock that has more of everything than a record may hold.
 """
 
-import os
+import contextlib
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 RANKS = 64
 MAX_WEEK_BYTES, MAX_SECONDS, MAX_BYTES = 50e6, 5.0, 500e6
+MAX_SECONDS_FOR_TEN_TIMES = 30.0
 MAX_GROWTH = 11.0  # for ten times the input, with a tenth for noise
 
 
 def write_rank(folder: Path, days: float) -> Path:
-    """In a process of its own: a child's peak memory starts from its parent's."""
     script = f"from support.long_run import *; import pathlib; write_long_run(pathlib.Path({str(folder)!r}), {days})"
     subprocess.run([sys.executable, "-c", script], env={"PYTHONPATH": sys.path[0]}, check=True)
     return next(folder.glob("*/rank-0.jsonl"))
@@ -34,15 +36,19 @@ def copy_for_ranks(first: Path, folder: Path, ranks: int) -> int:
 
 
 def measure(folder: Path, *flags: str) -> tuple[float, float]:
-    began = time.perf_counter()
-    process = subprocess.Popen(
+    """The seconds, and the most memory that it and its worker processes held at once."""
+    began, held = time.perf_counter(), 0
+    process = psutil.Popen(
         [sys.executable, "-m", "otel_train", "report", folder, *flags],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            held = max(held, sum(each.memory_info().rss for each in (process, *process.children())))
+        time.sleep(0.05)
+    assert process.returncode == 0
+    return time.perf_counter() - began, held
 
 
 def main() -> int:
@@ -60,7 +66,8 @@ def main() -> int:
     (seconds, held), *larger = results
     growth = max(max(each[0] / seconds, each[1] / held) for each in larger)
     print(f"  ten times the input costs at most {growth:.1f} times as much")
-    return int(week > MAX_WEEK_BYTES or seconds > MAX_SECONDS or held > MAX_BYTES or growth > MAX_GROWTH)
+    slow = seconds > MAX_SECONDS or larger[0][0] > MAX_SECONDS_FOR_TEN_TIMES
+    return int(week > MAX_WEEK_BYTES or slow or max(held, larger[0][1]) > MAX_BYTES or growth > MAX_GROWTH)
 
 
 if __name__ == "__main__":
