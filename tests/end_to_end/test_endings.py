@@ -74,6 +74,21 @@ ENDINGS = {  # the script; its exit code; the state, the error and the steps
         "train(); signal.signal(15, lambda *_: signal.signal(15, signal.SIG_DFL)); kill(); time.sleep(0.3); print(1)",
         *(0, "interrupted", "SIGTERM", 5),
     ),
+    "another handler raises meanwhile": (  # as a DataLoader's does, when the signal has killed its workers too
+        """
+        import _thread
+        def worker_dies(main):
+            while sys._current_frames()[main].f_globals is globals():
+                time.sleep(0.0001)
+            signal.pthread_kill(main, signal.SIGCHLD)
+        train()
+        signal.signal(signal.SIGCHLD, lambda *_: 1 / 0)
+        _thread.start_new_thread(worker_dies, (_thread.get_ident(),))
+        try: kill()
+        finally: print("alive", flush=True)
+        """,
+        *(TERM, "interrupted", "SIGTERM", 5),
+    ),
     "ignored": ("signal.signal(signal.SIGHUP, signal.SIG_IGN); train(); kill('SIGHUP')", 0, "completed", None, 5),
     "native handler": (
         "faulthandler.register(signal.SIGUSR1, open('stack', 'w')); train(); kill('SIGUSR1'); time.sleep(0.3)",

@@ -145,12 +145,17 @@ class Signals:
             _die(number)
             return
         self._fatal = self._fatal or number
-        with contextlib.suppress(OSError):
-            self._sockets[1].send(bytes([number]))
         # The script must not run on. But this may have interrupted it with a lock held that `report_end` needs.
-        until = time.monotonic() + _HOLD_SECONDS
-        while self.run_closed or time.monotonic() < until:
-            background.sleep(_POLL_SECONDS)
+        until, writer = time.monotonic() + _HOLD_SECONDS, self._sockets[1]
+        while True:
+            try:
+                with contextlib.suppress(OSError):
+                    writer.send(bytes([number]))
+                while self.run_closed or time.monotonic() < until:
+                    background.sleep(_POLL_SECONDS)
+                return
+            except BaseException:  # another signal's handler: a DataLoader's raises when its workers die too
+                continue
 
     def _listen(self) -> None:
         assert self._sockets
