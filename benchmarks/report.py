@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 RANKS = 64
 MAX_WEEK_BYTES, MAX_SECONDS, MAX_BYTES = 50e6, 5.0, 500e6
-MAX_SECONDS_FOR_TEN_TIMES = 30.0
+MAX_SECONDS_FOR_MANY_RANKS = 30.0
 MAX_GROWTH = 11.0  # for ten times the input, with a tenth for noise
 
 
@@ -66,8 +66,9 @@ def main() -> int:
     (seconds, held), *larger = results
     growth = max(max(each[0] / seconds, each[1] / held) for each in larger)
     print(f"  ten times the input costs at most {growth:.1f} times as much")
-    slow = seconds > MAX_SECONDS or larger[0][0] > MAX_SECONDS_FOR_TEN_TIMES
-    return int(week > MAX_WEEK_BYTES or slow or max(held, larger[0][1]) > MAX_BYTES or growth > MAX_GROWTH)
+    many_seconds, many_held = larger[0]
+    slow = seconds > MAX_SECONDS or many_seconds > MAX_SECONDS_FOR_MANY_RANKS
+    return int(week > MAX_WEEK_BYTES or slow or max(held, many_held) > MAX_BYTES or growth > MAX_GROWTH)
 
 
 if __name__ == "__main__":
