@@ -82,4 +82,5 @@ if distributed.get_rank() == 0:
     figures = {"steps": STEPS, "samples": STEPS * BATCH, "tokens": tokens, "flops": 6 * tokens * for_a_token}
     figures |= {"parameters": sum(each.numel() for each in model.parameters()), "loss": loss_of(model(ids), ids).item()}
     print(json.dumps([figures, everyone]))
+distributed.barrier()
 distributed.destroy_process_group()

@@ -35,6 +35,7 @@ SCRIPT = """
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False))
     parallelize_module(model, mesh, {"1": ColwiseParallel(), "2": RowwiseParallel()})
     train("tensor", model, torch.arange(5)[None])
+    distributed.barrier()
     distributed.destroy_process_group()
 """
 
