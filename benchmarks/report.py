@@ -21,8 +21,9 @@ MAX_GROWTH = 11.0  # for ten times the input, with a tenth for noise
 
 
 def write_rank(folder: Path, days: float) -> Path:
-    script = f"from support.long_run import *; import pathlib; write_long_run(pathlib.Path({str(folder)!r}), {days})"
-    subprocess.run([sys.executable, "-c", script], env={"PYTHONPATH": sys.path[0]}, check=True)
+    from support.long_run import write_long_run
+
+    write_long_run(folder, days)
     return next(folder.glob("*/rank-0.jsonl"))
 
 

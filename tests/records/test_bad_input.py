@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support.fake_record import command, report_of
 
 from otel_train._internal.cli.requests import RankRequests
-from otel_train._internal.records.ranks import History, Rank
+from otel_train._internal.records.compact import History
+from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema.record_format import MAX_LINE_BYTES
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -62,6 +63,11 @@ def test_a_cut_line_a_damaged_line_and_missing_ranks_are_named_and_the_rest_is_r
         "rank-1.jsonl: the last line is cut short",
     ]
     assert all(each in command("report")[0] for each in found["missing"])
+
+
+def test_a_stamp_of_more_than_64_bits_is_read(rank):
+    path = rank().train(5).checkpoint(stamp=(2**100, 1, 1)).end().path
+    assert [each.stamp for each in Rank(path).checkpoints] == [(2**100, 1, 1)]
 
 
 def test_a_damaged_line_may_have_been_an_anomaly_so_the_run_is_not_called_healthy(rank):
@@ -186,11 +192,13 @@ def test_no_damage_makes_the_command_crash(records, arguments, examples):
     check()
 
 
-@given(st.lists(st.integers(0, 700), max_size=8))
-def test_a_history_is_bounded_and_even_and_has_both_ends(sizes):
+@given(st.lists(st.tuples(st.integers(0, 700), st.booleans()), max_size=8))
+def test_a_history_is_bounded_and_even_and_has_both_ends(batches):
     history, count = History(1), 0
-    for size in sizes:
+    for size, is_packed in batches:
         history.extend([[number] for number in range(count, count + size)])
+        if is_packed:
+            history.pack()
         count += size
     (kept,) = history.columns().tolist()
     stride = int(kept[1]) if kept[1:] else 1

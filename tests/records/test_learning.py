@@ -75,6 +75,15 @@ def test_a_file_that_is_saved_over_has_the_last_value_and_bad_weights_are_never_
     }
 
 
+def test_ranks_that_made_other_saves_than_rank_0_are_heard(rank):
+    for number in range(4):
+        fake = rank(rank=number, ranks=4).train(5).checkpoint("shared.pt").train(5)
+        (fake.checkpoint("own.pt", finite=False) if number == 2 else fake).end()
+    found = report_of()
+    assert [each["step"] for each in found["checkpoints"]] == [5, 10]
+    assert [found["verdict"][key] for key in ("kind", "step")] == ["diverged", 10]
+
+
 def test_the_best_checkpoint_of_a_job_may_be_from_before_its_restart(rank):
     rank().train(20).log({"val_loss": 0.3}).save_file("first.pt").train(5)
     later = rank(id="b", at=100, start_step=20).load(os.path.abspath("first.pt")).train(20)

@@ -14,9 +14,9 @@ from otel_train._internal.cli.comparison import Comparison
 from otel_train._internal.cli.contents import Report, rates_of
 from otel_train._internal.cli.learning import in_order
 from otel_train._internal.cli.text import escaped
+from otel_train._internal.records.compact import Array
 from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.overview import overview
-from otel_train._internal.records.ranks import Array
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.records.series import Series, Timeline
 from otel_train._internal.schema import curve_names

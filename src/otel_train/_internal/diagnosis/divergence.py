@@ -36,7 +36,7 @@ def diverged(run: RecordedRun) -> Finding | None:
     for rank in run.ranks:
         if found := _blown_up(rank):
             return _finding([rank] * (run.world_size == 1), rank, *found)
-        if poisoned := next((each for each in rank.checkpoints if each.finite is False), None):
+        if poisoned := rank.nonfinite_save:
             evidence = ["The weights held a NaN when they were saved there"]
             return _finding([rank] * (run.world_size == 1), rank, poisoned.step_number, evidence)
     return None

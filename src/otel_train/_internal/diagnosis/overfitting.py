@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from otel_train._internal.records.compact import Array
 from otel_train._internal.records.curves import Curve
-from otel_train._internal.records.ranks import Array
 from otel_train._internal.schema import thresholds
 from otel_train._internal.schema.curve_names import Mode
 

@@ -13,7 +13,8 @@ from otel_train._internal.core.recent_work import peer_group
 from otel_train._internal.diagnosis.findings import Finding, blame, in_common, rank_and_host
 from otel_train._internal.diagnosis.slowness import MeanStep, mean_steps
 from otel_train._internal.diagnosis.stretches import Stretch, quick_rows, slow_stretches
-from otel_train._internal.records.ranks import Array, Rank
+from otel_train._internal.records.compact import Array
+from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.records.windows import COLUMNS
 from otel_train._internal.schema import catalog, phases, thresholds

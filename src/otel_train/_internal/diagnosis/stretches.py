@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train._internal.records.ranks import Array
+from otel_train._internal.records.compact import Array
 from otel_train._internal.schema import thresholds
 
 _MAX_GAIN = 3.0  # times the limit: so that one very slow window does not outweigh a long stretch

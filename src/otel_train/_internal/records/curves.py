@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_train._internal.records.compact import Array
 from otel_train._internal.records.lines import Lines
-from otel_train._internal.records.ranks import Array, Rank
+from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, curve_names
 from otel_train._internal.schema import record_format as lines

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias, get_args
 
 import msgspec
+import numpy as np
 
 from otel_train._internal.schema.record_format import (
     FORMAT,
@@ -146,7 +147,8 @@ class Lines:
         if not piece.endswith(b"\n") and _decoded(piece[last_line:]) is None:
             piece, self.cut = piece[:last_line], True  # it may still be being written
         self._offset += len(piece)
-        before, self._number = self._number, self._number + piece.count(b"\n")
+        newlines = np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n"))  # far faster than `bytes.count`
+        before, self._number = self._number, self._number + int(newlines)
         self.ends_damaged = self.ends_damaged and not piece
         with contextlib.suppress(*_DAMAGE):
             return decoder.decode_lines(piece)

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import time
-import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
-from types import GenericAlias
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
+from otel_train._internal.records.compact import Array, History, PackedLines
 from otel_train._internal.records.lines import Depth, EarlierReading, Lines, RecordError, identity_of
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
@@ -27,60 +24,16 @@ from otel_train._internal.schema.record_format import Progress
 from otel_train._internal.schema.thresholds import DIVERGED_MIN_LOSSES, SILENT_SECONDS, WARM_UP_STEPS
 from otel_train._internal.util.wording import duration
 
-Array = NDArray[np.float64]
-_Kind = TypeVar("_Kind")
-
 CLOCK_SKEW_SECONDS = 2.0
 NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(lines.PHASE_COLUMNS))
 PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
-_MAX_ROWS = 512
 _NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT, catalog.PROFILE_EVENT
 _KEPT_STANDSTILLS = 4
 _MAX_CRASH_BYTES = 2**18
 
-
-class History:
-    """A bounded table that keeps evenly spaced rows, and always the latest."""
-
-    def __init__(self, width: int) -> None:
-        self._rows: Array = np.empty((0, width))
-        self._last = self._rows
-        self._stride, self._seen = 1, 0
-
-    def extend(self, rows: Sequence[Sequence[Any]]) -> None:
-        if rows:
-            while (self._seen + len(rows)) > _MAX_ROWS * self._stride:
-                self._rows, self._stride = self._rows[::2], self._stride * 2
-            self._rows = np.concatenate([self._rows, self._table(rows[-self._seen % self._stride :: self._stride])])
-            self._seen += len(rows)
-            self._last = self._table([rows[-1]] if (self._seen - 1) % self._stride else [])
-
-    def columns(self) -> Array:
-        """Unknown values are NaN."""
-        return np.concatenate([self._rows, self._last]).T
-
-    def column(self, place: int) -> Array:
-        return np.concatenate([self._rows[:, place], self._last[:, place]])
-
-    def _table(self, rows: Sequence[Sequence[Any]]) -> Array:
-        return np.array(rows, dtype=float).reshape(-1, self._rows.shape[1])
-
-
-class _Packed(Generic[_Kind]):
-    """Lines that a rank may have thousands of. As objects they would take twenty times the memory."""
-
-    def __init__(self, kind: type[_Kind]) -> None:
-        self._kind = kind
-        self._parts: list[bytes] = []
-
-    def extend(self, found: list[_Kind]) -> None:
-        if found:
-            self._parts.append(zlib.compress(msgspec.msgpack.encode(found), 1))
-
-    def unpacked(self) -> list[_Kind]:
-        kind = GenericAlias(list, self._kind)
-        return [line for part in self._parts for line in msgspec.msgpack.decode(zlib.decompress(part), type=kind)]
+# Equal for each rank's part of one save or load.
+checkpoint_key = attrgetter("step_number", "operation", "path", "error", "stamp", "finite")
 
 
 class Rank:
@@ -95,8 +48,10 @@ class Rank:
         self.reading: lines.Reading | None = None
         self.end: lines.End | None = None
         self.hyperparameters: lines.Attributes = {}
-        self._checkpoints = _Packed(lines.Checkpoint)
-        self._anomalies = _Packed(lines.Event)
+        self._checkpoints = PackedLines(lines.Checkpoint)
+        self.checkpoints_digest = b""  # the same for ranks that took part in the same saves and loads
+        self.nonfinite_save: lines.Checkpoint | None = None  # the first whose weights held a NaN
+        self._anomalies = PackedLines(lines.Event)
         self.anomaly_counts: Counter[str] = Counter()  # by name, without `repeats`
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
@@ -116,6 +71,9 @@ class Rank:
         for batch in self._lines.unread(depth, briefly=True):
             self._take(batch)
         self._later_saves = self._saves_beside()
+        self._summarize_checkpoints()
+        for each in self._history, self.gpu_history, self._checkpoints, self._anomalies:
+            each.pack()
         self.is_alive = alive  # None where its process can't be seen from here
         self.silence = now - self.ended  # seconds since it last wrote
         running = self.silence < SILENT_SECONDS if alive is None else alive
@@ -124,12 +82,12 @@ class Rank:
     @property
     def checkpoints(self) -> list[lines.Checkpoint]:
         """In order of start. Each call unpacks them."""
-        return sorted(self._checkpoints.unpacked() + self._later_saves, key=attrgetter("start"))
+        return sorted(self._checkpoints.all() + self._later_saves, key=attrgetter("start"))
 
     @property
     def anomalies(self) -> list[lines.Event]:
         """Each call unpacks them."""
-        return self._anomalies.unpacked()
+        return self._anomalies.all()
 
     @property
     def started(self) -> float:
@@ -200,9 +158,15 @@ class Rank:
             beside = None if self.end else Lines(self.path.with_suffix(lines.SAVES_SUFFIX))
             if beside and identity_of(beside.header) == identity_of(self.header):
                 saves = [line for batch in beside.unread() for line in batch if type(line) is lines.Checkpoint]
-                recorded = self._checkpoints.unpacked()
+                recorded = self._checkpoints.all()
                 return [save for save in saves if save not in recorded]
         return []
+
+    def _summarize_checkpoints(self) -> None:
+        """While reading, which is done on several cores, so that the diagnosis need not unpack every rank's."""
+        found = self.checkpoints
+        self.checkpoints_digest = hashlib.sha256(msgspec.json.encode(list(map(checkpoint_key, found)))).digest()
+        self.nonfinite_save = next((each for each in found if each.finite is False), None)
 
     def _take(self, batch: list[lines.Line]) -> None:
         of: defaultdict[type, list[Any]] = defaultdict(list)

@@ -12,7 +12,7 @@ from pathlib import Path
 from otel_train._internal.records.arithmetic import across_ranks
 from otel_train._internal.records.folders import RunIndex, run_containing
 from otel_train._internal.records.lines import Depth, RecordError, Unreadable
-from otel_train._internal.records.ranks import Rank
+from otel_train._internal.records.ranks import Rank, checkpoint_key
 from otel_train._internal.records.reading import gc_paused, read_ranks
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
@@ -126,8 +126,9 @@ class RecordedRun:
     def checkpoints(self) -> list[Checkpoint]:
         """Saves and loads in order of step. One that several ranks took part in is listed once."""
         if self._checkpoints is None:
-            alike = attrgetter("step_number", "operation", "path", "error", "stamp", "finite")
-            distinct = {alike(each): each for rank in reversed(self.ranks) for each in rank.checkpoints}
+            lowest = {rank.checkpoints_digest: rank for rank in reversed(self.ranks)}.values()
+            ranks = sorted(lowest, key=attrgetter("number"), reverse=True)
+            distinct = {checkpoint_key(each): each for rank in ranks for each in rank.checkpoints}
             self._checkpoints = sorted(distinct.values(), key=attrgetter("step_number", "start"))
         return self._checkpoints
 

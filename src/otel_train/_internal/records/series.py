@@ -8,7 +8,8 @@ import numpy as np
 
 from otel_train._internal.core.mfu import mfu
 from otel_train._internal.records.arithmetic import across_ranks
-from otel_train._internal.records.ranks import Array, Rank
+from otel_train._internal.records.compact import Array
+from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
 

@@ -1,0 +1,71 @@
+"""Holds a rank's many lines in little memory, since a report may have a thousand ranks."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from types import GenericAlias
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+_Kind = TypeVar("_Kind")
+_MAX_ROWS = 512
+
+
+class History:
+    """A bounded table that keeps evenly spaced rows, and always the latest."""
+
+    def __init__(self, width: int) -> None:
+        self._packed: Array = np.empty((0, width))
+        self._unpacked: list[Sequence[Any]] = []  # later rows, most of which the thinning will drop
+        self._last: list[Sequence[Any]] = []
+        self._stride, self._seen = 1, 0
+
+    def extend(self, rows: Sequence[Sequence[Any]]) -> None:
+        if rows:
+            while (self._seen + len(rows)) > _MAX_ROWS * self._stride:
+                self._unpacked = self._unpacked[len(self._packed) % 2 :: 2]
+                self._packed, self._stride = self._packed[::2], self._stride * 2
+            self._unpacked += rows[-self._seen % self._stride :: self._stride]
+            self._seen += len(rows)
+            self._last = [rows[-1]] if (self._seen - 1) % self._stride else []
+
+    def pack(self) -> None:
+        self._packed, self._unpacked = self._followed_by(self._unpacked), []
+
+    def columns(self) -> Array:
+        """Unknown values are NaN."""
+        return self._followed_by(self._unpacked + self._last).T
+
+    def column(self, place: int) -> Array:
+        later = np.array([row[place] for row in self._unpacked + self._last], dtype=float)
+        return np.concatenate([self._packed[:, place], later])
+
+    def _followed_by(self, rows: list[Sequence[Any]]) -> Array:
+        return np.concatenate([self._packed, np.array(rows, dtype=float).reshape(-1, self._packed.shape[1])])
+
+
+class PackedLines(Generic[_Kind]):
+    """Lines that a rank may have thousands of. As objects they would take twenty times the memory."""
+
+    def __init__(self, kind: type[_Kind]) -> None:
+        self._kind = kind
+        self._packed: list[bytes] = []
+        self._unpacked: list[_Kind] = []
+
+    def extend(self, found: list[_Kind]) -> None:
+        self._unpacked += found
+
+    def pack(self) -> None:
+        if self._unpacked:
+            self._packed.append(zlib.compress(msgspec.json.encode(self._unpacked), 1))
+            self._unpacked = []
+
+    def all(self) -> list[_Kind]:
+        kind = GenericAlias(list, self._kind)
+        parts = (msgspec.json.decode(zlib.decompress(part), type=kind) for part in self._packed)
+        return [line for part in parts for line in part] + self._unpacked
