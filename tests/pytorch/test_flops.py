@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from otel_train._internal.adapters.torch.flops import supervisor, watch
+from otel_train._internal.adapters.torch import backward
+from otel_train._internal.adapters.torch.flops import audit, supervisor, watch
 from otel_train._internal.hardware import peaks
+from otel_train._internal.util import own_time
 
 
 class Around(nn.Module):
@@ -342,6 +345,20 @@ def test_one_layer_that_is_unfrozen_between_two_checks_counts_from_that_step(fin
             unfreeze(model[1])
         learn(optimizer, model(torch.randn(1, 8)).sum())
     assert finish().value("training.flops") == 128 * (20 * 4 + 10 * 6)
+
+
+def test_the_check_of_a_graph_counts_once_in_the_packages_own_time(finish, monkeypatch):
+    check, pause, model = audit.Audit.check, 1000.0, linear()
+    optimizer, checks = torch.optim.SGD(model.parameters(), lr=1e-3), []
+    learn(optimizer, model(torch.randn(1, 8)).sum())
+    loss = model(torch.randn(1, 8)).sum()
+    for module in supervisor, backward:  # their clock is that far behind until the check
+        monkeypatch.setattr(module, "perf_counter", lambda: time.perf_counter() - pause * (not checks))
+    monkeypatch.setattr(audit.Audit, "check", lambda *given: checks.append(1) or check(*given))
+    monkeypatch.setattr(own_time.spent, "seconds", 0.0)
+    loss.backward()
+    assert round(own_time.spent.seconds / pause) == len(checks) == 1
+    finish()
 
 
 def test_a_settled_call_runs_none_of_our_code_for_its_layers_or_parameters(finish):

@@ -19,6 +19,7 @@ from otel_train._internal.hooks.probe import Arguments, Probe
 from otel_train._internal.readers.tensors import read
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.schema import features
+from otel_train._internal.util.own_time import spent
 
 
 class PipelineProbe(Probe):
@@ -100,8 +101,9 @@ class PipelineProbe(Probe):
         if (thread := self._thread) is None or not self.on or not isinstance(loss, torch.Tensor):
             return
         try:
-            self._loss = add(self._loss, read(loss))
+            began, self._loss = perf_counter(), add(self._loss, read(loss))
             if self._training.supervisor.check(thread, [loss]) == facts.UNCOUNTABLE:
                 self._found = facts.UNCOUNTABLE
+            spent.seconds += perf_counter() - began
         except Exception as error:
             self.fail(error)

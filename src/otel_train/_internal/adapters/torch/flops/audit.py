@@ -62,7 +62,7 @@ class Audit:
             at = bisect.bisect(self._starts, number) - 1
             if at >= 0 and number < self._ends[at]:
                 reached.add(self._starts[at])
-            elif number >= self._since and (MATRIX_NAME.search(node.name()) or _is_a_matrix_function(node)):
+            elif number >= self._since and (_is_a_matrix_name(node.name()) or _is_a_matrix_function(node)):
                 stray = True
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in visited:
@@ -70,6 +70,11 @@ class Audit:
                     pending.append(earlier)
         self.unreached -= reached
         return UNCOUNTABLE if stray else len(reached & self._expected)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_a_matrix_name(name: str) -> bool:
+    return bool(MATRIX_NAME.search(name))
 
 
 def _is_a_matrix_function(node: Any) -> bool:

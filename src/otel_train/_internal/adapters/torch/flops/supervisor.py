@@ -54,11 +54,12 @@ class Supervisor:
             audit.cover(first_node, expected=False)
 
     def check(self, thread: ThreadState, roots: Iterable[torch.Tensor]) -> int | None:
+        """The calling hook adds the time to `own_time`."""
         if (audit := self.audits.get(thread)) is None:
             return None
         began = perf_counter()
         found = audit.check(roots)
-        self.charge(perf_counter() - began)
+        self._spent += perf_counter() - began
         if not audit.unreached and not (self.checking and self.can_afford(grad=True, optional=True)):
             del self.audits[thread]
         return found
