@@ -20,6 +20,7 @@ from otel_train._internal.host.endings import Ending, ending_by
 from otel_train._internal.host.loop_site import LoopSite
 from otel_train._internal.readers.device_steps import DeviceSteps
 from otel_train._internal.runtime.errors import NonFiniteError
+from otel_train._internal.runtime.flushing import EXPORT_SHARE, Flushing
 from otel_train._internal.runtime.intake import MAX_QUEUED, Intake
 from otel_train._internal.runtime.options import Providers, RunOptions
 from otel_train._internal.runtime.slow_start import SlowStart
@@ -34,14 +35,12 @@ if TYPE_CHECKING:
     from otel_train._internal.profiling.director import Director
     from otel_train._internal.runtime.reporting import Reporting
     from otel_train._internal.runtime.watching import Watcher
-    from otel_train._internal.sinks.exports import Exports
 
 # A sweep's trials each get a run, but not every pass of a loop that makes a new model each time.
 INFERRED_RUNS, INFERRED_RUNS_PER_SECOND = 1000, 1.0
 _CONTEXT_TRIES = 64
 _DEVICE_WAIT_SECONDS = 1.0
 _DEVICE_WAIT_WHEN_KILLED = 0.2
-EXPORT_SHARE = 0.9  # of the exit timeout; the rest is for the summary, and for the interpreter to leave
 
 
 class RunListener(Protocol):
@@ -61,7 +60,7 @@ class Runs(Intake):
         self.weights_are_finite: Callable[[int], bool | None] | None = None
         self.describe_script: Callable[[], tuple[Script, Callable[[Emitter], None] | None]] | None = None
         self._listener = listener
-        self._exports: Exports | None = None
+        self.flushing = Flushing()
         self._reset()
 
     def _reset(self) -> None:
@@ -71,8 +70,6 @@ class Runs(Intake):
         self.unseen_steps: str | None = None
         self.before_end: Callable[[], None] | None = None
         self._shared_ids: SharedIds = {}
-        self._wait_left: float | None = None  # for the export at exit; None while there is nothing to export
-        self._exit_deadline: float | None = None
         self._context_tries = 0
         self._wants_site = self._expecting = False
         self._last_out_of_memory: tuple[str, int] | None = None
@@ -198,28 +195,26 @@ class Runs(Intake):
                 self._watch_start(is_training=True)
 
     def finish(self, error: BaseException | None = None, wait: bool = True) -> None:
-        if self._close(ending_by(error), _DEVICE_WAIT_SECONDS) and wait and self._wait_left is not None:
-            deadline = perf_counter() + self._wait_left
-            self._open_exports().wait_for_flush(self._wait_left)
-            self._wait_left = deadline - perf_counter()
+        if self._close(ending_by(error), _DEVICE_WAIT_SECONDS) and wait:
+            self.flushing.wait()
         self._listener.run_delivered()
 
     def interrupt(self, cause: str) -> None:
         if self._close(Ending("interrupted", cause), device_wait=None, process_exits=True):
             self.enabled = False
-            self.deliver()
+            self.flushing.shut_down()
 
     @contextlib.contextmanager
     def launch_span(self, name: str) -> Iterator[dict[str, str]]:
         from otel_train._internal.sinks.launch import launch_span
 
-        tracer, wait = self._open_exports().adopt(self._given_providers()).tracer, self.settings().exit_timeout
+        tracer, wait = self.flushing.exports.adopt(self._given_providers()).tracer, self.settings().exit_timeout
         try:
             with launch_span(tracer, name) as variables:
                 yield variables
         finally:
             if tracer is not None:
-                self._wait_left = wait * EXPORT_SHARE
+                self.flushing.expect(wait)
 
     # The session calls those below.
 
@@ -250,20 +245,10 @@ class Runs(Intake):
         self._close(ending, _DEVICE_WAIT_WHEN_KILLED if killed else _DEVICE_WAIT_SECONDS, process_exits=True)
         self.enabled = False
 
-    def deliver(self) -> None:
-        if self._exports is not None and self._wait_left is not None:
-            # `atexit` and a signal may both get here, and share one timeout.
-            self._exit_deadline = self._exit_deadline or perf_counter() + self._wait_left
-            self._exports.shut_down(self._exit_deadline - perf_counter())
-
-    def release_exports(self) -> bool:
-        return self._exports is None or self._exports.release()
-
     def forget_after_fork(self) -> None:
         if self.reporting is not None:
             self.reporting.leave_context()
-        if self._exports is not None:
-            self._exports.forget_after_fork()
+        self.flushing.forget_after_fork()
         self._reset()
 
     def _configure(self) -> list[str]:
@@ -272,12 +257,6 @@ class Runs(Intake):
         self._run.configure(settings)
         self.raising = settings.on_nonfinite == "raise"
         return warnings
-
-    def _open_exports(self) -> Exports:
-        from otel_train._internal.sinks.exports import Exports
-
-        self._exports = self._exports or Exports()
-        return self._exports
 
     def _given_providers(self) -> Providers:
         return self.options.providers if self.options and any(self.options.providers) else self.providers
@@ -306,8 +285,8 @@ class Runs(Intake):
             except Exception as error:
                 diagnostics.fault("noting the script's options", error)
         reporting = Reporting(run, identity, self._outbox, now)
-        reporting.open_sinks(self._open_exports(), self._given_providers(), self._enclosing_span, now)
-        self._wait_left = run.tally.settings.exit_timeout * EXPORT_SHARE
+        reporting.open_sinks(self.flushing.exports, self._given_providers(), self._enclosing_span, now)
+        self.flushing.expect(run.tally.settings.exit_timeout)
         if not has_ended:
             self._listener.run_activated(run, reporting)
             run.watchdog.restart_timer(perf_counter())
@@ -342,7 +321,7 @@ class Runs(Intake):
         deadline = self._end_run(ending, device_wait, process_exits)
         self._outbox.send()  # also where another thread has just ended the run
         if deadline is not None:
-            self._wait_left = deadline - perf_counter()
+            self.flushing.limit_to(deadline)
         return deadline is not None
 
     def _end_run(self, ending: Ending, device_wait: float | None, process_exits: bool) -> float | None:

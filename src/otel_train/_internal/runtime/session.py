@@ -25,7 +25,7 @@ TICK_SECONDS = 0.5
 class Session:
     def __init__(self) -> None:
         self.runs = WatchedRuns(self)
-        self._exiting = Exiting(self.runs.close_at_exit, self.runs.deliver)
+        self._exiting = Exiting(self.runs.close_at_exit, self.runs.flushing.shut_down)
         self._has_worker = False
         self._instrumentors: set[object] = set()  # those whose framework has been imported
         self._uninstrumented = False
@@ -81,7 +81,7 @@ class Session:
         # Only the main thread may set signal handlers.
         if self._uninstrumented and runs.active_run is None and runs.options is None and background.on_main_thread():
             self._uninstrumented = False
-            patches.undo_all(export_is_idle=runs.release_exports())
+            patches.undo_all(export_is_idle=runs.flushing.release())
 
     def _patch(self) -> None:
         self._exiting.patch(self.runs.exit_called)

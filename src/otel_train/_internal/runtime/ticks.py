@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from otel_train._internal.host import process_group
 from otel_train._internal.host.endings import Ending
-from otel_train._internal.runtime.lifecycle import EXPORT_SHARE, Runs
+from otel_train._internal.runtime.lifecycle import Runs
 from otel_train._internal.schema.settings import HUNG_EXIT_CODE, sdk_disabled
 from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS
 from otel_train._internal.util import background, diagnostics
@@ -50,7 +50,7 @@ class WatchedRuns(Runs):
             # Whose fault it was is the report's to say, from what each rank was doing.
             self._close(Ending("failed", "HungJob", HUNG_EXIT_CODE, by_peer=True), None, process_exits=True)
             diagnostics.say(diagnostics.printable(f"rank {rank} exits with {HUNG_EXIT_CODE}: {order.reason}", 600))
-            self.deliver()
+            self.flushing.shut_down()
             background.sleep(min(max(0.0, order.exit_at - time.time()), _LONGEST_EXIT_SECONDS))
         finally:
             os._exit(HUNG_EXIT_CODE)
@@ -113,7 +113,7 @@ class WatchedRuns(Runs):
             elif start.reporting is not None:
                 patience = run.tally.settings.first_step_timeout or STALL_LONG_SECONDS
                 if now - run.watchdog.last_progress > patience:  # until then, its peers may just be starting late
-                    start.reporting.export_slow_start(self._open_exports(), self._given_providers(), now)
+                    start.reporting.export_slow_start(self.flushing.exports, self._given_providers(), now)
                 start.reporting.post_figures(now)
         with _or_fault("watching the start"):
             start.look_for_signs(run, thread)
@@ -128,8 +128,8 @@ class WatchedRuns(Runs):
         if identity.world_size == 1 or identity.run_id != start.own_id:  # or no report could join it to its peers'
             start.reporting = Reporting(self._run, identity, self._outbox, now)
             providers = self._given_providers() if is_settled() else None
-            start.reporting.open_provisional_sinks(self._open_exports(), providers, now)
-            self._wait_left = self._run.tally.settings.exit_timeout * EXPORT_SHARE
+            start.reporting.open_provisional_sinks(self.flushing.exports, providers, now)
+            self.flushing.expect(self._run.tally.settings.exit_timeout)
 
     def _look_at_thread(self, judge: bool = True) -> float:
         """Take the facts so far, and see what the training thread is doing. Gives the time."""
