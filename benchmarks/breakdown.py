@@ -1,5 +1,7 @@
-"""Where otel-train's CPU time goes on 30 ms steps, apart from the hooks. It has no limit."""
+"""Where otel-train's time goes: in the background of 30 ms steps, and early in a large model's run. No limit."""
 
+import itertools
+import statistics
 import subprocess
 import sys
 import time
@@ -11,21 +13,22 @@ import sink
 from overhead import LONG_STEP, WARM_UP_STEPS
 
 UNTIMED_STEPS, STEPS = 500, 1500
+LARGE_MODELS, EARLY_STEPS = ("frozen-600", "transformer"), range(150, 500)
 
 
-def train() -> None:
+def by_part() -> None:
     import tiny_step
 
     from otel_train._internal.core.figures import FigureReader
     from otel_train._internal.core.run import Run
-    from otel_train._internal.runtime.lifecycle import Runs
+    from otel_train._internal.runtime.ticks import WatchedRuns
     from otel_train._internal.sinks.otel import OtelSink
     from otel_train._internal.sinks.record_file import RecordFile
     from otel_train._internal.sinks.recorder import Recorder
 
     parts = {
-        "training thread, once a tick": (Runs, "check_in"),
-        "the ticks in all": (Runs, "tick"),
+        "training thread, once a tick": (WatchedRuns, "check_in"),
+        "the ticks in all": (WatchedRuns, "tick"),
         "  facts into steps": (Run, "take"),
         "  spans and histograms": (OtelSink, "write"),
         "  reading the figures": (FigureReader, "read"),
@@ -57,11 +60,41 @@ def train() -> None:
         print(f"  {title:<32}{seconds[title] / STEPS * 1e6:4.0f} µs a step")
 
 
+def by_step(model: str) -> None:
+    """By `training.telemetry.time`, whose background part falls on the step in which a tick ends."""
+    import tiny_step
+
+    from otel_train._internal.util.own_time import spent
+
+    readings = []
+
+    def lengths(_: object) -> Iterator[float]:
+        for _ in range(EARLY_STEPS.stop):
+            readings.append(spent.seconds)
+            yield 0.0
+        readings.append(spent.seconds)
+
+    tiny_step.turns = lengths
+    tiny_step.main("otel-train", name=model)
+    costs = [(after - before) * 1e6 for before, after in itertools.pairwise(readings[EARLY_STEPS.start :])]
+    number = EARLY_STEPS[costs.index(max(costs))] + 1
+    usual = f"median {statistics.median(costs):,.0f} µs a step, mean {statistics.mean(costs):,.0f}"
+    print(f"  {model:<14}{usual}, and {max(costs):,.0f} at step {number}")
+
+
 def main() -> int:
     with sink.endpoint() as url:
-        command, environment = sink.instrumented(url, [__file__, "train"])
-        return subprocess.run(command, env=environment, check=False).returncode
+        for what in "parts", *LARGE_MODELS:
+            command, environment = sink.instrumented(url, [__file__, what])
+            subprocess.run(command, env=environment, check=True)
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(train() if sys.argv[1:] else main())
+    match sys.argv[1:]:
+        case []:
+            sys.exit(main())
+        case ["parts"]:
+            by_part()
+        case [model]:
+            by_step(model)
