@@ -42,6 +42,7 @@ def finish(shared_receiver, monkeypatch, tmp_path_factory):
     import otel_train
     from otel_train._internal.runtime import runs
     from otel_train._internal.util import diagnostics
+    from otel_train.instrumentation.torch import TorchInstrumentor
 
     name = uuid.uuid4().hex
     ours = {"OTEL_TRAIN_RUN_NAME": name, "OTEL_TRAIN_STRICT": "1", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
@@ -64,6 +65,8 @@ def finish(shared_receiver, monkeypatch, tmp_path_factory):
     yield end
     gc.unfreeze()
     otel_train.finish()
+    if TorchInstrumentor().is_instrumented_by_opentelemetry:  # any `Fit` switches it on
+        TorchInstrumentor().uninstrument()
     assert runs.enabled
 
 

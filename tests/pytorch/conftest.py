@@ -12,6 +12,4 @@ def instrumented(finish, monkeypatch):
     torch.compiler.reset()
     instrumentor = TorchInstrumentor()
     instrumentor.instrument()
-    yield instrumentor
-    if instrumentor.is_instrumented_by_opentelemetry:
-        instrumentor.uninstrument()
+    return instrumentor
