@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from otel_train._internal.diagnosis import mismatches, stalls
-from otel_train._internal.diagnosis.activity import activities
+from otel_train._internal.diagnosis.activity import Activity, activities
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.runs import RecordedRun
@@ -26,12 +26,18 @@ def hang_to_end(run: RecordedRun, limit: float) -> Finding | None:
     running = [each for each in activities(run) if each.rank.state == "running"]
     if not running or min(each.rank.latest.idle + each.rank.silence for each in running) < limit:
         return None
-    # However long a save takes, ending it would lose the work and may leave half a file.
-    if any(each.still and (each.still.excused or each.still.phase == "checkpoint") for each in running):
+    if any(map(_may_go_on, running)):
         return None
     finding = mismatches.desynchronized(run) or stalls.hang(run) or stalls.hang_after_a_crash(run)
     # A rank whose record is on another machine's disk may be saving.
     return finding if finding and (finding.ranks or len(run.ranks) == run.world_size) else None
+
+
+def _may_go_on(each: Activity) -> bool:
+    if each.still is None or (each.state == "silent" and each.still.phase == "startup"):  # it froze in its set-up
+        return False
+    # However long a save takes, ending it would lose the work and may leave half a file.
+    return each.still.excused or each.still.phase == "checkpoint"
 
 
 def order_end(run: RecordedRun, finding: Finding, limit: float) -> None:
