@@ -38,6 +38,7 @@ RANK = """
                 os.kill(os.getpid(), signal.SIGSTOP) if sys.argv[1] == "freeze" else time.sleep(3600)
         model(torch.ones(2)).sum().backward()
         optimizer.step()
+        time.sleep(2 * (step == 1))  # other threads begin the record and the supervisor
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 """

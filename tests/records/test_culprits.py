@@ -1,13 +1,19 @@
 """One diagnosis over all ranks' records, on a fake clock."""
 
+import json
 import random
+import time
 
 import pytest
 from support.fake_job import FakePeer, write_big_job
-from support.fake_record import command, report_of
+from support.fake_record import LONG_AGO, command, report_of
 
+from otel_train._internal.cli.hung_jobs import hang_to_end
 from otel_train._internal.core import facts
 from otel_train._internal.core.intervals import Checkpoint
+from otel_train._internal.host.presence import this_process
+from otel_train._internal.records.folders import RunIndex
+from otel_train._internal.records.runs import RecordedRun
 
 
 @pytest.fixture
@@ -23,6 +29,44 @@ def verdict(*keys):
 def stop(ranks):
     for each in ranks:
         each.end("interrupted", "SIGTERM")
+
+
+ELSEWHERE = "another machine", 7, 1.0
+
+
+def written_by(process, fake, name):
+    header, _, rest = fake.path.read_bytes().partition(b"\n")
+    fake.path.unlink()
+    own = json.dumps(json.loads(header) | {"process": process}).encode()
+    fake.path.with_name(name).write_bytes(own + b"\n" + rest)
+
+
+@pytest.mark.parametrize(("later_by", "steps"), [(0, 0), (1e-6, 9)], ids=["the same header", "another"])
+def test_a_rank_that_freezes_before_it_deletes_the_record_of_its_slow_start_is_named(records, later_by, steps):
+    written_by(ELSEWHERE, FakePeer(records, rank=1, ranks=2).stands_still(5), "rank-1.starting.jsonl")
+    FakePeer(records, rank=0, ranks=2).stands_still(5).steps(9).waits(60).end("interrupted", "SIGTERM")
+    followed = RecordedRun(RunIndex(records).latest())
+    own = FakePeer(records, rank=1, ranks=2, at=later_by).stands_still(2).steps(steps)
+    written_by(ELSEWHERE, own, "rank-1.jsonl")
+    followed.catch_up()
+    assert [rank.path.name for rank in followed.ranks] == ["rank-0.jsonl", "rank-1.jsonl"]
+    assert (verdict("step"), len(RunIndex(records).runs)) == (("stalled", [1], 10), 1)
+
+
+@pytest.mark.parametrize(("pid", "trained_at"), [(8, 200), (7, 0)], ids=["another process", "an earlier run"])
+def test_a_slow_start_is_replaced_only_by_its_own_run(records, pid, trained_at):
+    written_by(ELSEWHERE, FakePeer(records, at=100).stands_still(5), "rank-0.starting.jsonl")
+    written_by((ELSEWHERE[0], pid, 1.0), FakePeer(records, at=trained_at).steps(9).end(), "rank-0.jsonl")
+    assert len(RunIndex(records).runs) == 2
+
+
+@pytest.mark.parametrize(("seconds", "culprits"), [(100, None), (400, [1])])
+def test_a_job_is_ended_once_a_rank_has_been_frozen_in_its_set_up_for_minutes(records, seconds, culprits):
+    waiting, frozen = (FakePeer(records, rank=n, ranks=2, at=time.time() - LONG_AGO - seconds) for n in range(2))
+    written_by(this_process(), waiting.waits(seconds, hook=None), "rank-0.jsonl")
+    written_by(this_process(), frozen.stands_still(40, busy=True), "rank-1.jsonl")
+    hang = hang_to_end(RecordedRun(RunIndex(records).latest()), 10)
+    assert (hang and hang.ranks) == culprits
 
 
 @pytest.mark.parametrize("phase", ["data", "forward", "backward", "optimizer", "other"])

@@ -8,7 +8,6 @@ from otel_train._internal.diagnosis.activity import Activity, activities
 from otel_train._internal.host.endings import LIBRARY_ERRORS, PEER_ERRORS
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
-from otel_train._internal.schema.record_format import STARTING_SUFFIX
 
 _AFTER_SECONDS = 0.5
 
@@ -28,7 +27,7 @@ def first_to_stop(run: RecordedRun) -> Cause | None:
     stopped = [rank for rank in run.ranks if rank.state == "interrupted"]
     dead = [each for each in found if each.rank.state == "killed" and not each.rank.may_have_lost_its_end()]
     if stopped and not failed:  # a rank that is only setting up may have no signal handler yet
-        dead = [each for each in dead if each.state == "silent" or not each.rank.path.name.endswith(STARTING_SUFFIX)]
+        dead = [each for each in dead if each.state == "silent" or not each.rank.is_slow_start]
     if not (failed or dead):
         return Cause("interrupted", stopped, run.world_size == 1) if stopped else None
     suspects = [each.rank for each in found if each.rank in failed and not is_victim(each.rank) and not each.waits_long]

@@ -78,7 +78,7 @@ def run_containing(path: Path) -> RunFiles:
     """The run that this file belongs to, from a fresh look at its folder."""
     alone = RunFiles(Lines(path).header, (path,), ())
     runs = group_by_headers(_records_in(path.parent)) if path.match(FILES) else []
-    return next((each for each in runs if path in each.paths or each.header == alone.header), alone)
+    return next((each for each in runs if path in each.paths + each.replaced or each.header == alone.header), alone)
 
 
 def _records_in(folder: Path) -> list[Path]:

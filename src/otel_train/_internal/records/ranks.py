@@ -90,6 +90,10 @@ class Rank:
         return self._anomalies.all()
 
     @property
+    def is_slow_start(self) -> bool:
+        return self.path.name.endswith(lines.STARTING_SUFFIX)
+
+    @property
     def started(self) -> float:
         return self.reading.started if self.reading else self.header.started
 

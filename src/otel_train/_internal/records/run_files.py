@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from otel_train._internal.records.lines import Lines, Unreadable, identity_of
 from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
-from otel_train._internal.schema.record_format import Header
+from otel_train._internal.schema.record_format import STARTING_SUFFIX, Header
 
 _LATE_SECONDS = 60.0  # a rank that starts this long after another has ended belongs to another run
 _APART_FACTOR = 5.0  # two jobs started apart if the gap is this many times the spread of their own ranks' starts
+_SLOW_START_SECONDS = 1.0  # at least, or it would have no record
 _NAMED_FILES = 4
 _JOB_FIELDS = "group", "job", "name"  # of the header: these may tell apart two jobs that have one run id
 
@@ -25,6 +26,7 @@ class RunFiles(NamedTuple):
     header: Header
     paths: tuple[Path, ...]  # in order of rank, with any that are known to be unreadable last
     left_out: tuple[str, ...] | None = None  # notes on the folder's other files; None if not all were opened
+    replaced: tuple[Path, ...] = ()  # records of its ranks' slow starts that are still there
 
 
 class _File:
@@ -33,6 +35,7 @@ class _File:
         self.path, self.header, self.size = path, lines.header, lines.size
         self.rank, self.started = self.header.rank, self.header.started
         self.copies: list[_File] = []
+        self.replaced: list[Path] = []
         self.ambiguous: list[_File] = []  # files that may belong to this run or to another
 
     @functools.cached_property
@@ -66,8 +69,16 @@ def group_by_headers(paths: Sequence[Path]) -> list[RunFiles]:
             unreadable[path] = error
     if unreadable and not files:
         raise next(iter(unreadable.values()))
-    runs = [sorted(run, key=lambda file: file.rank) for run in _runs(_without_copies(files))]
-    found = [RunFiles(run[0].header, (*(file.path for file in run), *unreadable), _left_out(run, runs)) for run in runs]
+    runs = [sorted(run, key=lambda file: file.rank) for run in _runs(_without_copies(_without_replaced(files)))]
+    found = [
+        RunFiles(
+            run[0].header,
+            (*(file.path for file in run), *unreadable),
+            _left_out(run, runs),
+            tuple(path for file in run for each in (file, *file.copies) for path in each.replaced),
+        )
+        for run in runs
+    ]
     return sorted(found, key=lambda run: run.header.started)
 
 
@@ -78,6 +89,21 @@ def _without_copies(files: list[_File]) -> list[_File]:
         longest = max(same, key=lambda file: (file.header.begun_again or 0, file.size))
         longest.copies = [file for file in same if file is not longest]
         kept.append(longest)
+    return kept
+
+
+def _without_replaced(files: list[_File]) -> list[_File]:
+    """A rank that dies or freezes just after its first step has not yet deleted the record of its slow start."""
+    kept = []
+    for of_process in _grouped(files, attrgetter("run_id", "process")):
+        starts = [file for file in of_process if file.header.process and file.path.name.endswith(STARTING_SUFFIX)]
+        kept += (others := [file for file in of_process if file not in starts])
+        for start in starts:
+            # The process may have made an earlier run with the same id.
+            if later := next((file for file in others if file.ended > start.started + _SLOW_START_SECONDS), None):
+                later.replaced.append(start.path)
+            else:
+                kept.append(start)
     return kept
 
 

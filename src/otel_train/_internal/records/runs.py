@@ -16,7 +16,7 @@ from otel_train._internal.records.ranks import Rank, checkpoint_key
 from otel_train._internal.records.reading import gc_paused, read_ranks
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
-from otel_train._internal.schema.record_format import STARTING_SUFFIX, Checkpoint, Event
+from otel_train._internal.schema.record_format import Checkpoint, Event
 from otel_train._internal.schema.settings import DEFAULT_DIR
 
 _STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
@@ -36,12 +36,12 @@ class RecordedRun:
 
     def catch_up(self) -> None:
         deleted = next((rank for rank in self.ranks if rank.was_deleted()), None)
-        if deleted and deleted.path.name.endswith(STARTING_SUFFIX):  # it has reached its first step
+        if deleted and deleted.is_slow_start:  # it has reached its first step
             self._files = RunIndex(self.folder).latest()
         elif deleted:
             raise RecordError(f"{deleted.path} has been deleted; a run that is still going on begins its record again")
-        elif len(self.ranks) < self.world_size:  # the others may have begun since
-            self._files = run_containing(self.ranks[0].path)
+        elif len(self.ranks) < self.world_size or any(rank.is_slow_start for rank in self.ranks):
+            self._files = run_containing(self.ranks[0].path)  # it may have more files by now
         self._read_files()
 
     def _read_files(self) -> None:
