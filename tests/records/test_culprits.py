@@ -31,6 +31,18 @@ def stop(ranks):
         each.end("interrupted", "SIGTERM")
 
 
+def test_a_run_that_is_followed_shows_its_later_saves(records):
+    fake = FakePeer(records).steps(5).checkpoint("first.pt").steps(1)
+    followed = RecordedRun(RunIndex(records).latest())
+    fake.checkpoint("second.pt", finite=False).steps(10)
+    for _ in range(2):  # the second time finds nothing new
+        followed.catch_up()
+        assert ([each.step_number for each in followed.checkpoints()], followed.lead.nonfinite_save.step_number) == (
+            [5, 6],
+            6,
+        )
+
+
 ELSEWHERE = "another machine", 7, 1.0
 
 

@@ -60,6 +60,9 @@ class PackedLines(Generic[_Kind]):
     def extend(self, found: list[_Kind]) -> None:
         self._unpacked += found
 
+    def has_unpacked(self) -> bool:
+        return bool(self._unpacked)
+
     def pack(self) -> None:
         if self._unpacked:
             self._packed.append(zlib.compress(msgspec.json.encode(self._unpacked), 1))

@@ -49,6 +49,7 @@ class Rank:
         self.end: lines.End | None = None
         self.hyperparameters: lines.Attributes = {}
         self._checkpoints = PackedLines(lines.Checkpoint)
+        self._later_saves: list[lines.Checkpoint] = []
         self.checkpoints_digest = b""  # the same for ranks that took part in the same saves and loads
         self.nonfinite_save: lines.Checkpoint | None = None  # the first whose weights held a NaN
         self._anomalies = PackedLines(lines.Event)
@@ -70,8 +71,9 @@ class Rank:
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
         for batch in self._lines.unread(depth, briefly=True):
             self._take(batch)
-        self._later_saves = self._saves_beside()
-        self._summarize_checkpoints()
+        saves_before, self._later_saves = self._later_saves, self._saves_beside()
+        if self._checkpoints.has_unpacked() or self._later_saves != saves_before:
+            self._summarize_checkpoints()
         for each in self._history, self.gpu_history, self._checkpoints, self._anomalies:
             each.pack()
         self.is_alive = alive  # None where its process can't be seen from here
