@@ -23,7 +23,7 @@ Standard `OTEL_*` variables work as everywhere. `OTEL_SDK_DISABLED=true` turns e
 METRICS = """Values are one rank's own, in one run; "Across ranks" says how they combine into the job's figure. They are
 exported at the SDK's interval (`OTEL_METRIC_EXPORT_INTERVAL`, 60 s by default), after the first step, on an anomaly,
 six times as a rank comes to a standstill, and at the end. A process that lives on repeats a finished run's last
-values for five minutes."""
+values for five minutes. In a sweep it repeats the last 64 runs, or fewer if a metric would pass 2,000 series."""
 
 PHASES = "Each second of a run counts in one of these, in `training.phase.time`."
 

@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support.monitoring import eventually
 
 import otel_train
-from otel_train._internal.sinks import sources
 from otel_train._internal.util import diagnostics
+from otel_train.instrumentation.torch import TorchInstrumentor
 
 train = otel_train.traced_step(lambda: 1.0)
 
@@ -74,10 +74,30 @@ def test_a_mistake_that_is_new_at_every_step_does_not_flood_stderr(finish, capsy
     assert len(capsys.readouterr().err.splitlines()) < 250
 
 
-def test_the_last_run_of_a_long_sweep_still_has_series_of_its_own(finish, monkeypatch):
-    monkeypatch.setattr(sources, "_MAX_FINISHED_RUNS", 2)
+def test_the_last_run_of_a_long_sweep_still_has_series_of_its_own(finish):
     names = [f"value_{number}" for number in range(150)]
-    for trial in range(20):  # 3,000 series in all
+    for trial in range(20):  # 3,000 series in all, and the SDK takes 2,000 of one metric
         with otel_train.init(summary=False, dir="none"), otel_train.step():
             otel_train.log(dict.fromkeys(names, trial))
     assert finish().newest().scalars == dict.fromkeys(names, 19)
+
+
+def test_a_sweep_that_uninstruments_after_each_trial_still_has_series_of_its_own(finish):
+    names = [f"value_{number}" for number in range(150)]
+    instrumentor = TorchInstrumentor()
+    for trial in range(20):
+        instrumentor.instrument()
+        with otel_train.init(summary=False, dir="none"), otel_train.step():
+            otel_train.log(dict.fromkeys(names, trial))
+        instrumentor.uninstrument()
+    assert finish().newest().scalars == dict.fromkeys(names, 19)
+
+
+def test_a_run_leaves_the_histograms_when_it_leaves_the_other_metrics(finish):
+    for _ in range(70):
+        with otel_train.init(summary=False, dir="none"):
+            train()
+    seen = finish()
+    counted = seen.by("training.steps", "training.run.id")
+    assert len(counted) == 65
+    assert seen.by("training.step.duration", "training.run.id").keys() == counted.keys()

@@ -14,6 +14,7 @@ _LINGER_SECONDS = 300.0
 _MAX_FINISHED_RUNS = 64
 
 Source: TypeAlias = Callable[[], Iterable[Point]]
+Value: TypeAlias = tuple[Metric, float, Attributes]
 
 
 class Sources:
@@ -29,8 +30,14 @@ class Sources:
         if source in self._sources:  # a slow start's is replaced by its run's
             self._sources = {**self._sources, source: (self._sources[source][0], time.monotonic() + _LINGER_SECONDS)}
 
-    def values(self) -> Iterator[tuple[Metric, float, Attributes]]:
-        for source, (common, until) in self._sources.items():
-            for metric, value, attributes in source() if until > time.monotonic() else ():
-                if value is not None:
-                    yield metric, value, {**common, **attributes}
+    def runs(self) -> list[tuple[Source, Attributes]]:
+        """Oldest first."""
+        return [(source, common) for source, (common, until) in self._sources.items() if until > time.monotonic()]
+
+    def values(self) -> Iterator[Value]:
+        for run in self.runs():
+            yield from values_of(*run)
+
+
+def values_of(source: Source, common: Attributes) -> Iterator[Value]:
+    return ((metric, value, {**common, **own}) for metric, value, own in source() if value is not None)
