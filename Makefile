@@ -3,36 +3,50 @@ VENV ?= .venv
 REQUIREMENTS ?= requirements/dev.txt
 
 BIN := $(VENV)/bin
-# An environment is reused for as long as the requirements and this folder's path stay the same.
+# An environment is reused for as long as the requirements stay the same. In another folder it is only pointed there.
+INSTALLED := $(VENV)/.installed-$(shell cat pyproject.toml requirements/*.txt | cksum | cut -d' ' -f1)
 READY := $(VENV)/.ready-$(shell (pwd; cat pyproject.toml requirements/*.txt) | cksum | cut -d' ' -f1)
 DEMO_READY := $(READY)-demo
 CORPUS_VENV := $(VENV)-corpus
-CORPUS_READY := $(CORPUS_VENV)/$(notdir $(READY))
+CORPUS_READY := $(CORPUS_VENV)/$(notdir $(INSTALLED))
 CORPUS ?= corpus
 
 # Other tests' load would rightly fire its alerts for a slow run.
 ALONE := tests/stack/test_whole_path.py
+# The longest start first, and each worker is then given one test at a time.
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxschedchunk 1 --durations 10
 
 BENCHMARKS ?= overhead model_size breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts
 
-.PHONY: demo check test test-install corpus lint benchmark keep-release reference stack dashboards rules
+.NOTPARALLEL:
+.PHONY: demo check test test-beside test-alone test-oldest test-install durations corpus lint benchmark keep-release reference stack dashboards rules
 
 demo: $(DEMO_READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py --out demo
 	$(BIN)/otel-train report --html report.html
 
 check: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m 'not subprocess and not corpus'
+	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 -m 'not subprocess and not corpus'
 
-test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --ignore $(ALONE)
+test: test-beside test-alone
+
+test-beside: $(READY)
+	$(PYTEST) --ignore $(ALONE)
+
+test-alone: $(READY)
 	$(BIN)/python -m pytest -q -n 2 $(ALONE)
+
+test-oldest: $(READY)
+	$(PYTEST) -m 'not any_release and not install and not corpus'
+
+durations: $(READY)
+	$(PYTEST) --ignore $(ALONE) --record-durations
 
 test-install: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m install
 
-corpus: $(CORPUS_READY)
-	PATH="$(abspath $(CORPUS_VENV))/bin:$$PATH" python -m pytest -q -n auto --maxprocesses 4 -m '$(CORPUS)' tests/corpus
+corpus: $(CORPUS_READY) $(READY)
+	PATH="$(abspath $(CORPUS_VENV))/bin:$$PATH" python -m pytest -q -n logical --maxprocesses 4 -m '$(CORPUS)' tests/corpus
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -66,13 +80,18 @@ $(DEMO_READY): | $(BIN)/pip
 	$(BIN)/pip install -r requirements/demo.txt -e .
 	touch $@
 
-$(READY): | $(BIN)/pip
+$(INSTALLED): | $(BIN)/pip
 	$(BIN)/pip install --upgrade -r $(REQUIREMENTS) -e .
+	rm -f $(VENV)/.installed-* $(VENV)/.ready-*
+	touch $@ $(READY) $(DEMO_READY)
+
+$(READY): | $(INSTALLED)
+	test -e $@ || $(BIN)/pip install -q --no-deps -e .
 	rm -f $(VENV)/.ready-*
 	touch $@ $(DEMO_READY)
 
 # It sees the main environment's packages, so that PyTorch is not installed twice, and changes none of them.
-$(CORPUS_READY): $(READY)
+$(CORPUS_READY): $(INSTALLED)
 	$(BIN)/python -m venv $(CORPUS_VENV)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(CORPUS_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"

@@ -1,28 +1,31 @@
-import contextlib
 import gc
-import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from support.receiver import Receiver
+from support.scripts import Forked, Fresh, WarmServers
 
 for name in [name for name in os.environ if name.startswith(("OTEL_", "SLURM_", "TRACEPARENT"))]:
     del os.environ[name]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["XDG_STATE_HOME"] = (STATE := tempfile.TemporaryDirectory()).name
 CLEAN_ENVIRONMENT = dict(os.environ)
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+pytest_plugins = ["support.scheduling"]
 
 
 def pytest_itemcollected(item):
@@ -84,57 +87,30 @@ def receiver(request):
     started.stop()
 
 
-@dataclass
-class Outcome:
-    code: int
-    stdout: str
-    stderr: str
-
-    @property
-    def said(self):
-        """The JSON on the script's last line: what it counted itself."""
-        return json.loads(self.stdout.splitlines()[-1])
-
-
-class Running(subprocess.Popen):
-    def read_line(self):
-        line = self.stdout.readline()
-        assert line, self.stderr.read()
-        return line.strip()
-
-    def say(self, line=""):
-        print(line, file=self.stdin, flush=True)
-
-    def outcome(self, code=0):
-        stdout, stderr = self.communicate(timeout=240)
-        assert self.returncode == code, stderr
-        assert code or "Traceback" not in stderr, stderr
-        return Outcome(self.returncode, stdout, stderr)
+@pytest.fixture(scope="session")
+def warm_servers():
+    return WarmServers(CLEAN_ENVIRONMENT)
 
 
 @pytest.fixture
-def start_script(tmp_path):
-    started = []
+def start_script(request, tmp_path, warm_servers):
+    started, all_fresh = [], request.node.get_closest_marker("fresh") is not None
 
-    def start(source, *arguments, instrumented=True, flags=(), launcher=(), before=(), **variables):
+    def start(source, *arguments, instrumented=True, fresh=False, flags=(), launcher=(), before=(), **variables):
+        """`fresh`: in a new interpreter, for a test of start-up or of the order of imports."""
         script = source
         if isinstance(source, str):
             script = tmp_path / "train.py"
             if not script.exists() or script.read_text() != textwrap.dedent(source):  # another rank may be reading it
                 script.write_text(textwrap.dedent(source))
-        prefix = [Path(sys.executable).with_name("opentelemetry-instrument"), *flags] if instrumented else []
-        started.append(
-            Running(
-                [*before, *prefix, sys.executable, *launcher, script, *arguments],
-                cwd=tmp_path,
-                env={**CLEAN_ENVIRONMENT, "OTEL_TRAIN_STRICT": "1", **variables},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-            )
-        )
+        environment = {**CLEAN_ENVIRONMENT, "OTEL_TRAIN_STRICT": "1", **variables}
+        line = [*launcher, script, *arguments]
+        if fresh or all_fresh or flags or before or not (server := warm_servers.of(line[0], variables)):
+            prefix = [Path(sys.executable).with_name("opentelemetry-instrument"), *flags] if instrumented else []
+            started.append(Fresh([*before, *prefix, sys.executable, *line], tmp_path, environment))
+        else:
+            asked = {"arguments": line, "folder": tmp_path, "variables": environment}
+            started.append(Forked(server.socket, instrumented=instrumented, **asked))
         return started[-1]
 
     # Under `nohup` or `&` these are ignored, and a child would inherit that.
@@ -143,10 +119,7 @@ def start_script(tmp_path):
             signal.signal(number, lambda *_: None)
     yield start
     for process in started:
-        if process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        process.kill_session()
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import pytest
 
 import otel_train
 
+pytestmark = pytest.mark.any_release
+
 ROOT = Path(__file__).parents[1]
 DOCS, INTERNAL = ROOT / "docs", ROOT / "src" / "otel_train" / "_internal"
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")])

@@ -20,9 +20,11 @@ async def use() -> None:
 """
 
 
+@pytest.mark.any_release
 @pytest.mark.subprocess
 def test_a_type_checker_sees_through_the_api(tmp_path):
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--config-file=", "-c", PROGRAM]
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,jax.*,numpy.*]\nfollow_imports=skip")
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--cache-dir=cache", "-c", PROGRAM]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.replace("builtins.", "")
     for revealed in ("float", "dict[str, float]", "bytes"):
         assert f'Revealed type is "{revealed}"' in report

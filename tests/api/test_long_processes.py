@@ -1,7 +1,6 @@
 """What piles up, or is lost, over many steps, runs or warnings."""
 
 import threading
-import time
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -17,14 +16,14 @@ from otel_train.instrumentation.torch import TorchInstrumentor
 train = otel_train.traced_step(lambda: 1.0)
 
 
-def test_a_stalled_step_is_in_the_histogram_though_most_are_not(finish):
+def test_a_stalled_step_is_in_the_histogram_though_most_are_not(finish, shared_receiver):
     otel_train.init(stall_timeout=0.5, first_step_timeout=0.5)
     for number in otel_train.step_iterator(range(30_000)):
         if number == 25_000:
-            time.sleep(2.5)
+            (stall,) = shared_receiver.wait_for(lambda seen: seen.named("stall"))
     durations = finish().value("training.step.duration")
     assert durations.count < 15_000
-    assert durations.max >= 2.5
+    assert durations.max >= stall["training.run.idle_time"] >= 0.5
 
 
 def test_runs_with_providers_of_their_own_leave_no_threads_behind(finish):

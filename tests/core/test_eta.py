@@ -9,6 +9,8 @@ from support.fake_run import FakeRun
 
 from otel_train._internal.core import facts
 
+pytestmark = pytest.mark.any_release
+
 approx = pytest.approx
 
 

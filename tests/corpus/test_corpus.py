@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.fake_record import command
-from support.frameworks import torchrun
+from support.launchers import TORCHRUN
 
 pytestmark = pytest.mark.corpus
 
@@ -34,7 +34,7 @@ def cell(figure, reported, counted):
     [pytest.param(*row, id=row[1], marks=[pytest.mark.quick] * (row[1] in QUICK)) for row in ROWS],
 )
 def test_each_figure_is_as_the_page_says(run_script, receiver, tmp_path, file, name, cells):
-    script, options = HERE / "programs" / f"with_{file}.py", {"launcher": torchrun(2) if file == "deepspeed" else ()}
+    script, options = HERE / "programs" / f"with_{file}.py", {"launcher": TORCHRUN if file == "deepspeed" else ()}
     counted = said(run_script(script, name, "--count", instrumented=False, **options, **OFFLINE))
     ours = run_script(script, name, **options, **OFFLINE, **receiver.variables, OTEL_TRAIN_EXIT_TIMEOUT="60")
     print(ours.stderr)

@@ -35,8 +35,7 @@ def stage(start_script):
         if verdict is not None or right["kind"] != "healthy":
             assert {key: verdict[key] for key in right} == right, (plan, verdict, outcome["stderr"])
             assert verdict["hosts"] == [socket.gethostname()] * bool(plan.culprits)
-        if "cpu_starved" not in outcome["ever_found"]:
-            assert set(outcome["ever_named"]) <= set(plan.culprits), (plan, outcome["ever_found"])
+        assert set(outcome["ever_named"]) <= set(plan.culprits), (plan, outcome["ever_found"])
         if plan.fault in HANGS:
             assert {key: outcome["live"][key] for key in right} == right
         return outcome
@@ -48,6 +47,7 @@ def stalls_printed(outcome):
     return [rank for rank, text in enumerate(outcome["stderr"]) if "otel-train: stalled" in text]
 
 
+@pytest.mark.any_release
 def test_a_straggler_is_named_in_any_phase(stage):
     for number, phase in enumerate(["data", "forward", "backward", "optimizer", "other"]):
         stage("slow", 3, ["ddp", SHARDED][number % 2], [number % 3], phase, slowdown=1.5)

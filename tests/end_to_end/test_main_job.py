@@ -138,6 +138,7 @@ def test_the_example_runs_unedited(run_script, receiver):
     assert f"training loss {seen.value('training.loss'):.3f}" in outcome.stdout.splitlines()[-1]
 
 
+@pytest.mark.fresh
 def test_a_model_compiled_by_inductor(run_script, receiver, program):
     program("g++")
     script = """

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from jupyter_client import KernelManager
 
+OFTEN_AND_STRICT = {"OTEL_METRIC_EXPORT_INTERVAL": "500", "OTEL_TRAIN_STRICT": "1"}
 SET_UP = """
 import torch
 model = torch.nn.Linear(2, 1)
@@ -18,7 +19,7 @@ def train(steps):
 
 @pytest.fixture
 def run_cell(receiver, tmp_path, monkeypatch):
-    for name, value in {**receiver.variables, "IPYTHONDIR": str(tmp_path), "OTEL_TRAIN_STRICT": "1"}.items():
+    for name, value in {**receiver.variables, "IPYTHONDIR": str(tmp_path), **OFTEN_AND_STRICT}.items():
         monkeypatch.setenv(name, value)
     manager = KernelManager()
     command = [str(Path(sys.executable).with_name("opentelemetry-instrument")), sys.executable]
@@ -56,6 +57,6 @@ def test_in_a_kernel_a_run_ends_with_its_cell_unless_init_began_it(run_cell, rec
 
 def test_a_kernel_that_sits_idle_in_an_open_run_is_not_stalled(run_cell, receiver):
     run_cell(SET_UP + "import otel_train; otel_train.init(stall_timeout=1); train(3)")
-    time.sleep(3)
+    receiver.wait_for(lambda seen: (seen.value("training.run.idle_time") or 0) > 2.5)
     assert "4 steps" in run_cell("train(1); otel_train.finish()")
     assert (receiver.telemetry.named("stall"), receiver.telemetry.value("training.stalls")) == ([], 0)

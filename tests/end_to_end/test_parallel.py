@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.fake_record import command
-from support.frameworks import torchrun
+from support.launchers import forking_torchrun
 
 SCRIPT = """
     import sys, torch, otel_train
@@ -54,7 +54,7 @@ LAYOUTS = {
 def test_ranks_add_up_to_the_job(run_script, receiver):
     # The second FSDP of PyTorch 2.4 needs a GPU.
     ways = ["ddp", "fsdp", "fsdp_original", *(["fsdp2"] if torch.__version__ >= "2.6" else [])]
-    run_script(SCRIPT, *ways, launcher=torchrun(2), GLOO_SOCKET_IFNAME="lo", **receiver.variables)
+    run_script(SCRIPT, *ways, launcher=forking_torchrun(2), GLOO_SOCKET_IFNAME="lo", **receiver.variables)
 
     def ranks(name):
         return [receiver.telemetry.where("training.run.name", name).where("training.rank", rank) for rank in (0, 1)]
@@ -73,7 +73,10 @@ def test_ranks_add_up_to_the_job(run_script, receiver):
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the script uses later schedules, and FSDP on a CPU")
 def test_a_split_model_has_the_figures_of_the_whole_one_and_each_rank_its_role(run_script, receiver, tmp_path):
-    script, options = Path(__file__).with_name("split_models.py"), {"launcher": torchrun(4), **receiver.variables}
+    script, options = (
+        Path(__file__).with_name("split_models.py"),
+        {"launcher": forking_torchrun(4), **receiver.variables},
+    )
     outcome = run_script(script, json.dumps(LAYOUTS), GLOO_SOCKET_IFNAME="lo", **options)
     (whole, roles), got = outcome.said, {}
     for name in LAYOUTS:

@@ -1,7 +1,7 @@
 """The wait for other ranks against the script's own timing, on two real gloo ranks."""
 
 import pytest
-from support.launchers import LOOPBACK, TORCHRUN
+from support.launchers import LOOPBACK, forking_torchrun
 
 SCRIPT = """
     import json, sys, time, torch
@@ -34,7 +34,7 @@ SCRIPT = """
 
 @pytest.mark.parametrize("way", ["ddp", "nested", "by hand"])
 def test_each_steps_wait_is_the_time_that_the_script_was_blocked(run_script, receiver, way):
-    blocked = run_script(SCRIPT, way, launcher=TORCHRUN, **LOOPBACK, **receiver.variables).said
+    blocked = run_script(SCRIPT, way, launcher=forking_torchrun(2), **LOOPBACK, **receiver.variables).said
     waiting = receiver.telemetry.where("training.rank", 0)
     steps = sorted(waiting.spans("training.step"), key=lambda span: span["training.step.number"])
     waits = [span["training.step.peer_wait"] for span in steps]

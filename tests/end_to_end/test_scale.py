@@ -6,6 +6,8 @@ import pytest
 
 from otel_train._internal.schema import catalog, phases
 
+pytestmark = pytest.mark.any_release
+
 USERS_OWN = {catalog.SCALAR, catalog.NONFINITE_VALUES}
 RANK = """
     import sys, otel_train

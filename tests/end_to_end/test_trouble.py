@@ -9,7 +9,7 @@ from support.launchers import NO_EXPORT
 from support.monitoring import eventually
 
 START = """
-import gc, os, shutil, subprocess, sys, time, torch
+import gc, os, psutil, shutil, subprocess, sys, time, torch
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 def step(extra=0.0):
@@ -197,7 +197,8 @@ def test_an_idle_server_with_a_process_group_is_no_training(start_script, receiv
 
 
 def test_a_crash_leaves_its_stack_and_the_script_still_owns_faulthandler(run_script):
-    script = START + "import faulthandler\nstep()\nassert not faulthandler.is_enabled()\ntime.sleep(1)\n"
+    script = START + "import faulthandler\nstep()\nassert not faulthandler.is_enabled()\n"
+    script += "while '.crash' not in str(psutil.Process().open_files()): time.sleep(0.05)\n"
     crash = "os.kill(os.getpid(), 11)"
     assert run_script(script + crash, code=-signal.SIGSEGV, **NO_EXPORT).stderr == ""
     assert report_of()["verdict"]["location"].endswith("train.py:13, in <module>")

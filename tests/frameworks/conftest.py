@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from support.frameworks import needs
 
-from otel_train._internal.adapters.torch.flops import supervisor
 from otel_train._internal.hooks.installed import installed
 from otel_train.instrumentation.torch import TorchInstrumentor
 
@@ -16,7 +15,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "otel-train-ignite"
 @pytest.fixture
 def instrument(finish, monkeypatch, tmp_path):
     """For training in this process. Whatever is switched on, by this or by a callback, is undone afterwards."""
-    monkeypatch.setattr(supervisor, "FIRST_SECONDS", 1000)  # so that no result depends on the machine's speed
     monkeypatch.chdir(tmp_path)
     used = [TorchInstrumentor()]
 

@@ -1,7 +1,6 @@
 import importlib
 import math
 import signal
-import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -9,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
+from support.monitoring import eventually
 from support.training import counts, regression
 from torch import nn
 
@@ -279,7 +279,7 @@ def test_lightnings_own_handling_of_sigterm_is_an_interrupted_run(start_script, 
     running = start_script(DDP, "auto", **receiver.variables)
     running.read_line()
     running.send_signal(signal.SIGTERM)
-    time.sleep(0.2)
+    eventually(lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{running.pid}/status").read_text())  # delivered
     running.say()
     running.outcome()
     assert (receiver.telemetry.state, receiver.telemetry.value("training.steps")) == ("interrupted", 4)

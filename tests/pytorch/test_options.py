@@ -72,7 +72,9 @@ def test_options_that_leave_a_doubt_give_no_plan(trained, options, epochs, more,
 def test_a_counter_is_no_plan_and_a_plan_that_the_run_passes_is_withdrawn(trained):
     _, found = trained("total_steps = 40" + STEPS + "    total_steps += 1")
     assert (found["planned_steps"], found["withdrawn"]) == (None, {})
-    _, found = trained("max_steps = 4" + STEPS + "    time.sleep(1.2 * (len(taken) == 2))")
+    look = "has_a_plan = lambda: 'planned_steps' in ''.join(each.read_text() for each in records.glob('*/*.jsonl'))"
+    start = f"import pathlib; records = pathlib.Path('.otel-train'); {look}\nmax_steps = 4"
+    _, found = trained(start + STEPS + "    while len(taken) == 2 and not has_a_plan(): time.sleep(0.05)")
     assert (found["planned_steps"], found["withdrawn"]) == (None, {"planned_steps": "the run went past them"})
 
 

@@ -15,6 +15,8 @@ from otel_train._internal.host.presence import this_process
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.runs import RecordedRun
 
+pytestmark = pytest.mark.any_release
+
 
 @pytest.fixture
 def job(records):

@@ -14,6 +14,8 @@ import pytest
 from support.fake_record import ON_REQUEST, command, report_of, step_shown
 from support.monitoring import eventually
 
+pytestmark = pytest.mark.any_release
+
 
 def listed(*arguments):
     return json.loads(command("list", "--json", *arguments)[0])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.fake_record import command, report_of
-from support.launchers import LOOPBACK, NO_EXPORT, TORCHRUN
+from support.launchers import LOOPBACK, NO_EXPORT, forking_torchrun
 from support.monitoring import eventually
 
 RANKS = """
@@ -152,7 +152,7 @@ def test_a_lack_of_memory_is_the_verdict_only_if_the_run_did_not_get_over_it(ran
 
 
 def test_a_real_slow_loader_under_ddp(run_script):
-    run_script(RANKS, launcher=TORCHRUN, **LOOPBACK, **NO_EXPORT)
+    run_script(RANKS, launcher=forking_torchrun(2), **LOOPBACK, **NO_EXPORT)
     assert verdict("rank", "phase") == ("straggler", 1, "data")
     assert (report_of()["samples"], report_of()["missing"]) == (60, [])
 

@@ -35,6 +35,7 @@ def test_the_users_own_folder_is_not_hidden_from_git_and_none_means_nowhere(run_
     assert not (tmp_path / ".gitignore").exists()
 
 
+@pytest.mark.fresh
 def test_a_training_imports_neither_the_commands_libraries_nor_the_profiling(run_script):
     script = STEPS + "otel_train.finish(); import sys, json; print(json.dumps(list(sys.modules)))"
     assert not {"rich", "plotly", "jinja2", "numpy", "otel_train._internal.profiling"} & set(
@@ -60,6 +61,7 @@ def test_no_five_seconds_of_a_long_run_go_unwritten(rank):
     assert max(later - earlier for earlier, later in zip(times, [*times[1:], 86_450], strict=True)) == 4
 
 
+@pytest.mark.any_release
 def test_a_week_of_the_wordiest_run_fits_in_50_megabytes(records):
     sizes = write_long_run(records, days=1.5)
     assert sizes[-1] + (sizes[-1] - sizes[-2]) * 11 < 50e6  # the benchmark writes the whole week

@@ -1,8 +1,9 @@
 """Metrics served by the training itself."""
 
 import socket
-import time
+import subprocess
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.monitoring import eventually, fetch, free_ports
 
@@ -64,6 +65,12 @@ def test_every_metric_has_the_name_type_and_labels_that_the_collector_gives_it(s
     assert shapes(port) == shapes(stack.ports["SCRAPE_PORT"])
 
 
+def still_waits(running):
+    """With nothing to wait for, it would exit within a fraction of this time."""
+    with pytest.raises(subprocess.TimeoutExpired):
+        running.wait(2)
+
+
 def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_values_are_scraped(start_script):
     (port,) = free_ports(1)
     rank = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
@@ -77,7 +84,8 @@ def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_valu
     running.say("nan"), running.read_line()
     eventually(lambda: not scraped(port, "training_loss"))
     running.stdin.close()
-    time.sleep(2)
+    assert any("completed" in line for line in running.stderr)
+    still_waits(running)
     states = eventually(
         lambda: [
             each for each, on in scraped(port, "training_run_status") if on and each["training_run_state"] != "running"
@@ -91,7 +99,7 @@ def test_a_rank_that_fails_before_its_first_scrape_waits_for_one(start_script):
     variables = {"OTEL_TRAIN_PROMETHEUS_PORT": str(port), "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
     running = start_script("import otel_train; otel_train.traced_step(int)(); 1 / 0", instrumented=False, **variables)
     assert any("failed (ZeroDivisionError)" in line for line in running.stderr)
-    time.sleep(2)
+    still_waits(running)
     states = [each["training_run_state"] for each, on in scraped(port, "training_run_status") if on]
     assert (states, running.wait(60)) == (["failed"], 1)
 

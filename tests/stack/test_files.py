@@ -11,6 +11,8 @@ from stack import DEPLOY, built
 from support.fake_record import command
 from support.frameworks import needs
 
+pytestmark = pytest.mark.any_release
+
 BOARDS = sorted((DEPLOY / "grafana" / "dashboards").glob("*.json"))
 
 

@@ -8,8 +8,11 @@ import subprocess
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+import pytest
 from stack import CACHE, DEPLOY
 from support.frameworks import needs
+
+pytestmark = pytest.mark.any_release
 
 SOURCES = Path(__file__).with_name("grafana")
 FIGURES = {  # by unit: a value, and how it must read

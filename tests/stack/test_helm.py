@@ -10,6 +10,8 @@ from stack import DEPLOY, built
 from support.frameworks import needs
 from support.monitoring import eventually, free_ports
 
+pytestmark = pytest.mark.any_release
+
 OPERATOR = "github.com/prometheus-operator/prometheus-operator@v0.85.0"
 
 

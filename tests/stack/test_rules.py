@@ -14,6 +14,8 @@ from support.rules import ALERT_OF, RULES
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema.phases import NAMES as PHASES
 
+pytestmark = pytest.mark.any_release
+
 MINUTES = 500
 
 

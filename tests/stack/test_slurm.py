@@ -14,6 +14,8 @@ from support.monitoring import eventually
 from support.rules import SHOWN, pages_for, scraped
 from support.slurm import Slurm
 
+pytestmark = pytest.mark.any_release
+
 TRAINING = Path(__file__).with_name("slurm_training.py")
 ENDS = "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"
 PAGES = 'ALERTS{alertstate="firing", alertname=~"Training(Failed|Lost|Stalled|Desynchronized|TimedOut|CrashLoop)"}'

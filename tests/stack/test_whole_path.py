@@ -5,6 +5,7 @@ import re
 import signal
 import time
 from collections import Counter
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from stack import DEPLOY
 from support.fake_record import command
 from support.monitoring import MINUTE, eventually, fetch, query, values
 from support.receiver import Receiver
+
+pytestmark = pytest.mark.any_release
 
 RUNS = ["healthy", "nan", "hang", "slow", "killed"]
 EXPECTED = {
@@ -50,6 +53,16 @@ def options_of(stack, variable, name, run):
     return json.loads(fetch(f"{stack.url('PROMETHEUS_PORT')}/api/v1/label/{label}/values", **{"match[]": series}))[
         "data"
     ]
+
+
+def rules_have_run_for(stack, seconds):
+    """By Prometheus's own account of each group, however busy the machine is."""
+    until, address = datetime.now(timezone.utc) + timedelta(seconds=seconds), stack.url("PROMETHEUS_PORT")
+
+    def latest_evaluations():
+        return [group["lastEvaluation"] for group in json.loads(fetch(f"{address}/api/v1/rules"))["data"]["groups"]]
+
+    eventually(lambda: min(map(datetime.fromisoformat, latest_evaluations())) > until)
 
 
 def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, webhook, start_script, driver, tmp_path):
@@ -112,7 +125,7 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
 
     steps = running.outcome().said["healthy"]
     eventually(lambda: headline("State", "healthy") == [1])
-    time.sleep(5 * MINUTE)  # long enough for a finished run to be taken for a lost or stalled one
+    rules_have_run_for(stack, 5 * MINUTE)  # long enough for a finished run to be taken for a lost or stalled one
     early = {"TrainingStoppedEarly": {None}}  # all that end do so well short of their 5,000 steps
     assert {run: webhook.of(run) for run in RUNS} == {
         run: alerts if run == "killed" else alerts | early for run, alerts in EXPECTED.items()
@@ -156,7 +169,7 @@ def test_a_collector_restart_loses_no_counts_and_none_of_its_queue(stack, webhoo
     stack.stop("collector", by=signal.SIGKILL)
     running.say(500), running.read_line()
     eventually(lambda: webhook.of(None) == {"TrainingCollectorDown": {None}})
-    time.sleep(4 * MINUTE)  # long enough for the run to look lost
+    rules_have_run_for(stack, 4 * MINUTE)  # long enough for the run to look lost
     stack.start("collector")
     backend.become("up")
     running.say(7), running.read_line()

@@ -104,6 +104,9 @@ class FakeRank(FakeRun):
     def close(self):
         pass
 
+    def cut(self):
+        self.path.with_suffix(".cut").touch()
+
     def append(self, lines):
         if not self.path.exists():
             header, _, rest = lines.partition(b"\n")

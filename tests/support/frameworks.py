@@ -40,8 +40,3 @@ def play(run_script, receiver, script, **options):
     )
     print(outcome.stderr)
     return outcome, {name: receiver.telemetry.where("training.run.name", name).newest() for name in outcome.said}
-
-
-def torchrun(ranks):
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    return [*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

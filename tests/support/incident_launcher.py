@@ -79,7 +79,8 @@ def run(plan):
         "report": report(),
         "fault_at": fault_time(),
         "live": live[-1]["verdict"] if live else None,
-        "ever_named": sorted({rank for each in findings for rank in each["ranks"]}),
+        # A rank that other processes keep from the CPU is rightly said to be starved, but is the culprit of nothing.
+        "ever_named": sorted({rank for each in findings if each["kind"] != "cpu_starved" for rank in each["ranks"]}),
         "ever_found": sorted({each["kind"] for each in findings} - {"healthy", "unknown"}),
         "stderr": [Path(f"stderr-{rank}").read_text() for rank in range(plan.ranks)],
     }

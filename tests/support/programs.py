@@ -1,5 +1,6 @@
 """A row of the differential suite in `tests/harm`."""
 
+import re
 import textwrap
 from dataclasses import dataclass, field
 
@@ -36,6 +37,11 @@ class Program:
     trains: bool = True
     with_torch: bool = True
     same_stderr: bool = True  # False where a tool writes times or process ids there
+
+    @property
+    def is_fresh(self):
+        """A forked script finds Dynamo imported before our hooks. These programs could tell."""
+        return bool(self.first or not self.with_torch or re.search(r"torch\.(compile|export)", self.body))
 
     @property
     def source(self):

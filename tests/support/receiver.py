@@ -216,10 +216,10 @@ class Receiver:
         if self._condition == "unavailable":
             self.refused += 1
             return False
-        self._take(route, body)
+        self.take(route, body)
         return True
 
-    def _take(self, route, body):
+    def take(self, route, body):
         with self._lock:
             self.requests += 1
             if "trace" in route:

@@ -108,5 +108,7 @@ def check(promtool, folder, series, expectations, interval=f"{SCRAPE_SECONDS}s",
     files = [str(RULES / name) for name in ("recording_rules.yml", "alerts.yml")]
     order = {"group_eval_order": GROUPS, "evaluation_interval": interval}
     (folder / "test.yml").write_text(json.dumps({"rule_files": files, **order, "tests": [case]}))
-    result = subprocess.run([promtool, "test", "rules", folder / "test.yml"], capture_output=True, text=True)
+    thrifty = {"GOGC": "800", "GOMAXPROCS": "1"}  # or half of its time goes to collecting garbage
+    command = [promtool, "test", "rules", folder / "test.yml"]
+    result = subprocess.run(command, env=thrifty, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
