@@ -27,6 +27,13 @@ ENDINGS = {  # the script; its exit code; the state, the error and the steps
     "exit 0": ("train(then=sys.exit)", 0, "completed", None, 5),
     "exit 3": ("sys.exit(train() or 3)", 3, "failed", "SystemExit", 5),
     "exit text": ("train(); exit('no data')", 1, "failed", "SystemExit", 5),
+    "exit raised": ("train(); raise SystemExit(3)", 3, "failed", "SystemExit", 5),
+    "exit raised with text": ("def main(): train(); raise SystemExit('no data')\nmain()", 1, "failed", "SystemExit", 5),
+    "exit raised with a result": ("raise SystemExit(train())", 0, "completed", None, 5),
+    "exit raised after one that was caught": (
+        "try: train(); sys.exit(2)\nexcept SystemExit: pass\nraise SystemExit",
+        *(0, "completed", None, 5),
+    ),
     "exit caught": ("try: train(); sys.exit(2)\nexcept SystemExit: pass", 0, "completed", None, 5),
     "exit for error": ("try: train(); [][0]\nexcept Exception: sys.exit(4)", 4, "failed", "IndexError", 5),
     "exit in a task": ("async def main(): train(); sys.exit(5)\nasyncio.run(main())", 5, "failed", "SystemExit", 5),
@@ -128,6 +135,7 @@ def without_ours(stderr):
 
 
 @pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.fresh
 def test_every_ending_is_reported_and_otherwise_as_without_us(start_script, receiver, name):
     body, code, state, error, steps = ENDINGS[name]
     script = HEAD + textwrap.dedent(body)

@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+from support.launchers import NO_EXPORT
 
 API_SCRIPT = """
     import json, random, sys, time
@@ -20,6 +21,7 @@ API_SCRIPT = """
 """
 
 
+@pytest.mark.fresh
 def test_a_process_that_never_trains_is_silent_and_imports_no_framework(run_script, receiver, tmp_path):
     script = """
         import json, sys, threading
@@ -68,6 +70,7 @@ def test_it_can_be_switched_off(run_script, receiver, switch):
 
 
 @pytest.mark.parametrize("receiver", ["grpc", "http/protobuf"], indirect=True)
+@pytest.mark.fresh
 def test_under_plain_python_the_api_exports_through_providers_of_its_own(run_script, receiver):
     outcome = run_script(API_SCRIPT, instrumented=False, **receiver.variables)
     assert outcome.said == {"torch": False, "random": True, "provider": "ProxyTracerProvider"}
@@ -139,17 +142,20 @@ def test_a_script_that_started_grpc_itself_is_exported_all_the_same(run_script, 
     assert (len(receiver.telemetry.spans("training.step")), receiver.telemetry.state) == (3, "completed")
 
 
-@pytest.mark.parametrize("setting", [None, "1"])
-def test_grpcs_fork_setting_is_left_as_it_was(run_script, receiver, setting):
-    script = """
-        import json, os, otel_train
-        otel_train.traced_step(int)()
-        print(json.dumps(os.environ.get("GRPC_ENABLE_FORK_SUPPORT")))
-    """
-    variables = {"GRPC_ENABLE_FORK_SUPPORT": setting} if setting else {}
-    assert run_script(script, **variables, **receiver.variables).said == setting
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [([], "train"), (["--train_run_name", "log"], "log"), (["--train_run_name=a", "--service_name=b", "--"], "a")],
+)
+@pytest.mark.fresh
+def test_whatever_follows_the_programs_name_reaches_it_untouched(run_script, flags, name):
+    script = "import json, sys, otel_train; otel_train.traced_step(int)(); print(json.dumps(sys.argv[1:]))"
+    arguments = ["--config", "a.yaml", "--train", "--log", "--exp=1", "--metrics", "--trace", "--", "-h", "", "a b"]
+    arguments += ["--version", "--train_run_name", "theirs"]
+    outcome = run_script(script, *arguments, flags=flags, **NO_EXPORT)
+    assert (outcome.said, f"otel-train: {name} completed" in outcome.stderr) == (arguments, True)
 
 
+@pytest.mark.fresh
 def test_under_gevent_a_hung_collector_holds_up_neither_the_steps_nor_the_exit(run_script):
     script = """
         from gevent import monkey; monkey.patch_all()
@@ -230,6 +236,7 @@ def test_the_launcher_imports_only_the_settings(run_script):
     ) == (2, 1)
 
 
+@pytest.mark.fresh
 def test_a_process_that_never_trains_imports_neither_the_core_nor_the_api(run_script):
     script = """
         import json, sys, otel_train

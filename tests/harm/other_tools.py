@@ -75,6 +75,7 @@ PROGRAMS = {
         sys.settrace(tracer)
         train(2)
         print(lines, sys.gettrace() is tracer)
+        sys.settrace(None)
         """
     ),
     "pdb": Program(

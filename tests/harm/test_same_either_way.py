@@ -22,7 +22,8 @@ def differences(plain, watched):
 def test_it_is_the_same_either_way(run_script, receiver, name):
     program = PROGRAMS[name]
     needs(*program.needs)
-    options = {"code": program.code, "OTEL_TRAIN_EXIT_TIMEOUT": "60", **receiver.variables, **program.variables}
+    options = {"code": program.code, "fresh": program.is_fresh, "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
+    options |= receiver.variables | program.variables
     plain = run_script(program.source, instrumented=False, **options)
     assert plain.stdout
     assert receiver.requests == 0

@@ -24,6 +24,76 @@ PROGRAMS = {
                 print(traceback.format_exc() if sys.version_info >= (3, 11) else repr(error))
         """
     ),
+    "a condition with no hash, beside a prefetch thread": Program(
+        """
+        import dataclasses, threading
+        @dataclasses.dataclass
+        class Gate(threading.Condition):
+            def __post_init__(self):
+                super().__init__()
+        def read():
+            list(DataLoader(torch.ones(8, 4), 2))
+            with gate:
+                gate.notify()
+        train()
+        with (gate := Gate()):
+            threading.Thread(target=read).start()
+            print(gate.wait(60), gate.wait(0.01))
+        """
+    ),
+    "a handler for children, and a wait for any, in a git repository": Program(
+        """
+        import subprocess
+        subprocess.run(["git", "init", "-q", "."], check=True)
+        ended = []
+        signal.signal(signal.SIGCHLD, lambda *_: ended.append(1))
+        train()
+        try:
+            print(os.wait())
+        except ChildProcessError:
+            print("no child", ended)
+        subprocess.run(["git", "status"], capture_output=True)
+        print(ended)
+        """
+    ),
+    "SystemExit as an object": Program(
+        """
+        import copy, pickle
+        class Done(SystemExit):
+            def __init__(self):
+                self.code = 7
+        train()
+        error = SystemExit(2)
+        error.code += 1
+        print(error.code, pickle.loads(pickle.dumps(error)).code, copy.copy(Done()).code, SystemExit.code.__doc__)
+        del error.code
+        print(error.code, flush=True)
+        raise Done
+        """,
+        code=7,
+    ),
+    "gRPC in forked loader workers, after an export": Program(
+        """
+        import subprocess, threading
+        serve = (
+            "import concurrent.futures as f, grpc, sys; echo = grpc.unary_unary_rpc_method_handler(lambda x, _: x);"
+            "s = grpc.server(f.ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler('a', {'b': echo})]);"
+            "print(s.add_insecure_port('127.0.0.1:0'), flush=True); s.start(); sys.stdin.read(); s.stop(60).wait()"
+        )
+        server = subprocess.Popen([sys.executable, "-I", "-c", serve], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        port = int(server.stdout.readline())
+        def fetch(rows):
+            import grpc
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+                return len(channel.unary_unary("/a/b")(bytes(rows), timeout=60))
+        train()
+        from opentelemetry import metrics
+        getattr(metrics.get_meter_provider(), "force_flush", int)()
+        warnings.simplefilter("ignore")
+        print(sum(DataLoader(range(40), 4, num_workers=2, collate_fn=fetch, multiprocessing_context="fork")))
+        server.communicate()
+        """
+    ),
     "Ctrl-C during a garbage collection": Program(
         """
         import ctypes, functools, gc
@@ -76,7 +146,8 @@ PROGRAMS = {
     "a SIGTERM that is blocked during a save": Program(
         """
         train()
-        time.sleep(2)  # by when the first export has started whatever threads it needs
+        from opentelemetry import metrics
+        getattr(metrics.get_meter_provider(), "force_flush", int)()  # an export starts whatever threads it needs
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(2)

@@ -61,6 +61,42 @@ PROGRAMS = {
         """,
         same_stderr=False,  # the profiler logs the time
     ),
+    "a recursive model, as deep as plain Python lets it go": Program(
+        """
+        import threading
+        class Tree(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cell = nn.Linear(4, 4)
+            def forward(self, x, depth):
+                return self.cell(self(x, depth - 1) if depth else x).tanh()
+        def learn(net, *given):
+            own = torch.optim.SGD(net.parameters(), 0.01)
+            for _ in range(6):
+                net(torch.ones(2, 4), *given).sum().backward()
+                own.step()
+            print(sum(each.sum().item() for each in net.parameters()), sys.getrecursionlimit())
+        nested = nn.Linear(4, 4)
+        for _ in range(225):
+            nested = nn.Sequential(nested)
+        learn(Tree(), 235), learn(nested)
+        (other := threading.Thread(target=lambda: print(Tree()(torch.ones(4), 235)))).start()
+        other.join()
+        """,
+        variables={"OTEL_TRAIN_SUMMARY": "off"},
+    ),
+    "the methods of a parameter": Program(
+        """
+        import pickle
+        class Frozen(torch.Tensor):
+            def requires_grad_(self, flag=True):
+                return self
+        class FrozenParameter(nn.Parameter, Frozen): ...
+        train()
+        print(pickle.dumps(nn.Parameter.requires_grad_), sorted(vars(nn.Parameter)))
+        print(FrozenParameter(torch.ones(1), False).requires_grad_().requires_grad)
+        """
+    ),
     "freezing a parameter": Program(
         """
         import copy, pickle

@@ -361,7 +361,7 @@ def test_the_check_of_a_graph_counts_once_in_the_packages_own_time(finish, monke
     finish()
 
 
-def test_a_settled_call_runs_none_of_our_code_for_its_layers_or_parameters(finish):
+def test_a_settled_call_runs_none_of_our_python_for_its_layers_or_parameters(finish):
     def our_lines(layers):
         model = nn.Sequential(*(linear().requires_grad_(False) for _ in range(layers)), linear())
         optimizer, lines = torch.optim.SGD(model.parameters(), lr=1e-3), []

@@ -1,1 +1,1 @@
-"""Every change to the interpreter, the OpenTelemetry SDK and gRPC. `patches.py` lists them."""
+"""Every change to the interpreter and the OpenTelemetry SDK. `patches.py` lists them."""

@@ -1,8 +1,11 @@
-"""Sees the script's calls of `sys.exit`, `exit` and `quit`."""
+"""Sees how the script exits: by `sys.exit`, `exit` or `quit`, or by raising `SystemExit` itself."""
 
 from __future__ import annotations
 
 import _sitebuiltins
+import contextlib
+import ctypes
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -31,3 +34,27 @@ def watch_exits(exiting: Callable[[BaseException], None]) -> None:
     if not patches.EXITS.applied:
         patches.EXITS.replace(sys, "exit", wrappers.built_in(sys.exit, wrap(sys.exit)))
         patches.EXITS.replace(_sitebuiltins.Quitter, "__call__", wrap(_sitebuiltins.Quitter.__call__))
+
+
+def watch_exit_code(exiting: Callable[[BaseException], None]) -> None:
+    """`exiting` gets the `SystemExit` that ends the process, which is gone by the time that `atexit` runs.
+
+    Python offers no hook for it. But the interpreter asks the exception for its `code`, with no Python frame running.
+    """
+    if patches.EXIT_CODE.applied or sys.implementation.name != "cpython":
+        return
+    (members,) = gc.get_referents(vars(SystemExit))
+    stored, frame = members["code"], sys._getframe
+
+    def code(error: SystemExit) -> Any:
+        if frame().f_back is None:
+            with contextlib.suppress(Exception):  # or the exit code would change
+                exiting(error)
+        return stored.__get__(error)
+
+    def install(descriptor: Any) -> None:
+        members["code"] = descriptor
+        ctypes.pythonapi["PyType_Modified"](ctypes.py_object(SystemExit))
+
+    install(property(code, stored.__set__, stored.__delete__, stored.__doc__))
+    patches.EXIT_CODE.on_undo(lambda: install(stored))

@@ -1,4 +1,4 @@
-"""Everything that we change in the interpreter, the OpenTelemetry SDK and gRPC, with its reason and its undo.
+"""Everything that we change in the interpreter and the OpenTelemetry SDK, with its reason and its undo.
 
 A framework's own functions are not here: each `Probe` undoes its own. `uninstrument()` runs the undos below once no
 instrumentor is attached and no run is going on, if it is called on the main thread.
@@ -55,6 +55,11 @@ EXITS = Patch(
     "`atexit` cannot see an exit code. Wrapped at import, since `sys.exit(main())` looks the function up first.",
     "The originals are put back.",
 )
+EXIT_CODE = Patch(
+    "The attribute `code` of `SystemExit`, from the first sign of a training",
+    "Nothing else shows whether `raise SystemExit(main())` ends in success or in failure.",
+    "The original is put back.",
+)
 WAKE_UP = Patch(
     "`signal.set_wakeup_fd`",
     "The script must not see our wake-up descriptor. Wrapped at import, since scripts import it by name.",
@@ -92,7 +97,7 @@ CHILDREN = Patch(
 )
 SDK_START = Patch(
     "The SDK's set-up under `opentelemetry-instrument`",
-    "Its threads would take signals that the script blocks, and gRPC would start in programs that never train. "
+    "Its threads would take signals that the script blocks. "
     "Its check of a package's requirements is also made once, not for each instrumentor.",
     "It undoes itself when the set-up is over. That check is not made again.",
 )
@@ -109,8 +114,8 @@ SDK_LOGGERS = Patch(
     guards_export=True,
 )
 SDK_RETRIES = Patch(
-    "The OTLP exporters' wait between retries, and their gRPC channel options",
-    "They would take up to two minutes to find a collector that is back.",
+    "The OTLP exporters' wait between retries",
+    "At exit they would wait past our deadline, though the collector is back.",
     "The originals are put back.",
     guards_export=True,
 )
@@ -120,14 +125,13 @@ SDK_EXIT = Patch(
     "They are registered again.",
     guards_export=True,
 )
-GRPC_RELAY = Patch(
-    "The gRPC exporters' `_export`, where the script has started gRPC first",
-    "A fork during an export can crash the child, so a helper process exports instead.",
-    "The originals are put back.",
-    guards_export=True,
+GRPC = Patch(
+    "The channel of the gRPC exporters that `opentelemetry-instrument` or we make, and a filter on `hpack`'s log",
+    "gRPC's native library can crash a forked loader worker, so they get a channel that is written in Python.",
+    "None: the exporters keep it.",
 )
-GRPC_FORKS = Patch(
-    "gRPC's fork handlers, switched off at the first step; in a forked child, its exporters and channel functions",
-    "The handlers can crash a loader's worker. Without them a child cannot use the gRPC that it inherits.",
-    "None is possible: gRPC reads its switch once.",
+LAUNCHER = Patch(
+    "`sys.argv` and `execl`, in the process of `opentelemetry-instrument` itself",
+    "Its parser would refuse a script's `--config` or `--log` as an ambiguous flag of its own.",
+    "None is needed: the script replaces that process.",
 )

@@ -25,7 +25,8 @@ class Prefetching:
     def __init__(self, waited: Callable[[float, float], None]) -> None:
         self._waited = waited
         self._thread = _Reader()
-        self._conditions: weakref.WeakSet[threading.Condition] = weakref.WeakSet()
+        # By id, since a subclass may have no hash, or one that runs the script's code.
+        self._conditions: weakref.WeakValueDictionary[int, threading.Condition] = weakref.WeakValueDictionary()
 
     def add_this_thread(self) -> None:
         self._thread.reads = True
@@ -43,14 +44,14 @@ class Prefetching:
             except BaseException as error:
                 tracebacks.remove_our_frames(error)
                 raise
-            if condition in self._conditions:
+            if id(condition) in self._conditions:
                 self._waited(start, perf_counter())
             return result
 
         @stands_for(original_notify)
         def notify(condition: threading.Condition, *args: Any, **kwargs: Any) -> None:
-            if self._thread.reads:
-                self._conditions.add(condition)
+            if self._thread.reads and id(condition) not in self._conditions:
+                self._conditions[id(condition)] = condition
             try:
                 original_notify(condition, *args, **kwargs)
             except BaseException as error:

@@ -1,4 +1,4 @@
-"""Has the OTLP exporters find a collector promptly once it is back.
+"""Has the OTLP exporters try again promptly while the process is exiting.
 
 They offer no setting for this, so it reaches into them, and does nothing where they are built otherwise.
 """
@@ -13,8 +13,6 @@ from otel_train._internal.compat import patches
 from otel_train._internal.compat.parts import parts_of
 
 _HURRIED_SECONDS = 0.3
-# A channel that is opened afresh otherwise shares the old one's wait to reconnect, which grows to two minutes.
-_OWN_CONNECTION = ("grpc.use_local_subchannel_pool", 1)
 
 
 class _Backoff(threading.Event):
@@ -40,9 +38,6 @@ class Recovery:
                 if isinstance(event := vars(part).get(name), threading.Event) and not event.is_set():
                     self._backoffs.append(_Backoff())
                     patches.SDK_RETRIES.replace(part, name, self._backoffs[-1])
-            options = vars(part).get("_channel_options")
-            if isinstance(options, tuple) and _OWN_CONNECTION not in options:
-                patches.SDK_RETRIES.replace(part, "_channel_options", (*options, _OWN_CONNECTION))
 
     def hurry(self) -> None:
         """Shorten the waits between retries, since the process is exiting."""

@@ -1,7 +1,7 @@
 """Keeps the SDK that `opentelemetry-instrument` sets up from changing the process.
 
-Its threads would take the signals that the script blocks, and gRPC would start before we know whether there is a
-training. Instrumentors are loaded too late to prevent either, so `otel_train.pth` imports this module.
+Its threads would take the signals that the script blocks, and its exporters would start gRPC's native library.
+Instrumentors are loaded too late to prevent either, so `otel_train.pth` imports this module.
 This is `patches.SDK_START`.
 """
 
@@ -27,14 +27,14 @@ class _BeforeSitecustomize:
 
 def _guard_set_up() -> None:
     loader: Any = importlib.import_module("opentelemetry.instrumentation.auto_instrumentation")
-    from otel_train._internal.compat.grpc_start import channels_deferred
+    from otel_train._internal.compat.grpc_export.exporters import made_with_our_channel
     from otel_train._internal.util.background import signals_blocked
 
     set_up = loader._load_configurators
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         loader._load_configurators = set_up
-        with signals_blocked(), channels_deferred():
+        with signals_blocked(), made_with_our_channel():
             return set_up(*args, **kwargs)
 
     loader._load_configurators = guarded

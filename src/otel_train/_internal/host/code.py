@@ -6,12 +6,12 @@ import contextlib
 import os
 import platform
 import re
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import ClassVar
 
+from otel_train._internal.host import outsiders
 from otel_train._internal.schema import record_format
 from otel_train._internal.schema.releases import SUPPORTED
 from otel_train._internal.schema.settings import first_folder
@@ -25,7 +25,6 @@ _PACKAGES = *SUPPORTED, "tensorflow", "flax", "optax", "deepspeed", "trl", "peft
 _STATUS = "git", "--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "--branch", "-unormal"
 # A change to a tracked file; a Python file that is not tracked; or the script's folder, if none of it is.
 _DIRTY = r'(?m)^[12u] |^\? .*\.py"?$|^\? (\.\.?/)+$'
-_ANSWER_SECONDS = 20.0
 _FRESH_SECONDS = 60.0  # the trials of a sweep share one answer
 
 
@@ -36,8 +35,12 @@ class RunningCode:
         self._asked = os.getpid(), time.monotonic()
         self._found = record_format.Code(versions=_versions())
         self._answered: background.Event | None = None
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-            self._answered = background.start(self._ask_git, "otel-train-git")
+        # Started here, while the script stands in our hook and so can't be waiting for a child of its own.
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # the last: the interpreter is exiting
+            if (folder := _folder_in_a_repository()) is not None:
+                variables = {name: value for name, value in os.environ.copy().items() if not name.startswith("GIT_")}
+                git = outsiders.start(_STATUS, variables, folder)
+                self._answered = background.start(lambda: self._read(outsiders.output_of(git)), "otel-train-git")
 
     @classmethod
     def of_this_process(cls) -> RunningCode:
@@ -54,25 +57,17 @@ class RunningCode:
     def line(self) -> record_format.Code:
         return self._found
 
-    def _ask_git(self) -> None:
-        with contextlib.suppress(OSError, ValueError, RuntimeError, subprocess.SubprocessError):
-            script = stored.attributes(sys.modules.get("__main__")).get("__file__")
-            folder = (Path(first_folder, script).resolve().parent) if type(script) is str else Path(first_folder)
-            if {"site-packages", "dist-packages", "bin"} & {*folder.parts[-3:]}:  # an installed trainer
-                folder = Path(first_folder)
-            if not any((each / ".git").exists() for each in (folder, *folder.parents)):
-                return
-            status = subprocess.check_output(
-                _STATUS,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.copy().items() if not name.startswith("GIT_")},
-                timeout=_ANSWER_SECONDS,
-                errors="replace",
-            )
-            if commit := re.search(r"(?m)^# branch\.oid ([0-9a-f]{40,64})$", status):
-                self._found = record_format.Code(commit[1], bool(re.search(_DIRTY, status)), self._found.versions)
+    def _read(self, status: str) -> None:
+        if commit := re.search(r"(?m)^# branch\.oid ([0-9a-f]{40,64})$", status):
+            self._found = record_format.Code(commit[1], bool(re.search(_DIRTY, status)), self._found.versions)
+
+
+def _folder_in_a_repository() -> Path | None:
+    script = stored.attributes(sys.modules.get("__main__")).get("__file__")
+    folder = (Path(first_folder, script).resolve().parent) if type(script) is str else Path(first_folder)
+    if {"site-packages", "dist-packages", "bin"} & {*folder.parts[-3:]}:  # an installed trainer
+        folder = Path(first_folder)
+    return folder if any((each / ".git").exists() for each in (folder, *folder.parents)) else None
 
 
 def _versions() -> dict[str, str]:

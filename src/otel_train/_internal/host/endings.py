@@ -88,6 +88,12 @@ class ProcessEnding:
     def exit_called(self, error: BaseException) -> None:
         self._latest_exit = ending_by(error)
 
+    def exit_raised(self, error: BaseException) -> None:
+        """It ends the process. One from `sys.exit` has been seen already, and is not replaced."""
+        ending, called = ending_by(error), self._latest_exit
+        if called is None or (called.state, called.exit_code) != (ending.state, ending.exit_code):
+            self._latest_exit = ending
+
     def run_began(self) -> None:
         self._earlier_error, self._latest_exit = _uncaught_error(), None
         frames = stacks.main_frames()

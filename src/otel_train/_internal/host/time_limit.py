@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import subprocess
 import time
 from collections.abc import Mapping
 
+from otel_train._internal.host import outsiders
 from otel_train._internal.util import background
 
 _UNLIMITED_SECONDS = 360 * 86_400  # Slurm gives a job with no limit a year
 _ASK_SECONDS = 600.0  # an administrator may move the limit
-_ANSWER_SECONDS = 30.0
 _EARLY_SECONDS, _LATE_SECONDS = 2.0, 300.0  # around the limit: Slurm looks twice a minute, and may allow some more
 
 
@@ -48,15 +47,8 @@ class TimeLimit:
         command = ["squeue", "--noheader", f"--jobs={job}", "--format=%A %e"]
         # A user's own defaults for squeue could filter the job out.
         variables = {name: value for name, value in os.environ.copy().items() if not name.startswith("SQUEUE_")}
-        with contextlib.suppress(OSError, ValueError, TypeError, subprocess.SubprocessError):  # as in a container
-            listed = subprocess.check_output(
-                command,
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=variables | {"SLURM_TIME_FORMAT": "%s"},
-                timeout=_ANSWER_SECONDS,
-                text=True,
-            )
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            listed = outsiders.output_of(outsiders.start(command, variables | {"SLURM_TIME_FORMAT": "%s"}))
             for number, _, end in (line.strip().partition(" ") for line in listed.splitlines()):
                 if number == job:  # one task has the id of its whole array, and so lists them all
                     self._answer = job, _moment(end)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from otel_train._internal.compat.exits import watch_exits
+from otel_train._internal.compat.exits import watch_exit_code, watch_exits
 from otel_train._internal.compat.signals import Signals
 from otel_train._internal.host import endings
 from otel_train._internal.host.endings import Ending
@@ -42,6 +42,7 @@ class Exiting:
 
     def watch_ending(self) -> None:
         self._process.run_began()
+        watch_exit_code(self._process.exit_raised)
 
     def watch_signals(self, timeout: float) -> None:
         self.timeout = timeout

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib
 import os
 from typing import TYPE_CHECKING
 
-from otel_train._internal.compat import crashes, garbage, grpc_forks, notebook, patches
+from otel_train._internal.compat import crashes, garbage, notebook, patches
 from otel_train._internal.compat.children import instrument_children
 from otel_train._internal.compat.sdk_guards import isolate_random
 from otel_train._internal.host import endings, process_group, stacks
@@ -26,7 +27,7 @@ class Session:
     def __init__(self) -> None:
         self.runs = WatchedRuns(self)
         self._exiting = Exiting(self.runs.close_at_exit, self.runs.flushing.shut_down)
-        self._has_worker = False
+        self._has_worker = self._has_pulse = False
         self._instrumentors: set[object] = set()  # those whose framework has been imported
         self._uninstrumented = False
         diagnostics.strict = self.runs.settings().strict
@@ -55,6 +56,12 @@ class Session:
 
     def watch_start(self) -> None:
         self._exiting.watch_ending()
+        if not self._has_pulse and self.runs.settings().end_hung_after is not None:
+            from otel_train._internal.host import pulse
+
+            self._has_pulse = True
+            with contextlib.suppress(OSError, AttributeError, RuntimeError):  # it is then never killed for a hang
+                pulse.answer(self.runs.has_hung)
         if not self._has_worker:
             self._has_worker = True
             # Now, not in the first step: under `torch.profiler`, an import can garble the trace of PyTorch 2.4.
@@ -97,9 +104,8 @@ class Session:
 
     def _after_fork(self) -> None:
         """The parent's run is the parent's to report. A child that trains has a run of its own."""
-        grpc_forks.note_fork()
         process_group.note_fork()
         crashes.forget_after_fork()
         self._exiting.reset()
-        self._has_worker = False
+        self._has_worker = self._has_pulse = False
         self.runs.forget_after_fork()

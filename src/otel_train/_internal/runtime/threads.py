@@ -20,8 +20,8 @@ _BACKLOG = 1024
 
 class ThreadState:
     __slots__ = (
-        "_failure", "backlog", "emit", "ident", "ignored", "inside", "must_check_in", "native_id", "site", "steps",
-        "waiting",
+        "_failure", "backlog", "emit", "ident", "ignored", "inside", "module_calls", "must_check_in", "native_id",
+        "site", "steps", "waiting",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -29,6 +29,7 @@ class ThreadState:
         self.emit = Emitter(self.backlog.append)
         self.must_check_in = True  # the next hook must call `RunControl.check_in`
         self.inside: object = False  # the model call that is being timed, or else the name of the phase
+        self.module_calls = 0  # through our wrapper, that have not returned yet
         self.ignored = False  # what it does is no part of the run
         self.waiting: tuple[float, str | None] | None = None  # for other ranks: since when, and in which collective
         self.ident, self.native_id = thread_id(), threading.get_native_id()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry import metrics, trace
 
-from otel_train._internal.compat import grpc_forks, grpc_start
+from otel_train._internal.compat.grpc_export.exporters import give_our_channel, made_with_our_channel
 from otel_train._internal.compat.parts import parts_of
 from otel_train._internal.schema.settings import endpoint_named, exports_otlp, otlp_variable
 from otel_train._internal.util.background import signals_blocked
@@ -40,7 +40,7 @@ def choose(given: Providers, own: dict[str, Any]) -> Providers:
     automatic = "opentelemetry.instrumentation.auto_instrumentation" in sys.modules
     for provider, theirs in zip(chosen, given, strict=True):
         if theirs is None and (automatic or provider in own.values()):
-            grpc_forks.protect(parts_of(provider))
+            give_our_channel(parts_of(provider), will_export=True)  # they have it, unless `otel_train.pth` was not read
     return chosen
 
 
@@ -60,7 +60,7 @@ def _own_provider(own: dict[str, Any], signal: str, build: Callable[[Any], Any])
         group = f"opentelemetry_{signal.lower()}_exporter"
         try:
             exporter = next(iter(entry_points(group=group, name=f"otlp_proto_{transport}"))).load()
-            with signals_blocked(), grpc_start.channels_deferred():
+            with signals_blocked(), made_with_our_channel():
                 own[signal] = build(exporter())
         except Exception as error:
             warn_once(f"not exporting: check the OTEL_* variables ({described(error)})", "exporter")

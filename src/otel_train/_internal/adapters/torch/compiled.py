@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, thread_time
 from types import ModuleType
 from typing import Any
 
@@ -86,9 +86,9 @@ class CompiledProbe(Probe):
 
     def _read(self, graph: torch.fx.GraphModule) -> _Compiled | None:
         try:
-            began = perf_counter()
+            began = thread_time()
             compiled = _Compiled(graph, self._training)
-            self._training.supervisor.charge(perf_counter() - began)
+            self._training.supervisor.charge(thread_time() - began)
             return compiled
         except Exception as error:
             self.fail(error)
@@ -172,7 +172,7 @@ class CompiledProbe(Probe):
 
     def _count(self, compiled: _Compiled, sizes: tuple[int, ...]) -> Count:
         if (count := compiled.counts.get(sizes)) is None:
-            began = perf_counter()
+            began = thread_time()
             if can_watch():
                 count = compiled.graph.count(sizes)
             else:
@@ -180,5 +180,5 @@ class CompiledProbe(Probe):
                 count.unknown, count.closed = UNWATCHABLE_RELEASE, True
             if len(compiled.counts) < MAX_SHAPES:
                 compiled.counts[sizes] = count
-            self._training.supervisor.charge(perf_counter() - began, compiled.graph.grad)
+            self._training.supervisor.charge(thread_time() - began, compiled.graph.grad)
         return count

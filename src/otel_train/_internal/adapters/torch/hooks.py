@@ -16,7 +16,6 @@ from otel_train._internal.adapters.torch.checkpoints import CheckpointProbe
 from otel_train._internal.adapters.torch.clipping import ClippingProbe
 from otel_train._internal.adapters.torch.compiled import CompiledProbe
 from otel_train._internal.adapters.torch.engines import EngineProbe
-from otel_train._internal.adapters.torch.freezing import FreezingProbe
 from otel_train._internal.adapters.torch.generation import GenerationProbe
 from otel_train._internal.adapters.torch.loaders import LoaderProbe
 from otel_train._internal.adapters.torch.models import ModelProbe
@@ -53,7 +52,6 @@ class Hooks:
         self._probes: dict[Probe, features.Feature | None] = {
             samplers: features.BATCHES,
             LoaderProbe(training, samplers): features.BATCHES,
-            FreezingProbe(training): features.MODEL_CALLS,
             ModelProbe(training): features.MODEL_CALLS,
             BackwardProbe(training, optimizers): features.BACKWARD,
             optimizers: None,

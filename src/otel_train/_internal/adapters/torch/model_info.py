@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +22,7 @@ from otel_train._internal.adapters.torch.parameters import as_sharded, batch_sha
 from otel_train._internal.core.facts import Call
 
 MAX_SHAPES = 1024
+_needs_gradient, _is_there = operator.attrgetter("requires_grad"), functools.partial(operator.is_not, None)
 model_numbers = itertools.count(1)
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -66,12 +69,6 @@ class Shape(Entry):
         self.token_inputs: list[tokens.TokenInput] = []
 
 
-class _Frozen(NamedTuple):
-    names: frozenset[tuple[int, str]] = frozenset()
-    freezes: int | None = None
-    first_id: int = 0
-
-
 class ModelInfo:
     """Keeps no layer or parameter alive, so the model can be freed, copied and pickled as without us."""
 
@@ -90,7 +87,9 @@ class ModelInfo:
         self.parameter_tables = [layer._parameters for layer in layers if layer._parameters]
         self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
         self.is_eager: bool | None = None  # no counted call has run compiled code
-        self._frozen = _Frozen()
+        # A view follows its dictionary. A scripted layer's table is no dictionary, and gives a list.
+        self._held = [table.values() for table in self.parameter_tables if type(table) in (dict, OrderedDict)]
+        self._scripted = [table for table in self.parameter_tables if type(table) not in (dict, OrderedDict)]
         self.batch_first = _batch_first(layers)
         embeddings = [layer for layer in layers if isinstance(layer, torch.nn.Embedding)]
         self._searched = False  # for copies
@@ -101,23 +100,12 @@ class ModelInfo:
         self._padding_id = embeddings[0].padding_idx if embeddings else None
 
     def _layer_gone(self, _: object) -> None:
-        self.generation, self.parameter_tables = -1, []
+        self.generation, self.parameter_tables, self._held, self._scripted = -1, [], [], []
 
-    def frozen(self, freezes: int | None) -> Hashable:
-        """Stands for the set of its frozen parameters. They are looked at again if `freezes` is new, or None."""
-        known, tables = self._frozen, self.parameter_tables
-        # FSDP and `functional_call` put others in the tables, which no hook sees. A scripted layer's table is no dict.
-        first_id = id(next(iter(tables[0].values()), None)) if tables else 0
-        if freezes is None or freezes != known.freezes or first_id != known.first_id:
-            held = [
-                (at, name, each) for at, table in enumerate(tables) for name, each in table.items() if each is not None
-            ]
-            names = frozenset((at, name) for at, name, each in held if not each.requires_grad)
-            is_followed = all(issubclass(type(each), torch.nn.Parameter) for _, _, each in held)
-            # A key that holds the same object is quick to compare.
-            same = known.names if names == known.names else names
-            known = self._frozen = _Frozen(same, freezes if is_followed else None, first_id)
-        return known.names
+    def trainable(self) -> bytes:
+        """Which parameters need a gradient. Nothing tells us of a freeze, so each call looks at all of them."""
+        tables = [*self._held, *(each.values() for each in self._scripted)] if self._scripted else self._held
+        return bytes(map(_needs_gradient, filter(_is_there, itertools.chain.from_iterable(tables))))
 
     def parameters(self) -> list[torch.nn.Parameter]:
         found = {id(each): each for table in self.parameter_tables for each in table.values() if each is not None}

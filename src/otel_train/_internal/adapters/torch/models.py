@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -130,7 +130,7 @@ class ModelProbe(Probe):
                 tensors, key = inputs.flat_inputs(args, kwargs)
                 key += _grad_enabled(), model.training
             supervisor = training.supervisor
-            key.append(info.frozen(training.freezes if training.sees_freezes and not supervisor.checking else None))
+            key.append(info.trainable())
             shape = info.latest
             if shape is None or key != shape.key:
                 shape = info.latest = info.shapes.get(tuple(key))
@@ -246,11 +246,11 @@ class ModelProbe(Probe):
         try:
             call = shape.call
             if examined.watch is not None:
-                began = perf_counter()
+                began = thread_time()
                 if examined.watch.met_compiled_code and not self._training.sees_compiled_graphs:
                     examined.watch.count.unknown = UNWATCHABLE_RELEASE
                 call = examined.info.learn(model, shape, examined.watch, examined.tensors)
-                supervisor.charge(perf_counter() - began, call.grad)
+                supervisor.charge(thread_time() - began, call.grad)
             else:
                 supervisor.exempt(thread, examined.first_node)
             return call, self._tokens(shape, examined.tensors) if shape.token_inputs else None

@@ -48,8 +48,6 @@ class Training:
         self.timer = PhaseTimer()
         self.replicas = Replicas(self.timer)
         self.generation = 0  # grows with each new optimizer: the model may have changed, so it is inspected again
-        self.freezes = 0  # grows whenever a parameter may have been frozen, unfrozen or replaced
-        self.sees_freezes = False
         self.module_call: ModuleCall | None = None
         self.sees_compiled_graphs = False
         self.in_engines: set[int] = set()  # the parameters of DeepSpeed's latest engines, which update flat copies

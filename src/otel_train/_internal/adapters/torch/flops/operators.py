@@ -11,7 +11,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from time import perf_counter
+from time import thread_time
 from typing import Any, Protocol
 
 import torch
@@ -101,9 +101,9 @@ def _kernel(name: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -
         else:
             result = operator(*args, **kwargs)
         if (observer := watching.observer) is not None:
-            began = perf_counter()
+            began = thread_time()
             observer.observe(name, args, result, first_node)
-            observer.seconds += perf_counter() - began + _DETOUR_SECONDS
+            observer.seconds += thread_time() - began + _DETOUR_SECONDS
     return result
 
 

@@ -32,6 +32,7 @@ class Supervisor:
         self._spent = self._spent_without_grad = 0.0
 
     def charge(self, seconds: float, grad: bool = True) -> None:
+        """CPU time, so that a busy machine does not cost a run its count."""
         self._spent += seconds
         own_time.spent.seconds += seconds
         self._spent_without_grad += 0.0 if grad else seconds
