@@ -9,6 +9,7 @@ import random
 import string
 import uuid
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
@@ -17,7 +18,8 @@ from support.fake_record import command, report_of
 
 import otel_train
 from otel_train._internal.hooks.hyperparameters import flatten
-from otel_train._internal.util.redaction import WITHHELD, redacted
+from otel_train._internal.util import redaction
+from otel_train._internal.util.redaction import WITHHELD, redacted, redacted_path
 
 # Put together here, so that a scanner for secrets passes over this file.
 HUB = "hf" + "_QzRkPwLmXvBnTyHsJdGcFaUeOiKrNbVxZq"
@@ -98,12 +100,12 @@ def test_no_planted_secret_reaches_a_collector_the_record_the_json_or_the_page(f
     assert [shown[name] for name in ("hub", "launch", "database")] == [WITHHELD, WITHHELD, "postgresql://db/runs"]
 
 
-def test_a_stalled_threads_stack_has_no_secret(finish):
-    code = compile("import time\ntime.sleep(2.5)", f"/srv/{HUB}/train.py", "exec")
+def test_a_stalled_threads_stack_has_no_secret(finish, shared_receiver):
+    code = compile("receiver.wait_for(lambda seen: seen.named('stall'))", f"/srv/{HUB}/train.py", "exec")
     otel_train.init(stall_timeout=0.5, first_step_timeout=0.5)
     for number in otel_train.step_iterator(range(3)):
         if number == 2:
-            exec(code)
+            exec(code, {"receiver": shared_receiver})
     seen = finish()
     assert "/train.py" in repr(seen.named("stall"))
     assert HUB not in repr(seen.events)
@@ -221,3 +223,70 @@ def test_a_huge_configuration_keeps_its_shallow_keys_with_one_warning(finish, ca
     found = flatten(configuration)
     assert (found["lr"], len(found) <= 100) == (0.1, True)
     assert capsys.readouterr().err.count("hyperparameters are kept") == 1
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["DB.PASS", "Madeup1", "HUB.TOKEN", "Madeup2"],
+        ["SOLVER.LR", 0.1, "wandb.api_key", "Madeup1"],
+        ("pin", 71234),
+        "db_pass,Madeup1",
+        "DB.PASS Madeup1",
+        {"name": "DB_PASSWORD", "value": "Madeup1"},
+        "mysql://root:2026/Madeup3@db/x",
+        "mysql://root:2026/a?Madeup3@db/x",
+    ],
+    ids=str,
+)
+def test_a_secret_is_withheld_where_its_neighbour_names_it_or_it_looks_like_a_port(value):
+    shown = repr(flatten({"opts": value}))
+    assert (WITHHELD in shown, "Madeup" in shown, "71234" in shown) == (True, False, False)
+
+
+@pytest.mark.parametrize("secret", ["Madeup4!", "Made up 4", "Made\\up/4'", "Madeup4"])
+@pytest.mark.parametrize("form", ["login with {} failed", "It was {}.", "x{}y", "({!r})", "/runs/{}-2/a.pt"])
+def test_a_known_secret_is_removed_wherever_it_stands(monkeypatch, secret, form):
+    monkeypatch.setenv("DB_PASSWORD", secret)
+    for text in form.format(secret), form.format(quote(secret, safe="")):
+        assert "Made" not in redacted(text) + redacted_path(text)
+
+
+def test_a_password_among_the_options_is_known_from_then_on(monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", set())
+    assert flatten({"name": "run-Madeup5", "db": {"password": "Madeup5"}})["name"] == WITHHELD
+    assert redacted("Access denied for ada/Madeup5.") == f"Access denied for ada/{WITHHELD}."
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("q_proj,v_proj", "q_proj, v_proj", "['q_proj', 'v_proj']", "(0.9, 0.999)", "[[64, 64], [32]]", "0,1"),
+        *("train[:10%]", "train[10:20]+test[-5%:]", "data/my set/train.csv", "data/run (2)/a.csv", "/Users/Ada L/x"),
+        *("UNet2DConditionModel", "Wav2Vec2ForCTC", "StableDiffusionXLImg2ImgPipeline", "GPT2LMHeadModel"),
+        *("runs/bs32lr3e4ep10", "l12h768a12seq512", "resnet50x4b256e90", "डेटा/हिंदी/पाठ.txt", "cafe\u0301/ข้อมูล"),
+    ],
+)
+def test_ordinary_values_are_shown(value):
+    assert flatten({"option": value}) == {"option": value}
+
+
+def test_a_count_or_a_switch_is_shown_whatever_its_name_and_a_secret_number_is_not():
+    shown = {"max_token": 4096, "class_token": True, "mask_token": 103, "num_pass": 2, "use_auth_token": False}
+    shown |= {"max_new_token": "131072", "cls_token": "true"}
+    assert flatten(shown) == shown
+    assert set(flatten({"token": 83920174, "pin": 1234, "password": 12, "db.pass": 1234}).values()) == {WITHHELD}
+
+
+@pytest.mark.parametrize("value", ["p@ss(w0rd)", "a,b c d", "and/or log in", "Made[up", "Madeup4!"])
+def test_what_only_resembles_a_list_or_a_path_is_withheld(value):
+    assert flatten({"option": value}) == {"option": WITHHELD}
+
+
+def test_a_local_path_may_look_random_but_not_hold_an_issued_token(tmp_path):
+    for folder in HEX[:32], str(uuid.UUID(HEX[:32])), "hf_checkpoint-100000", "tmpx8_k2jq9zr1w":
+        (path := tmp_path / folder / "artifacts").mkdir(parents=True)
+        assert redacted_path(f"{path}/model.pt") == f"{path}/model.pt"
+        assert flatten({"out": path}) == {"out": str(path)}
+    assert HUB not in redacted_path(f"/scratch/{HUB}/model.pt")
+    assert HOOK[-24:] not in flatten({"notify": f"/services/{HOOK}"})["notify"]

@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,9 @@ from support.launchers import LOOPBACK, NO_EXPORT
 from support.monitoring import eventually, free_ports
 
 import otel_train
+from otel_train._internal.cli import hung_jobs
+
+pytestmark = pytest.mark.any_release
 
 STEPS = """
     import os, signal, sys, time, otel_train
@@ -23,7 +27,10 @@ STEPS = """
             os.kill(os.getpid(), signal.SIGKILL) if sys.argv[1] == "kill" else 1 / 0
 """
 RANK = """
-    import os, signal, sys, time, torch
+    import glob, os, psutil, signal, sys, time, torch
+    def is_supervised():
+        found = psutil.process_iter(["cwd", "cmdline"])
+        return any(os.getcwd() in str(each.info) and "cli.supervisor" in str(each.info) for each in found)
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -38,7 +45,8 @@ RANK = """
                 os.kill(os.getpid(), signal.SIGSTOP) if sys.argv[1] == "freeze" else time.sleep(3600)
         model(torch.ones(2)).sum().backward()
         optimizer.step()
-        time.sleep(2 * (step == 1))  # other threads begin the record and the supervisor
+        while step == 1 and not (len(glob.glob(".otel-train/*/rank-?.jsonl")) == 2 and is_supervised()):
+            time.sleep(0.05)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 """
@@ -103,7 +111,8 @@ def test_a_busy_webhook_is_tried_again_and_a_refusal_is_one_warning_without_the_
 def test_a_webhook_that_never_answers_leaves_the_exit_code_and_the_output(run_script):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/"
-        assert run_script(STEPS, "well", OTEL_TRAIN_WEBHOOK_URL=url, **NO_EXPORT).stdout == ""
+        script = STEPS + "    print('trained', number)\n    sys.exit(5)"
+        assert run_script(script, "well", code=5, OTEL_TRAIN_WEBHOOK_URL=url, **NO_EXPORT).stdout == "trained 20\n"
 
 
 def test_no_message_shows_the_url(monkeypatch, tmp_path):
@@ -156,3 +165,71 @@ def test_one_process_that_hangs_is_ended_and_its_restart_with_the_same_id_is_not
     }
     assert start_script(STEPS, "hang", **variables).wait(120) == 124
     assert "completed" in run_script(STEPS, "well", **variables).stderr
+
+
+def test_a_restart_gets_a_supervisor_while_the_one_before_is_still_posting(start_script, run_script):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        same = {"OTEL_TRAIN_RUN_ID": "same", "OTEL_TRAIN_STALL_TIMEOUT": "1", **NO_EXPORT}
+        run_script(STEPS, "well", OTEL_TRAIN_WEBHOOK_URL=f"http://127.0.0.1:{deaf.getsockname()[1]}/", **same)
+        assert start_script(STEPS, "hang", OTEL_TRAIN_END_HUNG_AFTER="2", **same).wait(120) == 124
+
+
+def test_one_process_that_holds_the_gil_is_killed(start_script, tmp_path):
+    script = STEPS.replace("input()", "import ctypes; input(); ctypes.PyDLL(None).sleep(3600)")
+    running = start_script(script, "hang", OTEL_TRAIN_STALL_TIMEOUT="1", OTEL_TRAIN_END_HUNG_AFTER="5", **NO_EXPORT)
+    assert "stalled" in running.stderr.readline()
+    eventually(lambda: report_of("--dir", tmp_path)["verdict"]["kind"] == "stalled")
+    running.say()
+    assert running.wait(120) == -signal.SIGKILL
+
+
+# Each leaves a record that ends in a stall, while the training goes on.
+SILENCES = {
+    "a full disk": "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))",
+    "an error in the core": "from otel_train._internal.core.run import Run; Run.take = lambda *_: 1 / 0",
+    "an error in the recorder": "from otel_train._internal.sinks.recorder import Recorder; Recorder._add = None",
+    "a disk that hangs": "import otel_train._internal.sinks.record_file as f; f.os = Hung()",
+}
+
+
+@pytest.mark.parametrize("silence", SILENCES)
+def test_a_job_whose_record_falls_silent_is_neither_ended_nor_called_killed(start_script, tmp_path, silence):
+    script = f"""
+        import os, time, otel_train
+        step = otel_train.traced_step(lambda: time.sleep(0.01) or 1.0)
+        class Hung:
+            __getattr__ = lambda *_: time.sleep(3600)
+        step(), step(), input()
+        {SILENCES[silence]}
+        while not os.path.exists("enough"):
+            step()
+    """
+    limits = {"OTEL_TRAIN_STALL_TIMEOUT": "1", "OTEL_TRAIN_END_HUNG_AFTER": "8", "OTEL_TRAIN_STRICT": "0"}
+    running = start_script(script, **limits, **NO_EXPORT)
+    assert "stalled" in running.stderr.readline()
+    eventually(lambda: report_of("--dir", tmp_path)["verdict"]["kind"] == "stalled")
+    running.say()
+    with pytest.raises(subprocess.TimeoutExpired):
+        running.wait(8 + hung_jobs.KILL_SECONDS + 6)
+    assert not list(tmp_path.glob(".otel-train/*/*.hung"))
+    (tmp_path / "enough").touch()
+    assert running.wait(60) == 0
+    if silence != "a disk that hangs":  # there not even the mark can be written
+        found = report_of("--dir", tmp_path)
+        assert found["state"] == ("completed" if silence == "an error in the core" else "unknown")
+        assert found["checks"]["killed"]["status"] == "not_checked"
+        assert "could not write all its lines" in found["missing"][-1]
+
+
+def test_a_rank_that_makes_progress_refuses_an_order_to_end(start_script, tmp_path):
+    script = """
+        import os, time, otel_train
+        from otel_train._internal.runtime import runs
+        while runs._refused_order is None:
+            with otel_train.step():
+                time.sleep(0.01)
+    """
+    running = start_script(script, OTEL_TRAIN_END_HUNG_AFTER="1h", **NO_EXPORT)
+    (record,) = eventually(lambda: list(tmp_path.glob(".otel-train/*/rank-0.jsonl")))
+    record.with_suffix(".hung").write_text('{"reason": "a supervisor on another machine errs", "exit_at": 0}')
+    assert "completed" in running.outcome().stderr

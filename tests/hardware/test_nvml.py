@@ -1,8 +1,10 @@
 """The real `pynvml` binding, against a stand-in for the driver's library."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from otel_train._internal.hardware.nvml import visible
+from otel_train._internal.hardware.nvml import _is_in_nvmls_order, visible
 
 UUIDS = ["GPU-00ab", "GPU-10ab", "GPU-20ab", "GPU-30ab"]
 
@@ -40,6 +42,15 @@ def test_gpu_figures_arrive_in_the_conventions_units_and_a_failed_query_costs_on
     }
     assert seen.where("hw.id", "GPU-20ab").by("hw.errors", "error.type") == {"corrected": 3, "uncorrected": 1}
     assert states(seen) == {"GPU-10ab": "ok", "GPU-20ab": "degraded"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "order", "is_known"), [("1", None, False), ("1", "PCI_BUS_ID", True), ("GPU-10ab", None, True)]
+)
+def test_among_unlike_gpus_an_index_names_none_unless_cuda_counts_as_nvml_does(monkeypatch, setting, order, is_known):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order or "FASTEST_FIRST")
+    cards = [SimpleNamespace(name=name) for name in ("NVIDIA L4", "NVIDIA H100")]
+    assert (_is_in_nvmls_order(setting, cards), _is_in_nvmls_order(setting, cards[:1] * 2)) == (is_known, True)
 
 
 def test_a_hung_query_and_a_lost_gpu_cost_only_their_own_figures(run_script, receiver, driver):

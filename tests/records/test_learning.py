@@ -182,3 +182,36 @@ def test_a_step_with_several_values_names_no_checkpoint_unless_they_are_the_same
     fake = rank().train(5).log({"val_loss": 0.5}).log({"val_loss": 0.5}).save_file("whole.pt")
     fake.train(5).log({"val_loss": 0.9}).log({"val_loss": 0.1}).save_file("by-batch.pt").end()
     assert report_of()["best_checkpoint"]["step"] == 5
+
+
+@pytest.mark.parametrize("others", ["layer/{}/norm", "val/class_{}/acc", "val/loss_{}"])
+def test_no_number_of_other_names_costs_the_validation_loss(rank, others):
+    fake = rank().train(10).log({others.format(number): 1.0 for number in range(300)})
+    fake.log({"val/loss": 0.5}).save_file("a.pt").end()
+    found = report_of()
+    assert (found["metric"], found["best_checkpoint"]["value"], len(found["scalars"]) < 245) == ("val/loss", 0.5, True)
+
+
+@pytest.mark.parametrize(("every", "saves_first", "is_killed"), [(1, False, False), (3, True, False), (1, False, True)])
+@pytest.mark.any_release
+def test_no_number_of_saves_costs_the_best_one(rank, every, saves_first, is_killed):
+    fake = rank(start_step=50)
+    for step in range(51, 4051):
+        fake.step(0.01)
+        if saves_first and step % every == 0:
+            fake.save_file(f"{step}.pt")
+        fake.log({"val/loss": 1 + abs(step - 3001) / 1000})
+        if not saves_first:
+            fake.save_file(f"{step}.pt")
+        if step % 100 == 0:
+            fake.tick()
+    fake.train(1, seconds=5) if is_killed else fake.end()
+    best = report_of()["best_checkpoint"]
+    assert (Path(best["path"]).name, best["value"]) == (("3001.pt", 1) if every == 1 else ("3000.pt", 1.001))
+
+
+def test_a_secret_in_a_record_of_the_first_release_is_withheld_when_it_is_read(tmp_path):
+    old = Path(__file__).with_name("version_1_values").joinpath("rank-0.jsonl").read_text()
+    values = {"lr": 0.1, "model": "gpt2", "db": "mysql://ada:Madeup1@db/x", "hub_token": "Madeup2"}
+    (tmp_path / "rank-0.jsonl").write_text(old + json.dumps({"type": "hyperparameters", "values": values}) + "\n")
+    assert report_of(tmp_path)["hyperparameters"] == values | {"db": "mysql://db/x", "hub_token": "[withheld]"}

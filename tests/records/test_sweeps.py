@@ -71,7 +71,7 @@ def test_runs_are_filtered_by_their_hyperparameters(conditions, expected):
     [
         ("rate=1", "the known ones are: optimizer.0.lr, lr, model.norm"),
         ("lr=5", "no run has lr=5; the values are: 0.0001, 0.001, 0.01, 0.1"),
-        ("lr<small", "expected a hyperparameter and its value"),
+        ("lr<small", "expected a number after <"),
         ("lr", "expected a hyperparameter and its value"),
     ],
 )

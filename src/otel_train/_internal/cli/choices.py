@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import re
+import unicodedata
 from collections.abc import Collection, Iterable
 
 from otel_train._internal.records.lines import RecordError
@@ -39,13 +39,12 @@ def mode_of(metric: str, given: Mode | None) -> Mode:
 
 def validation_metric(names: Iterable[str]) -> str | None:
     """The one to go by if the user names none: a loss before any other."""
-    ranked = [
-        (rank, not curve_names.is_loss(name), len(name), name)
-        for name in names
-        if (rank := curve_names.validation_rank(name)) is not None and curve_names.better(name)
-    ]
+    ranked = [order for name in names if (order := curve_names.validation_order(name))]
     return min(ranked)[-1] if ranked else None
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+    """A mark, such as an accent or a vowel of Devanagari, is a part of its word however it was typed."""
+    letters = unicodedata.normalize("NFC", name).lower()
+    spaced = (each if each.isalnum() or unicodedata.category(each)[0] == "M" else " " for each in letters)
+    return "_".join("".join(spaced).split())

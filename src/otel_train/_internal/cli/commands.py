@@ -60,6 +60,8 @@ def list_runs(options: Namespace) -> int:
         print("\n".join(lines))
         if left_out:
             tell(f"no room for {counted(left_out, 'more hyperparameter')} in which they differ; --csv has them all")
+    for note in sweep.notes:
+        tell(note)
     return 0
 
 
@@ -90,6 +92,8 @@ def compare(options: Namespace) -> int:
         terminal.show(terminal.table(["", *(run.name for run in found.runs[:shown])], rows, numeric_from=1))
         if found.runs[shown:] or sweep.differing[_SHOWN_SETTINGS:]:
             tell(f"only a part fits here; --html and --csv have all {len(found.runs):,} runs, and all that differs")
+    for note in sweep.notes:
+        tell(note)
     if options.html:
         tell(f"wrote {options.html}")
     return 0 if options.max_slowdown is None else _gate(found, options.max_slowdown)

@@ -8,7 +8,8 @@ from typing import Any
 
 from otel_train._internal.cli import tables
 from otel_train._internal.cli.contents import money, rates_of
-from otel_train._internal.cli.sweeps import Sweep, setting_in_words
+from otel_train._internal.cli.filters import setting_in_words
+from otel_train._internal.cli.sweeps import Sweep
 from otel_train._internal.diagnosis.differences import main_difference
 from otel_train._internal.records.arithmetic import ratio, total
 from otel_train._internal.records.overview import Overview

@@ -30,7 +30,7 @@ _REST_FACTOR = 20  # times what a look at the records took, so that a big job's 
 _NO_RECORD_SECONDS = 10.0
 _PEERS_SECONDS = 1.5  # for the other ranks' ends, within the exit timeout of the rank that waits for us
 _HOLD_SECONDS = {"bad": 3.0, "warning": 60.0}  # that a finding must last, by its tone: early ones often pass
-_MAX_FINDINGS = 20
+_MAX_FINDINGS, _LATEST_LAUNCHES = 20, 3
 
 
 class Supervisor:
@@ -61,10 +61,11 @@ class Supervisor:
             if run is not None:
                 run.catch_up()
                 return run
-            run = RecordedRun(RunIndex(Path(self._instructions.folder)).latest())
+            # With a fixed id, the folder has earlier launches too, and perhaps a later one already.
+            launches = map(RecordedRun, RunIndex(Path(self._instructions.folder)).runs[::-1][:_LATEST_LAUNCHES])
+            return next(filter(self._own_rank, launches), None)
         except RecordError:  # it is not written yet, or was a slow start's and has been withdrawn
             return None
-        return run if self._own_rank(run) else None  # with a fixed id, the folder has earlier launches too
 
     def _own_rank(self, run: RecordedRun) -> Rank | None:
         here = [rank for rank in run.ranks if rank.header.host == host_name(os.environ) and rank.header.process]
@@ -82,6 +83,7 @@ class Supervisor:
                 self._post_end(run, own.state)
         if now >= self._kill_at:
             hung_jobs.kill_the_rest(run)
+            self._kill_at, self._verdict_due = math.inf, now + hung_jobs.KILL_SECONDS  # in case a rank has refused
         if now >= self._verdict_due and self._kill_at == math.inf:  # what follows the order to end is our own doing
             began = time.process_time()
             self._post_findings(run, now)
@@ -136,8 +138,6 @@ def _say(line: str) -> None:
 
 def main() -> None:
     instructions = msgspec.json.decode(sys.stdin.buffer.readline(), type=Instructions)
-    if os.fork():
-        os._exit(0)
     try:
         Supervisor(instructions).follow()
     except Exception as error:

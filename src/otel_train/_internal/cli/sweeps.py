@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from otel_train._internal.cli import choices
+from otel_train._internal.cli import choices, filters
 from otel_train._internal.records.curves import Scalar, Values
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.overview import Overview, overview
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import parsing
 from otel_train._internal.schema.curve_names import LOSS, Mode
+from otel_train._internal.util.redaction import WITHHELD
 
 _FIGURES: dict[str, Mode] = {
     **dict.fromkeys(["elapsed_seconds", "device_seconds", "cost", "projected_seconds", "projected_cost"], "min"),
     **dict.fromkeys(["mfu", "steps_per_second", "samples_per_second", "tokens_per_second"], "max"),
 }
-_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class Score(NamedTuple):
@@ -42,7 +41,7 @@ class Trial:
         self.run, self.figures, self.values = run, overview(run), Values(run)
         self.scalars: dict[str, Scalar] = {}
         self.score = Score()
-        self.settings = dict(run.lead.hyperparameters)
+        self.settings, self.fingerprints = dict(run.lead.hyperparameters), run.lead.fingerprints
         if (code := run.lead.code) is not None:
             self.settings |= {"git.commit": code.commit, "git.dirty": code.dirty} if code.commit else {}
             self.settings |= {f"version.{name}": version for name, version in code.versions.items()}
@@ -63,6 +62,7 @@ class Sweep:
         self.mode = choices.mode_of(self.metric, mode or (None if self.is_curve else _FIGURES[self.metric]))
         for trial in trials:
             trial.score = self._score(trial)
+        self.notes = _tell_withheld_apart(trials)
         self.differing = _differing(trials)
 
     def _score(self, trial: Trial) -> Score:
@@ -105,42 +105,28 @@ class Sweep:
 
 
 def matching(trials: list[Trial], conditions: Sequence[parsing.Condition]) -> list[Trial]:
-    known = dict.fromkeys(name for trial in trials for name in trial.settings) if conditions else {}
-    for condition in conditions:
-        name, holds = choices.named(condition.name, known, "hyperparameter"), _test(condition)
-        if not (kept := [trial for trial in trials if holds(trial.settings.get(name))]):
-            values = list(dict.fromkeys(setting_in_words(trial.settings.get(name)) or "none" for trial in trials))
-            wanted = f"{name}{condition.sign}{condition.value}"
-            raise RecordError(
-                f"no run has {wanted}; the values are: {', '.join(values[:20])}{', ...' * bool(values[20:])}"
-            )
-        trials = kept
-    return trials
+    return [trials[at] for at in filters.matching([trial.settings for trial in trials], conditions)]
 
 
-def setting_in_words(value: object) -> str:
-    return "" if value is None else f"{value:.6g}" if type(value) is float else str(value)
-
-
-def _test(condition: parsing.Condition) -> Callable[[object], bool]:
-    if condition.sign in _ORDERS:
-        compare, limit = _ORDERS[condition.sign], parsing.any_number(condition.value)
-        return lambda value: isinstance(value, int | float) and compare(value, limit)
-    typed = [condition.value, *map(parsing.unquoted, condition.value.split(","))]
-    return lambda value: any(_equals(value, each) for each in typed) == (condition.sign == "=")
-
-
-def _equals(value: object, typed: str) -> bool:
-    if typed.lower() in ("", "none", "null"):
-        return value is None or str(value).lower() == typed.lower()
-    try:
-        if type(value) is bool:
-            return value == parsing.switch(typed)
-        if type(value) in (int, float):
-            return value == parsing.any_number(typed) or setting_in_words(value) == typed  # as a table has rounded it
-    except ValueError:
-        return False
-    return str(value).lower() == typed.lower()
+def _tell_withheld_apart(trials: list[Trial]) -> list[str]:
+    """Numbers the withheld values that differ, so that they get a column. Gives what to say of them."""
+    differing, unknown = [], []
+    for name in dict.fromkeys(name for trial in trials for name in trial.settings):
+        hidden = [trial for trial in trials if trial.settings.get(name) == WITHHELD or name in trial.fingerprints]
+        prints = [trial.fingerprints.get(name, "") for trial in hidden]
+        if len({trial.settings.get(name) for trial in hidden}) == len(hidden):  # what is shown tells them apart
+            continue
+        if "" in prints or len({each.partition(":")[0] for each in prints}) > 1:
+            unknown += [name] * all(trial.settings.get(name) == WITHHELD for trial in hidden)
+        elif len(numbers := {each: at for at, each in enumerate(dict.fromkeys(prints), 1)}) > 1:
+            differing.append(name)
+            for trial, each in zip(hidden, prints, strict=True):
+                trial.settings[name] = f"{trial.settings.get(name)} #{numbers[each]}"
+    said = {
+        "the runs differ in {}, which is withheld": differing,
+        "the runs may differ in {}, which is withheld": unknown,
+    }
+    return [f"{text.format(', '.join(names))}; {filters.how_to_allow(names)}" for text, names in said.items() if names]
 
 
 def _differing(trials: list[Trial]) -> list[str]:

@@ -12,7 +12,8 @@ import msgspec
 from rich.cells import cell_len
 
 from otel_train._internal.cli.contents import money
-from otel_train._internal.cli.sweeps import Sweep, Trial, setting_in_words
+from otel_train._internal.cli.filters import setting_in_words
+from otel_train._internal.cli.sweeps import Sweep, Trial
 from otel_train._internal.cli.text import escaped
 from otel_train._internal.records.overview import Overview
 from otel_train._internal.util.diagnostics import printable

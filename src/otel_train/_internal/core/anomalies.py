@@ -59,6 +59,7 @@ class NonFinite(Anomaly):
     name: str | None  # of a watched value; None for the loss
     good_saves: Sequence[Checkpoint]  # oldest first
     saves: deque[Checkpoint]  # the run's latest, which go on coming
+    rose_at: int | None  # the step at which the loss left its course, on its way here
     last_good: Checkpoint | None = None  # that exists, under its present path. A sink looks for it
     none_is_left: bool = False
 
@@ -77,6 +78,7 @@ class NonFinite(Anomaly):
 
     def describe(self, rank: int) -> str:
         text = f"{self.name or 'the loss'} is {self.value} {self._where(rank)}"
+        text += f", after a rise of the loss from step {self.rose_at:,}" if self.rose_at else ""
         if (save := self.last_good) is None:
             return text + "; no good checkpoint is left" * self.none_is_left
         path = f"{save.path}, " if save.path else ""

@@ -10,7 +10,7 @@ from otel_train._internal.schema.curve_names import GRADIENT_NORM, LEARNING_RATE
 
 Point: TypeAlias = tuple[int, float, float]  # steps since the run began, time, value
 
-_ALWAYS_KEPT = 300
+ALWAYS_KEPT = 300
 # A stretch is this part of the points so far, so the points that are kept grow with the logarithm of all.
 _FINEST, _COARSEST = 500, 4
 _SHARED = 2000  # among the logged names that have more points than are always kept
@@ -95,7 +95,7 @@ class Curves:
             self._budget.spend(len(curve.name) + _POINT_BYTES * len(kept))
             if not self._budget.has_room(kept[-1][1]):
                 return curve.count // _COARSEST + 1
-        if curve.count < _ALWAYS_KEPT:
+        if curve.count < ALWAYS_KEPT:
             return 1
         if curve.name not in OWN:
             self._busy.add(curve.name)

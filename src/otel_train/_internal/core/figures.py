@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from otel_train._internal.core.anomalies import KINDS, Anomaly
+from otel_train._internal.core.best_saves import BestSave
+from otel_train._internal.core.course import Rise
 from otel_train._internal.core.curves import Extremes
 from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Devices, Memory, Parameter, Stages
 from otel_train._internal.core.forecast import Forecast, forecast
@@ -30,6 +32,7 @@ class Health:
     nonfinite_steps: int
     first_nonfinite_step: int | None
     nonfinite_values: dict[str, int]
+    rise: Rise | None
     skipped_steps: int | None
     stalled: bool
     inert_steps: dict[str, int]
@@ -98,6 +101,7 @@ class Figures:
     options: Mapping[str, Attribute]
     start_step: int
     extremes: dict[str, Extremes]
+    best_saves: dict[str, BestSave]
 
     def configuration(self) -> dict[str, Attribute]:
         """The hyperparameters, and then the options of other names."""
@@ -231,6 +235,7 @@ class FigureReader:
             options=run.script.options,
             start_step=run.steps.start_step or 0,
             extremes=tally.curves.extremes(),
+            best_saves=tally.scalars.best_saves.by_score(),
         )
 
     def _forecast(self, now: float, withdrawn: dict[str, str]) -> Forecast:
@@ -255,6 +260,7 @@ class FigureReader:
             nonfinite_steps=numerics.nonfinite_steps,
             first_nonfinite_step=numerics.first_nonfinite_step,
             nonfinite_values=dict(numerics.nonfinite_values),
+            rise=numerics.rise(),
             skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
             stalled=watchdog.stall is not None,
             inert_steps=dict(run.steps.inert),

@@ -56,6 +56,8 @@ class Checkpoint(Pause):
     size: int | None = None
     stamp: FileStamp | None = None
     finite: bool | None = None  # whether the weights were, where they have been looked at
+    holds_weights: bool | None = None  # False for a file of other data, such as a list of losses
+    in_a_rise: bool = False  # the loss had blown up when it was saved
     blocked_until: float | None = None  # an asynchronous save gives the thread back before its end
     gathers: bool = False  # it stores what the saves since the last step have written
 
@@ -87,6 +89,7 @@ class Step(Interval):
     loss: Value | None = None
     reported_loss: Value | None = None
     loss_source: str = "backward"
+    sums_losses: bool = False  # those of several optimizers, as in a GAN
     loss_weight: float = 0.0  # the share of a whole accumulation that its micro-batches make, where a library divides
     learning_rate: Value | None = None  # of its first update's first group
     gradient_norm: Value | None = None
@@ -118,6 +121,7 @@ class Step(Interval):
         self.end = later.end
         for phase, seconds in later.seconds.items():
             self.seconds[phase] += seconds
+        self.sums_losses = self.sums_losses or bool(self.micro_steps and later.micro_steps)
         self.micro_steps += later.micro_steps
         self.loss = add(self.loss, later.loss)
         self.nonfinite = self.nonfinite or later.nonfinite

@@ -1,12 +1,13 @@
-"""The health of a run's numbers: non-finite values, spikes, and updates that a gradient scaler skips."""
+"""The health of a run's numbers: non-finite values, spikes, rises of the loss, and updates that a scaler skips."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from math import isfinite
+from math import inf, isfinite
 
 from otel_train._internal.core.anomalies import Anomalies, NonFinite, Spike
-from otel_train._internal.core.good_saves import is_good
+from otel_train._internal.core.course import Course, Rise
+from otel_train._internal.core.good_saves import is_before_a_rise, is_good, weights_among
 from otel_train._internal.core.intervals import Checkpoint, Step
 from otel_train._internal.core.pending import value_of
 from otel_train._internal.core.scalars import MAX_NAMES
@@ -14,10 +15,12 @@ from otel_train._internal.core.spikes import SpikeDetector
 from otel_train._internal.core.trained import Trained
 from otel_train._internal.core.watched import WatchedNames
 from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.thresholds import RESTART_FACTOR
 from otel_train._internal.util.diagnostics import printable
 
 _REMEMBERED_SAVES = 64
 _REMEMBERED_STRETCHES = 64
+_SUM_MARGIN = 1.5
 _RECOVERY_STEPS = 100  # counted in steps, so that every rank takes the same NaN for a new one
 
 
@@ -30,6 +33,8 @@ class Numerics:
         self._anomalies, self._trained = anomalies, trained
         self._saves: deque[Checkpoint] = deque(maxlen=_REMEMBERED_SAVES)
         self._bad_stretches: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STRETCHES)  # of non-finite losses
+        self._course, self._rate, self._micro_steps = Course(), inf, 1
+        self._rise_to_first_nan: Rise | None = None
         self._bad_until = -1
         self._still_bad = False
         self._bad_names: set[str] = set()
@@ -42,8 +47,18 @@ class Numerics:
     def finite_loss(self, step: Step, loss: float) -> None:
         if self._still_bad and step.number > self._bad_until:
             self._still_bad = False
+        course = self._course
+        if step.sums_losses or step.seconds["rollout"]:
+            course.measures_progress = False
+        if type(rate := step.learning_rate) is float:
+            if rate > self._rate * RESTART_FACTOR:
+                course.restarted()
+            self._rate = rate
+        course.add(step.number, loss, value_of(step.tokens or step.samples) or step.micro_steps or 1)
         usual = self._detector.usual
-        if self._detector.begins_with(loss):
+        # A loss that sums its micro-batches jumps when a step has more of them.
+        growth, self._micro_steps = step.micro_steps / self._micro_steps, step.micro_steps or 1
+        if self._detector.begins_with(loss) and not (growth > 1 and loss < usual * growth * _SUM_MARGIN):
             step.spike = True
             self._anomalies.add(Spike(step.number, step.end, loss, usual))
 
@@ -55,7 +70,7 @@ class Numerics:
                 self.nonfinite_loss(loss, number, step.end or now)
 
     def nonfinite_loss(self, loss: float, number: int, at: float) -> None:
-        found = self._found(loss, None, number, at)
+        found = self._found(loss, None, number, at) if self.unraised is None or not self._still_bad else None
         if number == self._bad_until:
             return
         self.nonfinite_steps += 1
@@ -63,7 +78,7 @@ class Numerics:
             self.first_nonfinite_step = number
         self._bad_until = number
         self._bad_stretches.append((self._bad_stretches.pop()[0] if self._still_bad else number, number))
-        if not self._still_bad:
+        if found is not None and not self._still_bad:
             self._still_bad = True
             self._anomalies.add(found)
 
@@ -76,23 +91,33 @@ class Numerics:
             self._bad_names.discard(name)
             return
         self.nonfinite_values[name] += 1
-        found = self._found(value, name, number, at)
-        if name not in self._bad_names:
+        found = self._found(value, name, number, at) if self.unraised is None or name not in self._bad_names else None
+        if found is not None and name not in self._bad_names:
             self._bad_names.add(name)
             self._anomalies.add(found)
 
+    def rise(self) -> Rise | None:
+        return self._rise_to_first_nan or self._course.rise()
+
     def saved(self, save: Checkpoint) -> None:
+        save.in_a_rise = (rise := self._course.rise()) is not None and rise.kind != "passing"
         self._saves.append(save)
 
     def _found(self, value: float, name: str | None, number: int, at: float) -> NonFinite:
         optimized = self._trained.framework is not None
         earlier = [stretch for stretch in self._bad_stretches if stretch[0] < number]
+        rise = self._course.rise(ends_in_nan=True)
+        if NonFinite not in self._anomalies.first:
+            self._rise_to_first_nan = rise
+        accepted = weights_among(self._saves)
         good = [
             save
             for save in self._saves
-            if is_good(save, number, optimized and name is None)
+            if save.holds_weights is accepted
+            and is_good(save, number, optimized and name is None)
+            and is_before_a_rise(save, rise and rise.step)
             and all(is_good(save, first, optimized) or save.step_number > last for first, last in earlier)
         ]
-        found = NonFinite(number, at, value, name, good, self._saves)
+        found = NonFinite(number, at, value, name, good, self._saves, rise and rise.step)
         self.unraised = self.unraised or found
         return found

@@ -164,6 +164,7 @@ class Steps:
                 self.peer_waits.place("forward", loop.busy_until)
         work.seconds["backward"] += end - start
         if not repeat:
+            work.sums_losses = work.sums_losses or (work.updated and work.micro_steps > 0)
             work.loss = loss if work.loss is None else add(work.loss, loss)
         if found is not None:
             work.found_operations = add_found(work.found_operations, found)

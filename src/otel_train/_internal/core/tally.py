@@ -60,7 +60,7 @@ class Tally:
         self.typical_duration = 0.0
         self.sources: dict[str, str] = {}
         self.mismatches = 0  # checked steps whose backward pass was not that of the counted calls
-        self._matches = 0
+        self._matches = self._start_step = 0
         self._uncountable = self._by_trainer = False
         self._trained = trained
         self._device = device
@@ -92,6 +92,7 @@ class Tally:
                     item.scalars = self.scalars.reduce()
                 elif isinstance(item, Checkpoint) and item.operation == "save":
                     self._numerics.saved(item)
+                    self.scalars.best_saves.add_save(item.step_number - self._start_step, item)
                 self.finished.append(item)
             waiting.popleft()
 
@@ -181,6 +182,7 @@ class Tally:
                 epoch.losses += 1
         totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
         self._add_to_curves(step, loss)
+        self._start_step = step.number - totals.steps
 
         duration, typical = step.duration, self.typical_duration
         if self.totals.calls <= WARM_UP_STEPS:

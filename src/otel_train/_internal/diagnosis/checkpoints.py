@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from otel_train._internal.core.good_saves import is_good
+from msgspec.structs import replace
+
+from otel_train._internal.core.good_saves import is_before_a_rise, is_good, weights_among
 from otel_train._internal.diagnosis.divergence import onset
 from otel_train._internal.host.saved_files import SavedFiles
 from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
-from otel_train._internal.schema.curve_names import Mode
+from otel_train._internal.schema.curve_names import Mode, better
 from otel_train._internal.schema.record_format import Checkpoint
 from otel_train._internal.util.wording import counted
 
@@ -44,13 +46,13 @@ def resumption(run: RecordedRun) -> Resumption:
     saves = _saves(run)
     bad_step, in_loss, is_finite = onset(run) or (None, True, False)
     poisoned = {each.step_number for each in saves if each.finite is False}
-    # Finite weights are no comfort where the loss has only blown up.
-    before = bad_step and bad_step - is_finite
-    after_an_update = in_loss and not is_finite and run.lead.info(catalog.FRAMEWORK) is not None
+    rose_at, nan_at = (bad_step, None) if is_finite else (None, bad_step)
+    after_an_update, accepted = in_loss and run.lead.info(catalog.FRAMEWORK) is not None, weights_among(saves)
     good = [
         at
         for at, save in enumerate(saves)
-        if is_good(save, before, after_an_update) and save.step_number not in poisoned
+        if is_good(save, nan_at, after_an_update) and is_before_a_rise(save, rose_at)
+        if save.step_number not in poisoned and save.holds_weights is accepted
     ]
     files, doubtful, unseen = SavedFiles(run.working_folder), _maybe_overwritten(run, saves), None
     for at in good[: -_MAX_TRIED - 1 : -1]:
@@ -69,13 +71,22 @@ def resumption(run: RecordedRun) -> Resumption:
         return Resumption(
             None, unseen.step_number, f"The last good save was at step {unseen.step_number:,}, but {where}"
         )
-    return Resumption(None, None, _none_left(run, saves, bad_step))
+    evidence = _none_left(run, [each for each in saves if each.holds_weights is accepted], bad_step)
+    if (load := _loaded(run)) is None or load.path is None or load.holds_weights is False:
+        return Resumption(None, None, evidence)
+    path = files.place_of(load, saves)
+    evidence += f". Before its first step the run loaded {path or load.path}" + ", which is no longer there" * (
+        not path
+    )
+    return Resumption(path if load.holds_weights else None, None, evidence)
 
 
 def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> BestCheckpoint | None:
     """Among the saves that are still there, and were made at a step at which the metric was logged."""
     saves, sign = [each for each in run.checkpoints() if each.operation == "save"], 1 if mode == "min" else -1
-    curve = curve.one_for_each_step()
+    if noted := _noted_as_best(run, metric, mode, saves):
+        return noted
+    curve, accepted = curve.one_for_each_step(), weights_among(saves)
     values = dict(zip(curve.steps.tolist(), (curve.values * sign).tolist(), strict=True))
     finite = {step: value for step, value in values.items() if math.isfinite(value)}
     poisoned = {each.step_number for each in saves if each.finite is False}
@@ -83,6 +94,7 @@ def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> 
         (finite[save.step_number], bool(re.search(_NOT_WEIGHTS, os.path.basename(save.path or ""))), at)
         for at, save in enumerate(saves)
         if save.step_number in finite and save.step_number not in poisoned and is_good(save)
+        if save.holds_weights is accepted
     )
     files, doubtful = SavedFiles(run.working_folder), _maybe_overwritten(run, saves)
     # A run may have made thousands, and have deleted or overwritten all but a few.
@@ -103,6 +115,19 @@ def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> 
         if any(_may_be_there(files, saves, at, last_use) for at in unknown):
             return None
     return BestCheckpoint(path, save.step_number, metric, value * sign)
+
+
+def _noted_as_best(run: RecordedRun, metric: str, mode: Mode, saves: list[Checkpoint]) -> BestCheckpoint | None:
+    """A rank notes its best save, since a long run's record leaves out most saves and most values."""
+    files = SavedFiles(run.working_folder)
+    for reading in (rank.reading for rank in run.ranks if rank.reading and better(metric) == mode):
+        best = reading.best_saves.get(metric)
+        for save in sorted(best.files, key=lambda each: not each.holds_weights) if best else ():
+            later = [each for each in saves if each.step_number > save.step_number]
+            is_known = save.stamp is not None or save.path not in _maybe_overwritten(run, saves)
+            if best and is_known and (path := files.place_of(save, later)) is not None:
+                return BestCheckpoint(path, save.step_number, metric, best.value)
+    return None
 
 
 def _may_be_there(files: SavedFiles, saves: list[Checkpoint], at: int, last_use: dict[str | None, int]) -> bool:
@@ -127,15 +152,16 @@ def _found(run: RecordedRun, save: Checkpoint, path: str, bad_step: int | None) 
 def _none_left(run: RecordedRun, saves: list[Checkpoint], bad_step: int | None) -> str:
     if any(bad_step is None or each.step_number < bad_step for each in saves):
         return "No good checkpoint is left: the saves failed, hold bad weights, or have been deleted or overwritten"
-    if run.saved_step and not saves:
+    if run.saved_step and not any(each.operation == "save" for each in run.checkpoints()):
         return f"The last checkpoint is from step {run.saved_step:,}; the record does not have its path"
-    return "No checkpoint was saved" + " before it" * (bad_step is not None)
+    return "No save of a checkpoint was seen" + " before it" * (bad_step is not None)
 
 
 def _saves(run: RecordedRun) -> list[Checkpoint]:
     own = [each for each in run.checkpoints() if each.operation == "save"]
     named = () if any(each.stamp for each in own) else _named_by_events(run)
-    return sorted([*_resumed_from(run), *named, *own], key=lambda each: each.step_number)
+    known = [replace(each, holds_weights=weights_among(own)) for each in (*_resumed_from(run), *named)]
+    return sorted([*known, *own], key=lambda each: each.step_number)
 
 
 def _maybe_overwritten(run: RecordedRun, saves: list[Checkpoint]) -> set[str]:
@@ -146,11 +172,16 @@ def _maybe_overwritten(run: RecordedRun, saves: list[Checkpoint]) -> set[str]:
     return {path for path, count in uses.items() if path is not None and count > 1}
 
 
+def _loaded(run: RecordedRun) -> Checkpoint | None:
+    """The last file that was loaded before the first step. One with weights comes before any that may be data."""
+    early = (each for each in reversed(run.lead.checkpoints) if each.step_number <= run.lead.start_step)
+    loads = [each for each in early if each.operation == "load" and not each.error]
+    return max(loads, key=lambda each: (False, None, True).index(each.holds_weights), default=None)
+
+
 def _resumed_from(run: RecordedRun) -> Iterator[Checkpoint]:
-    step = run.lead.start_step
-    loads = [each for each in run.lead.checkpoints if each.operation == "load" and each.step_number <= step]
-    if step and loads:
-        yield Checkpoint(0, 0, step_number=step, path=loads[-1].path, stamp=loads[-1].stamp)
+    if (step := run.lead.start_step) and (load := _loaded(run)):
+        yield Checkpoint(0, 0, step_number=step, path=load.path, stamp=load.stamp)
 
 
 def _named_by_events(run: RecordedRun) -> Iterator[Checkpoint]:

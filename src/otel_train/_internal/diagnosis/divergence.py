@@ -1,4 +1,4 @@
-"""Checks whether the loss, or a watched value, has become non-finite or blown up."""
+"""Checks whether the loss has left its course, or it or a watched value has become non-finite."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_train._internal.core.course import Course
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
+from otel_train._internal.records.curves import Values
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
-from otel_train._internal.schema import catalog, thresholds
+from otel_train._internal.schema import catalog, curve_names
+from otel_train._internal.schema.record_format import Rise
 from otel_train._internal.util.wording import counted
 
 _ADVICE = "Lower the learning rate or clip gradients, and look at the batches just before that step."
@@ -22,55 +25,89 @@ class Onset(NamedTuple):
 
 
 def diverged(run: RecordedRun) -> Finding | None:
+    rises = _rises(run, "diverged")
     if nonfinite := run.events(catalog.NONFINITE_EVENT):
         rank, event = nonfinite[0]
         name, value = event.attributes.get(catalog.SCALAR_NAME), event.attributes.get(catalog.NONFINITE_VALUE)
         first = list(dict.fromkeys(each for each, other in nonfinite if other.step == event.step))
-        evidence = [f"{name or 'The loss'} was {value} on {rank_and_host(*first)}"]
+        rise = rises[0][1] if rises and rises[0][1].step < event.step else None
+        when = f" at step {event.step:,}" * bool(rise)
+        evidence = [f"{name or 'The loss'} was {value}{when} on {rank_and_host(*first)}"]
         if steps := rank.value(catalog.NONFINITE_STEPS):
             now = "it is still not finite" if rank.latest.loss is None else f"it is back at {rank.latest.loss:.4g}"
             evidence.append(f"{counted(int(steps), 'step')} had no finite loss; {now}")
+        if rise is not None:  # so the rank that overflowed first is no more at fault than the others
+            return _finding([rank] * (run.world_size == 1), rank, rise.step, [_left(rise), *evidence])
         # In a pipeline only the last stage has a loss, wherever it went wrong.
         is_own = name is None and len(first) < sum(map(has_loss, run.ranks)) and all(map(has_loss, run.ranks))
         return _finding(first if is_own or run.world_size == 1 else [], rank, event.step, evidence)
+    if rises:
+        rank, rise = rises[0]
+        now = "" if rank.latest.loss is None else f", and is now {rank.latest.loss:.4g}"
+        return _finding([rank] * (run.world_size == 1), rank, rise.step, [_left(rise) + now])
     for rank in run.ranks:
-        if found := _blown_up(rank):
-            return _finding([rank] * (run.world_size == 1), rank, *found)
         if poisoned := rank.nonfinite_save:
             evidence = ["The weights held a NaN when they were saved there"]
             return _finding([rank] * (run.world_size == 1), rank, poisoned.step_number, evidence)
     return None
 
 
+def why_unchecked(run: RecordedRun) -> str | None:
+    if not any(map(has_loss, run.ranks)):
+        return "its loss was not seen"
+    if rises := _rises(run, "diverged", "sudden", "passing"):
+        rise = rises[0][1]
+        return f"its loss has risen from about {rise.usual:.4g} since step {rise.step:,}, and may yet come back"
+    return None
+
+
 def onset(run: RecordedRun) -> Onset | None:
-    if nonfinite := run.events(catalog.NONFINITE_EVENT):
-        return Onset(nonfinite[0][1].step, catalog.SCALAR_NAME not in nonfinite[0][1].attributes, False)
-    return next((Onset(found[0], True, True) for rank in run.ranks if (found := _blown_up(rank))), None)
+    """From where on no save can be trusted."""
+    found = [Onset(rise.step, True, True) for _, rise in _rises(run, "diverged", "sudden")[:1]]
+    for _, event in run.events(catalog.NONFINITE_EVENT)[:1]:
+        found.append(Onset(event.step, catalog.SCALAR_NAME not in event.attributes, False))
+    return min(found, default=None)
 
 
 def has_loss(rank: Rank) -> bool:
     return bool(rank.info(catalog.filled(catalog.SOURCE, "loss")))
 
 
-def _blown_up(rank: Rank) -> tuple[int, list[str]] | None:
-    """The step and the evidence, if the loss is finite but has stayed far above where it was."""
-    enough = thresholds.DIVERGED_MIN_LOSSES
-    steps, losses = rank.column("step"), rank.column("loss")
-    is_new = (np.diff(steps, prepend=0) > 0) & np.isfinite(losses)
-    steps, losses = steps[is_new], losses[is_new]
-    if len(losses) < enough:
-        return None
-    latest = float(losses[-1])
-    for spike in rank.events(catalog.SPIKE_EVENT):
-        usual = spike.attributes.get(catalog.USUAL_LOSS)
-        if not isinstance(usual, float) or not 0 < (high := thresholds.DIVERGED_SPIKE_FACTOR * usual) < latest:
-            continue
-        if len(after := losses[steps >= spike.step]) >= enough and after.min() > high:
-            return spike.step, [f"The loss jumped from about {usual:.4g} and has stayed up, at {latest:.4g}"]
-    first = max(rank.early_losses, default=0.0)
-    if first > 0 and losses[-enough:].min() > (limit := thresholds.DIVERGED_GROWTH_FACTOR * first):
-        return int(steps[losses > limit][0]), [f"The loss has grown from about {first:.4g} to {latest:.4g}"]
-    return None
+def _rises(run: RecordedRun, *kinds: str) -> list[tuple[Rank, Rise]]:
+    """The earliest first. Ranks train one model, so a rise that most of them lack is in their data."""
+    ranks = [rank for rank in run.ranks if has_loss(rank) and rank.reading]
+    judged = {rank: rank.reading.rise for rank in ranks if rank.reading and rank.reading.judges_loss}
+    if ranks and not judged:
+        judged = {ranks[0]: _from_the_curve(run, ranks[0])}
+    found = [(rank, rise) for rank, rise in judged.items() if rise is not None and rise.kind in kinds]
+    return sorted(found, key=lambda pair: pair[1].step) if 2 * len(found) >= len(judged) else []
+
+
+def _from_the_curve(run: RecordedRun, rank: Rank) -> Rise | None:
+    """A record of an earlier release has no judgement, so the losses that it has kept get the same rule."""
+    if rank.latest not in rank.rise_by_progress:
+        course, curve, rise = Course(), Values(run).curves().get(curve_names.LOSS), None
+        course.measures_progress = not getattr(rank.latest, "rollout", 0)
+        if curve is not None:
+            for step, loss, work in zip(curve.steps, curve.values, _samples_in_steps(rank, curve.steps), strict=True):
+                if np.isnan(loss):
+                    break
+                course.add(int(step), float(loss), float(work))
+            rise = course.rise(ends_in_nan=bool(run.events(catalog.NONFINITE_EVENT)))
+        rank.rise_by_progress = {rank.latest: rise and Rise(*rise)}
+    return rank.rise_by_progress[rank.latest]
+
+
+def _samples_in_steps(rank: Rank, steps: np.ndarray) -> np.ndarray:
+    ends, samples = rank.column("step"), rank.column("samples")
+    is_known = (np.diff(ends) > 0) & (np.diff(samples) > 0)
+    if not is_known.any():
+        return np.ones(len(steps))
+    return np.asarray(np.interp(steps, ends[1:][is_known], np.diff(samples)[is_known] / np.diff(ends)[is_known]))
+
+
+def _left(rise: Rise) -> str:
+    return f"The loss left its course at step {rise.step:,}, from a level of about {rise.usual:.4g}"
 
 
 def _finding(culprits: list[Rank], seen_on: Rank, step: int, evidence: list[str]) -> Finding:

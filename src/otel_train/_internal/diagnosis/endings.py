@@ -11,7 +11,7 @@ from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog
-from otel_train._internal.util.redaction import redacted
+from otel_train._internal.util.redaction import redacted_path
 from otel_train._internal.util.wording import duration, number
 
 _EARLY_ENDS = "failed", "killed", "interrupted"
@@ -31,7 +31,7 @@ def out_of_memory(run: RecordedRun) -> Finding | None:
     fatal = [
         (rank, event)
         for rank, event in run.events(catalog.OUT_OF_MEMORY_EVENT)
-        if rank.state not in ("completed", "running") and not is_victim(rank)
+        if rank.state not in ("completed", "running", "unknown") and not is_victim(rank)
         if rank.latest.step < event.step or (rank.state == "failed" and rank.latest.step == event.step)
     ]
     if not fatal:
@@ -75,7 +75,7 @@ def killed(run: RecordedRun) -> Finding | None:
         evidence = [f"It crashed: {signal}", *(frame.strip() for frame in frames[-_SHOWN_FRAMES:])]
         advice = "Look at the native code that the last line calls, and in dmesg for a GPU's or the memory's errors."
         return _finding(run, cause, "Crashed", evidence, advice, location=location)
-    evidence = [f"Its record stops after {duration(rank.elapsed)} without reporting an end, as after SIGKILL"]
+    evidence = [f"Its record stops after {duration(rank.elapsed)} with no end, as after SIGKILL or os._exit()"]
     return _finding(run, cause, "Killed", evidence, _KILLED_ADVICE)
 
 
@@ -107,6 +107,7 @@ def stopped_early(run: RecordedRun) -> Finding | None:
         not planned
         or not end
         or run.state != "completed"
+        or any(rank.is_cut for rank in run.ranks)
         or any(rank.end and rank.end.stop_reason for rank in run.ranks)
     ):
         return None
@@ -148,7 +149,7 @@ def _crash(rank: Rank) -> tuple[str, list[str]] | None:
         return None
     # Where a native thread crashed, none is the current one. The main thread is the last.
     stack = next((each for each in threads if each.startswith("Current")), threads[-1] if threads else "")
-    frames = [redacted(line) for line in stack.splitlines() if line.startswith("  File") and _OURS not in line]
+    frames = [redacted_path(line) for line in stack.splitlines() if line.startswith("  File") and _OURS not in line]
     return first.strip().splitlines()[0].removeprefix("Fatal Python error: "), frames[::-1]
 
 

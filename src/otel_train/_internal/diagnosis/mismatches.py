@@ -25,7 +25,11 @@ _REPLICA_ADVICE = (
 
 def desynchronized(run: RecordedRun) -> Finding | None:
     found = activities(run)
-    if len(found) < run.world_size or not any(each.waits_long or is_victim(each.rank) for each in found):
+    if (
+        len(found) < run.world_size
+        or run.unheard()
+        or not any(each.waits_long or is_victim(each.rank) for each in found)
+    ):
         return None
     if not (sides := _by_loop(found) or _by_collective(found)):
         return None

@@ -67,7 +67,7 @@ def _crashed_first(run: RecordedRun) -> bool:
 
 
 def _hang(run: RecordedRun) -> Finding | None:
-    if desynchronized(run):
+    if desynchronized(run) or run.unheard():
         return None
     found = activities(run)
     stalled, waiting = [each for each in found if each.state == "stalled"], [each for each in found if each.waits_long]

@@ -31,10 +31,6 @@ class Check:
     reason: str | None = None
 
 
-def _needs_loss(run: RecordedRun) -> str | None:
-    return None if any(map(divergence.has_loss, run.ranks)) else "its loss was not seen"
-
-
 def _needs_steps(run: RecordedRun) -> str | None:
     return None if slowness.mean_steps(run) else "it has too few steps"
 
@@ -60,7 +56,7 @@ def _needs_ends(run: RecordedRun) -> str | None:
 # The report lists its findings in this order, and the first is its verdict. So a cause comes before its effects.
 VERDICTS = (
     Verdict("out_of_memory", "bad", endings.out_of_memory, resumes=True),
-    Verdict("diverged", "bad", divergence.diverged, _needs_loss, resumes=True),
+    Verdict("diverged", "bad", divergence.diverged, divergence.why_unchecked, resumes=True),
     Verdict("desynchronized", "bad", mismatches.desynchronized, _needs_waits, resumes=True),
     Verdict("stalled", "bad", stalls.hang, resumes=True),
     Verdict("failed", "bad", endings.failed, _needs_ends, resumes=True),
@@ -112,6 +108,8 @@ def tone(finding: Finding) -> str:
 
 def _gap(run: RecordedRun) -> str | None:
     """Why no check can be said to have passed."""
+    if cut := [rank for rank in run.ranks if rank.is_cut]:
+        return f"the record of {ranks_in_words(cut)} is cut: the disk was full, or telemetry failed, while it went on"
     if damaged := [rank for rank in run.ranks if rank.has_damaged_lines()]:
         return f"the record of {ranks_in_words(damaged)} is damaged, and a lost line may have held an anomaly"
     if len(run.ranks) < run.world_size:
@@ -122,7 +120,11 @@ def _gap(run: RecordedRun) -> str | None:
 
 
 def _unknown(gap: str) -> Finding:
-    return Finding("Can't tell", [gap[0].upper() + gap[1:], "Nothing was found in what could be read"], kind="unknown")
+    return Finding("Can't tell", [_sentence(gap), "Nothing was found in what could be read"], kind="unknown")
+
+
+def _sentence(reason: str) -> str:
+    return reason[0].upper() + reason[1:]
 
 
 def _with_checkpoint(finding: Finding, resume: Resumption, explain: bool) -> Finding:
@@ -134,12 +136,11 @@ def _with_checkpoint(finding: Finding, resume: Resumption, explain: bool) -> Fin
 
 
 def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
-    if anomalies := [counted(count, _noun(name)) for name, count in run.anomaly_counts().items()]:
-        evidence = [f"It got over {' and '.join(anomalies)}"]
-    elif checks["diverged"].status == "passed":
-        evidence = ["No non-finite loss, spike or stall"]
+    anomalies = [counted(count, _noun(name)) for name, count in run.anomaly_counts().items()]
+    if doubt := checks["diverged"].reason:
+        evidence = [f"{'It had ' + ' and '.join(anomalies) if anomalies else 'No stall'}. {_sentence(doubt)}"]
     else:
-        evidence = ["No stall. Its loss was not seen"]
+        evidence = [f"It got over {' and '.join(anomalies)}" if anomalies else "No non-finite loss, spike or stall"]
     if not (means := slowness.mean_steps(run)):
         evidence.append("It has too few steps to judge its speed")
     elif data_share := max(step.data_share for step in means):

@@ -127,12 +127,21 @@ def find(wanted: tuple[str, ...] | None) -> list[Device]:
     cards = [_device(handle, handle) for handle in handles]
     slices = [each for card in cards if card for each in _slices(card.handle)]
     setting, uuids = os.environ.get("CUDA_VISIBLE_DEVICES"), [each.uuid if each else None for each in cards]
+    if wanted is None and not _is_in_nvmls_order(setting, cards):
+        return []
     if wanted is None:
         wanted = tuple(
             filter(None, visible(setting, uuids + [each.uuid for each in slices if "MIG-" in (setting or "")]))
         )
     bare = {uuid.partition("-")[2] for uuid in wanted}  # CUDA gives a UUID with neither `GPU-` nor `MIG-`
     return [each for each in (*cards, *slices) if each and each.uuid.partition("-")[2] in bare]
+
+
+def _is_in_nvmls_order(setting: str | None, cards: list[Device | None]) -> bool:
+    """By default CUDA numbers the fastest GPU first, so among unlike ones an index may mean another GPU here."""
+    has_indices = any(entry.strip().isdecimal() for entry in (setting or "").split(","))
+    is_mixed = len({card.name for card in cards if card and card.name}) > 1
+    return not (has_indices and is_mixed) or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
 
 
 def handle_for(query: Query, device: Device) -> Any:

@@ -17,7 +17,7 @@ from otel_train._internal.host.saved_files import folder_size, is_url, stamp_of
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.diagnostics import printable
-from otel_train._internal.util.redaction import is_allowed, redacted, without_credentials
+from otel_train._internal.util.redaction import is_allowed, redacted_path, without_credentials
 
 _PATH_LIBRARIES = ("etils", "upath", "cloudpathlib", "py", "_pytest")
 
@@ -43,7 +43,7 @@ def _shown(path: str) -> str:
     if not is_url(path):
         with contextlib.suppress(OSError):  # the working directory is gone
             path = str(Path(path).absolute())
-    safe = redacted(path)
+    safe = redacted_path(path)
     return without_credentials(path) if safe != path and is_allowed(catalog.PATH, runs.settings().allow) else safe
 
 
@@ -60,6 +60,7 @@ def checkpoint(
 def recorded(operation: str, target: object, sized: bool = True) -> Iterator[None]:
     """Report the block as one save or load. Any others inside it are part of it."""
     scope = starting(operation, path := path_of(target))
+    scope.holds_weights = True  # the script or its trainer says so
     with marked(scope):
         yield
         note_result(scope, path, size_of(path) if sized else None, is_closed=False)

@@ -11,22 +11,26 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute
 from otel_train._internal.runtime import runs
 from otel_train._internal.util import stored
 from otel_train._internal.util.diagnostics import printable, warn_once
-from otel_train._internal.util.redaction import WITHHELD, is_allowed, is_secret_name, redacted, without_credentials
+from otel_train._internal.util.harmless import MAX_CHARACTERS, Masked, masked, names_a_secret, shown_text
+from otel_train._internal.util.redaction import (
+    WITHHELD,
+    is_allowed,
+    is_secret_name,
+    is_secret_value,
+    redacted,
+    remember_if_secret,
+    without_credentials,
+)
 
 _MAX_DEPTH = 5
 _MAX_ENTRIES = 1000  # how many are examined
 _MAX_ITEMS = 64
-_MAX_CHARACTERS = 1024
-_PLAIN_WORD = re.compile(r"[\w.+-]{0,48}|[A-Za-z][\w.-]{0,40}:\d{1,5}|[\d.:,x]{1,24}")  # or cuda:0, or 0,1
-_PATH_OR_URL = re.compile(r"[A-Za-z][\w+.:-]*://\S*|(/|~/|\.\.?[/\\]|[A-Za-z]:\\|\\\\)((?! -)[^\n])*")
-_RELATIVE_PATH = re.compile(r"[\w.+=*@-]+([/\\][\w.+=*{}@-]*)+")
-_MENTIONS_A_SECRET = re.compile(r"(?i)secret|passw|api.?key|^-*(auth|authorization|bearer)$")
 _IN_A_COMMAND = re.compile(r"--?[A-Za-z].*|(.*/)?(python[\d.]*|torchrun|srun|mpirun|(ba|z)?sh|curl|.*\.(py|sh))")
 _COMMAND_NAME = re.compile(r"(?i)(^|[._])(argv|cmd|cmdline|command|command_line)$")
 _ENVIRONMENT_NAME = re.compile(r"(?i)(^|[._])(env|environ|environment|env_vars|environment_variables)$")
@@ -39,31 +43,41 @@ class _Table(NamedTuple):
     secret: bool = False
 
 
+class _Entry(NamedTuple):
+    name: str
+    value: Attribute | list[Attribute] | None  # None for a table, and for any object whose text might hold a secret
+    allowed: bool = False
+    secret: bool = False  # by the table that it is in
+
+
 def flatten(
     *configurations: object, allowed: Sequence[str] | None = None, limit: int = MAX_HYPERPARAMETERS
 ) -> dict[str, Attribute]:
     """Nested names are joined by dots. `allowed` overrides the setting `allow`."""
     patterns = (runs.settings().allow or ()) if allowed is None else allowed
     roots = [_Table("", _entries(each) or {}, (id(each),), _is_environment(each)) for each in configurations]
-    found: dict[str, Attribute] = {}
+    entries: list[_Entry] = []
+    kept = 0
     for count, entry in enumerate(_shallow_first([root for root in roots if not root.secret], patterns, limit)):
-        if entry is None or count >= _MAX_ENTRIES or len(found) >= limit:
+        if entry is None or count >= _MAX_ENTRIES or kept >= limit:
             warn_once(f"only {limit} hyperparameters are kept, the least nested first")
             if entry is not None:
                 break
-        elif entry[1] is not None:
-            found[printable(redacted(entry[0]), 128)] = entry[1]
-    return found
+        elif entry.value is not None:
+            entries.append(entry)
+            kept += 1
+            _remember_secrets(entry)
+    # Only now, since an earlier value may have a later one's secret in it.
+    shown = {printable(redacted(entry.name), 128): _shown(entry) for entry in entries}
+    return {name: value for name, value in shown.items() if value is not None}
 
 
 def is_configuration(value: object) -> bool:
     return _entries(value) is not None
 
 
-def _shallow_first(
-    level: list[_Table], allowed: Sequence[str], limit: int
-) -> Iterator[tuple[str, Attribute | None] | None]:
-    """Each name with the value to show, the least nested first. A bare None says that entries were skipped."""
+def _shallow_first(level: list[_Table], allowed: Sequence[str], limit: int) -> Iterator[_Entry | None]:
+    """The least nested first. A bare None says that entries were skipped."""
     while level:
         deeper = []
         for table in level:
@@ -72,18 +86,24 @@ def _shallow_first(
                 yield None
                 half = limit // 2
                 items = [*itertools.islice(items, half), *[*itertools.islice(reversed(items), half)][::-1]]
+            label = dict.get(table.entries, "name", dict.get(table.entries, "key"))  # as in Kubernetes' variables
             for key, value in list(items):
                 if (word := _scalar(key)) is None or id(value) in table.around:
                     continue
-                name, inner = f"{table.prefix}{word}"[:_MAX_CHARACTERS], _entries(value)
+                name, inner = f"{table.prefix}{word}"[:MAX_CHARACTERS], _entries(value)
                 listed = is_allowed(name, allowed)
-                secret = not listed and (table.secret or is_secret_name(name, of_text=False))
+                is_labelled = word == "value" and type(label) is str and is_secret_name(label, of_text=False)
+                secret = not listed and (table.secret or is_labelled)
                 if inner is None:
-                    yield name, WITHHELD if secret and value is not None else _shown(name, value, listed)
-                elif _is_environment(value, name) or (secret and not any(f"{name}." in each for each in allowed)):
-                    yield name, WITHHELD
+                    yield _Entry(name, _plain(value), listed, secret)
+                    continue
+                secret = secret or (not listed and is_secret_name(name, of_text=False))
+                if _is_environment(value, name):
+                    yield _Entry(name, WITHHELD)
+                elif secret and not any(f"{name}." in each for each in allowed):
+                    yield _Entry(name, masked([_plain(each) for each in itertools.islice(dict.values(inner), limit)]))
                 else:
-                    yield name, None
+                    yield _Entry(name, None)
                     deeper += [_Table(f"{name}.", inner, (*table.around, id(value)), secret)]
         # Small tables first, so that a vocabulary doesn't use up the limit before the optimizer's settings.
         level = sorted((each for each in deeper if len(each.around) <= _MAX_DEPTH + 1), key=_size)
@@ -116,34 +136,41 @@ def _is_environment(value: Any, name: str = "") -> bool:
     return bool(_ENVIRONMENT_NAME.search(name)) and any(type(key) is str and key.isupper() for key in keys)
 
 
-def _shown(name: str, value: Any, allowed: bool) -> Attribute | None:
-    """None for any other object, since its text might hold a secret."""
-    if (items := stored.sequence(_unresolved(value, "ListConfig"))) is not None:
-        return _shown_list(name, [_scalar(item) for item in itertools.islice(items, _MAX_ITEMS)], allowed)
-    plain = _scalar(value)
-    if not isinstance(plain, str):
-        return plain
-    if _COMMAND_NAME.search(name):
+def _plain(value: Any) -> Attribute | list[Attribute] | None:
+    if (items := stored.sequence(_unresolved(value, "ListConfig"))) is None:
+        return value if type(value) is Masked else _scalar(value)
+    first = [_scalar(item) for item in itertools.islice(items, _MAX_ITEMS)]
+    return None if None in first else [each for each in first if each is not None]
+
+
+def _remember_secrets(entry: _Entry) -> None:
+    named = itertools.pairwise(entry.value) if type(entry.value) is list else [(entry.name, entry.value)]
+    for name, value in named:
+        if type(name) is type(value) is str and not entry.allowed:
+            remember_if_secret(name, value)
+
+
+def _shown(entry: _Entry) -> Attribute | None:
+    name, value = entry.name, entry.value
+    if value is None or type(value) is Masked or value == WITHHELD:
+        return cast(Attribute | None, value)
+    items = value if isinstance(value, list) else [value]
+    texts = [each[:MAX_CHARACTERS] for each in items if isinstance(each, str)]
+    if texts and (_COMMAND_NAME.search(name) or (value is items and any(map(_IN_A_COMMAND.fullmatch, texts)))):
         return WITHHELD
-    if allowed:
-        return printable(without_credentials(plain[:_MAX_CHARACTERS]))
-    return WITHHELD if is_secret_name(name) else printable(_harmless(plain))
+    shown = [_shown_item(name, each, entry.allowed) for each in items]
+    if entry.secret or WITHHELD in shown or (names_a_secret(items) and not entry.allowed):
+        return value if type(value) is bool else masked(value)
+    whole = shown[0] if value is not items else str(shown)
+    if not isinstance(whole, str):
+        return whole
+    return printable(whole) if shown == items else masked(value, printable(whole))
 
 
-def _shown_list(name: str, items: list[Attribute | None], allowed: bool) -> str | None:
-    if any(isinstance(item, str) and _IN_A_COMMAND.fullmatch(item[:_MAX_CHARACTERS]) for item in items):
-        return WITHHELD
-    shown = [_shown(name, item, allowed) for item in items]
-    return WITHHELD if WITHHELD in shown else None if None in shown else printable(str(shown))
-
-
-def _harmless(text: str) -> str:
-    if len(text) > _MAX_CHARACTERS:
-        return WITHHELD
-    if _PATH_OR_URL.fullmatch(text):
-        return redacted(text)
-    plain = (_PLAIN_WORD.fullmatch(text) or _RELATIVE_PATH.fullmatch(text)) and not _MENTIONS_A_SECRET.search(text)
-    return text if plain and redacted(text) == text else WITHHELD
+def _shown_item(name: str, value: Attribute, allowed: bool) -> Attribute:
+    if isinstance(value, str):
+        return without_credentials(value[:MAX_CHARACTERS]) if allowed else shown_text(name, value)
+    return WITHHELD if not allowed and is_secret_value(name, value) else value
 
 
 def _scalar(value: Any) -> Attribute | None:

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.host import stacks, tracebacks
-from otel_train._internal.util.redaction import WITHHELD, is_secret_name
+from otel_train._internal.util.harmless import masked
+from otel_train._internal.util.redaction import is_secret_name, is_secret_value
 
 if TYPE_CHECKING:
     from otel_train._internal.hooks.loop_variables import LoopVariable
@@ -60,7 +61,9 @@ class Options:
         found = {}
         for name, option in self._parsed.items():
             now = _attributes(option.namespace()).get(name, option.value)
-            found[name] = WITHHELD if now and _is_secret(option.action) else now if _is_plain(now) else option.value
+            found[name] = now if _is_plain(now) else option.value
+            if now and now is not True and _is_secret(option.action, found[name]):
+                found[name] = masked(found[name])
         trial, parameters = getattr(self.trial, "latest", (lambda: None, {}))
         return found | self.configuration | (parameters if trial() is not None else {})
 
@@ -159,8 +162,9 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
     return value is None or issubclass(type(value), str | int | float | PurePath | enum.Enum)
 
 
-def _is_secret(action: Any) -> bool:
+def _is_secret(action: Any, value: object) -> bool:
     """The rest of the command line, or a flag like `--password` that is stored under another name."""
     flags = [each.lstrip("-").replace("-", "_") for each in getattr(action, "option_strings", ())]
-    is_renamed_secret = any(flag != action.dest and is_secret_name(flag, of_text=False) for flag in flags)
+    renamed = [flag for flag in flags if flag != action.dest and is_secret_name(flag, of_text=False)]
+    is_renamed_secret = any(is_secret_value(flag, value if type(value) in (int, float) else "") for flag in renamed)
     return is_renamed_secret or getattr(action, "nargs", None) == argparse.REMAINDER

@@ -10,7 +10,7 @@ from types import FrameType
 
 from otel_train._internal.util import background
 from otel_train._internal.util.diagnostics import printable
-from otel_train._internal.util.redaction import redacted
+from otel_train._internal.util.redaction import redacted_path
 
 _MAX_FRAMES = 60
 _OUR_FOLDER = __file__.rpartition("_internal")[0]
@@ -71,7 +71,7 @@ def formatted(frames: Iterable[tuple[FrameType, int]]) -> str:
     if len(lines) > _MAX_FRAMES:
         kept = _MAX_FRAMES // 2
         lines[kept:-kept] = [f"  ... {len(lines) - 2 * kept} more"]
-    return "\n".join(printable(redacted(line), 400) for line in lines)
+    return "\n".join(printable(redacted_path(line), 400) for line in lines)
 
 
 def users_line(stack: str) -> str | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import unicodedata
 from pathlib import Path
 
 from otel_train._internal.records.lines import Lines, RecordError, is_archive
@@ -40,8 +42,10 @@ class RunIndex:
 
     def matching(self, text: str) -> list[RunFiles]:
         """The runs with this id; else those with this name; else the one whose id starts so."""
-        by_id = [each for each in self.runs if text in (each.header.run_id, each.paths[0].parent.name)]
-        if found := by_id or [each for each in self.runs if each.header.name == text]:
+        composed = functools.partial(unicodedata.normalize, "NFC")  # an accent can be typed in two ways
+        typed = composed(text)
+        by_id = [each for each in self.runs if typed in (composed(each.header.run_id), each.paths[0].parent.name)]
+        if found := by_id or [each for each in self.runs if composed(each.header.name) == typed]:
             return found
         if error := self.refused.get(self.folder / folder_name(text)):
             raise error

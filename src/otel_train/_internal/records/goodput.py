@@ -104,7 +104,7 @@ def _kept_by_last(run: RecordedRun) -> int:
     """If the job's last run ended early, its steps after its last save are lost."""
     lead = run.lead
     saves_are_seen = any(rank.checkpoints for rank in run.ranks)
-    if run.state in ("running", "completed") or not saves_are_seen:
+    if run.state in ("running", "completed", "unknown") or not saves_are_seen:
         return lead.latest.step
     return max(lead.start_step, run.saved_step)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import os
 import time
 from collections import Counter, defaultdict, deque
 from operator import attrgetter
@@ -21,7 +22,8 @@ from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.record_format import Progress
-from otel_train._internal.schema.thresholds import DIVERGED_MIN_LOSSES, SILENT_SECONDS, WARM_UP_STEPS
+from otel_train._internal.schema.thresholds import SILENT_SECONDS, WARM_UP_STEPS
+from otel_train._internal.util.harmless import shown_text
 from otel_train._internal.util.wording import duration
 
 CLOCK_SKEW_SECONDS = 2.0
@@ -56,7 +58,8 @@ class Rank:
         self.anomaly_counts: Counter[str] = Counter()  # by name, without `repeats`
         self.profiles: list[lines.Event] = []
         self.repeats: Counter[str] = Counter()
-        self.early_losses: list[float] = []  # of the first steps
+        self.rise_by_progress: dict[Progress, lines.Rise | None] = {}  # for a record that has no judgement of its own
+        self.fingerprints: dict[str, str] = {}
         self.code: lines.Code | None = None
         self.later_curves: list[lines.Curves] = []  # than the reading
         self.standstills: deque[lines.Standstill] = deque(maxlen=_KEPT_STANDSTILLS)
@@ -71,6 +74,9 @@ class Rank:
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
         for batch in self._lines.unread(depth, briefly=True):
             self._take(batch)
+        if self.reading is not None and self.reading.extremes is None:  # the first release showed more than is safe
+            texts = {name: value for name, value in self.hyperparameters.items() if isinstance(value, str)}
+            self.hyperparameters |= {name: shown_text(name, text) for name, text in texts.items()}
         saves_before, self._later_saves = self._later_saves, self._saves_beside()
         if self._checkpoints.has_unpacked() or self._later_saves != saves_before:
             self._summarize_checkpoints()
@@ -78,8 +84,9 @@ class Rank:
             each.pack()
         self.is_alive = alive  # None where its process can't be seen from here
         self.silence = now - self.ended  # seconds since it last wrote
+        self.is_cut = os.path.exists(self.path.with_suffix(lines.CUT_SUFFIX))  # so its silence shows nothing
         running = self.silence < SILENT_SECONDS if alive is None else alive
-        self.state = self.end.state if self.end else "running" if running else "killed"
+        self.state = self.end.state if self.end else "running" if running else "unknown" if self.is_cut else "killed"
 
     @property
     def checkpoints(self) -> list[lines.Checkpoint]:
@@ -150,6 +157,8 @@ class Rank:
     def damage(self) -> list[str]:
         cut = self._lines.cut and self.state != "running"
         found = [self._lines.damage(), "the last line is cut short" if cut else None]
+        if self.is_cut:
+            found.append("the rank could not write all its lines; its stderr says why")
         if self.header.begun_again is not None:
             found.append(
                 f"it was deleted during the run, and has no history before {duration(self.header.begun_again)}"
@@ -182,9 +191,6 @@ class Rank:
             self.latest = rows[-1]
             self.after_warm_up = self.after_warm_up or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
             self._history.extend(rows)
-        if len(self.early_losses) < DIVERGED_MIN_LOSSES:
-            self.early_losses += [step.loss for step in of[lines.Step] if step.loss is not None]
-            del self.early_losses[DIVERGED_MIN_LOSSES:]
         if of[lines.Reading]:
             self.reading = of[lines.Reading][-1]
             after = itertools.takewhile(lambda line: line is not self.reading, reversed(batch))
@@ -204,6 +210,7 @@ class Rank:
         self.replicas += of[lines.Replica]
         if of[lines.Hyperparameters]:
             self.hyperparameters = of[lines.Hyperparameters][-1].values
+            self.fingerprints = of[lines.Hyperparameters][-1].fingerprints
         self.code, self.end = [self.code, *of[lines.Code]][-1], [self.end, *of[lines.End]][-1]
 
 

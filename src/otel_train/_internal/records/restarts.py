@@ -29,7 +29,7 @@ class _Run:
         self.files, self.header = files, files.header
         self.rank = Rank(files.paths[0], "latest")
         self.started, self.ended, self.size = self.rank.started, self.rank.ended, self.rank.info(catalog.PARAMETERS)
-        self.unfinished = self.rank.state != "completed"
+        self.unfinished = self.rank.state not in ("completed", "unknown")
         self.start_step = self.rank.start_step
         self.before: _Run | None = None
         self.after: _Run | None = None

@@ -19,7 +19,14 @@ from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import Checkpoint, Event
 from otel_train._internal.schema.settings import DEFAULT_DIR
 
-_STATES = ("running", "failed", "killed", "interrupted", "completed")  # a run has the first that any rank has
+_STATES = (
+    "running",
+    "failed",
+    "killed",
+    "interrupted",
+    "unknown",
+    "completed",
+)  # a run has its ranks' first
 _NAMED_RANGES = 8
 _MAX_HOST_RANKS = 1024
 
@@ -102,6 +109,10 @@ class RecordedRun:
         """The script's, going by the default place of the records."""
         records = Path(os.path.abspath(self.folder)).parent
         return records.parent if records.name == DEFAULT_DIR else None
+
+    def unheard(self) -> list[Rank]:
+        """The ranks whose records have stopped while they went on. Any of them may be making progress."""
+        return [rank for rank in self.ranks if rank.is_cut and rank.end is None]
 
     def absent_ranks(self) -> dict[int, str]:
         """The ranks with no record whose host is known: they would have written where a rank beside them did."""

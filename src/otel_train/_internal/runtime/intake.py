@@ -41,6 +41,7 @@ class Intake:
         self._queue: deque[Fact] = deque()
         self._outbox = Outbox()
         self._working = False
+        self._abandoned: Reporting | None = None  # after an error of ours. It is still to be told how the process ends
         self.training_thread = local.thread
         self.training_thread.native_id = threading.get_native_id()  # a fork changes it
         self.training_thread.send_to(self._queue)
@@ -81,12 +82,17 @@ class Intake:
             try:
                 yield True
             except Exception as error:
-                self.enabled = False
-                self.training_thread.buffer_facts()
-                self._queue.clear()
-                diagnostics.fault("telemetry", error)
+                self._give_up(error)
             finally:
                 self._working = False
+
+    def _give_up(self, error: Exception) -> None:
+        self.enabled, self._abandoned = False, self.reporting or self._abandoned
+        self.training_thread.buffer_facts()
+        self._queue.clear()
+        if self._abandoned is not None and self._abandoned.record is not None:
+            self._abandoned.record.cut()
+        diagnostics.fault("telemetry", error)
 
     def _take_facts(self, at_most: int | None = None) -> None:
         queue = self._queue

@@ -319,6 +319,9 @@ class Runs(Intake):
 
     def _close(self, ending: Ending, device_wait: float | None, process_exits: bool = False) -> bool:
         deadline = self._end_run(ending, device_wait, process_exits)
+        if not self.enabled and (abandoned := self._abandoned) is not None:
+            self._abandoned = None
+            abandoned.post_end_alone(perf_counter(), ending, process_exits)
         self._outbox.send()  # also where another thread has just ended the run
         if deadline is not None:
             self.flushing.limit_to(deadline)
@@ -352,10 +355,11 @@ class Runs(Intake):
             self._take_facts()
             run.exited_in_loop = ending.by_exit and self._exit_in_loop_at == thread.steps
             ending = ending._replace(phase=thread.phase_of_error(ending.raised) or ending.phase)
-            self._expecting = False
+            self._expecting, self._abandoned = False, reporting  # in case what follows fails
             self._next_run(now)
             run.finish(now, ending.state, ending.error)
             self._listener.run_finished(run, ending, now)
             reporting.post_end(now, ending, process_exits)
+            self._abandoned = None
             return began + wait
         return None

@@ -17,7 +17,7 @@ from otel_train._internal.schema.settings import Settings
 from otel_train._internal.sinks.record_file import make_folder
 from otel_train._internal.sinks.sink import Event
 from otel_train._internal.util.diagnostics import printable, say, warn_once
-from otel_train._internal.util.redaction import redacted
+from otel_train._internal.util.redaction import redacted_path
 
 
 def director_of(intake: Intake, reporting: Reporting, settings: Settings, theirs: Any, signals: Signals) -> Director:
@@ -62,5 +62,4 @@ class _ProfiledRun:
 
 
 def _shown(path: Path) -> str:
-    """The run's own folder is named by its id, which looks like a token and is none."""
-    return printable(str(Path(redacted(str(path.parents[1])), *path.parts[-2:])), 1024)
+    return printable(redacted_path(str(path)), 1024)

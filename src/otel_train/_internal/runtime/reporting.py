@@ -157,6 +157,15 @@ class Reporting:
         ending = ending._replace(timed_out=was_stopped and time_limit.is_reached())
         self._post_snapshot(now, self._read(now), True, RunEnd(ending, process_exits))
 
+    def post_end_alone(self, now: float, ending: Ending, process_exits: bool) -> None:
+        """After an error in the core. With no final state, an alert would take the run for a lost one."""
+        self.leave_context()
+        last = dataclasses.replace(self._gauges.figures, state=ending.state, error=ending.error)
+        # Its steps were counted only until the error, so they make no summary and can't be held against its plan.
+        last = dataclasses.replace(last, elapsed=now - self._run.start, planned_steps=None, remaining_time=None)
+        self._sinks[:] = [each for each in self._sinks if not isinstance(each, Console)]
+        self._post(Update(now, figures=last, urgent=True, end=RunEnd(ending, process_exits)))
+
     def make_current(self) -> bool:
         return self._moving_span is None or self._moving_span.make_current()
 

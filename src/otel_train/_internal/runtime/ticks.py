@@ -19,6 +19,7 @@ from otel_train._internal.util import background, diagnostics
 if TYPE_CHECKING:
     from otel_train._internal.schema.record_format import OrderToEnd
 
+_ROUNDING_SECONDS = 1.0  # by which the record's idle time may be ahead of ours
 _LONGEST_EXIT_SECONDS = 15.0  # whatever another machine's clock says
 
 
@@ -32,7 +33,24 @@ def _or_fault(part: str) -> Iterator[None]:
 
 
 class WatchedRuns(Runs):
+    _refused_order: OrderToEnd | None = None
+
     def tick(self) -> None:
+        try:
+            self._tick()
+        except Exception as error:  # the thread must live on, to report a signal
+            self._give_up(error)
+
+    def has_hung(self) -> bool:
+        """By this rank's own watchdog, whatever its record says. Any thread may ask, and no lock is taken."""
+        run = self._made_run
+        if not self.enabled or self._queue or run is None or (limit := run.tally.settings.end_hung_after) is None:
+            return False
+        return perf_counter() - run.watchdog.last_progress >= limit - _ROUNDING_SECONDS
+
+    def _tick(self) -> None:
+        if not self.enabled:
+            return
         if self.reporting is not None:
             self._tick_active_run()
         elif self._start.is_watched:
@@ -41,8 +59,10 @@ class WatchedRuns(Runs):
             self._watch_first_step()
         self._outbox.send()
         reporting = self.reporting or self._start.reporting
-        if reporting and reporting.record and reporting.record.order_to_end:
-            self._end_hung_job(reporting.record.order_to_end, reporting.rank)
+        if reporting and reporting.record and (order := reporting.record.order_to_end) and order != self._refused_order:
+            if self.has_hung():
+                self._end_hung_job(order, reporting.rank)
+            self._refused_order = order
 
     def _end_hung_job(self, order: OrderToEnd, rank: int) -> None:
         """The training thread is stuck, so no exit handler could run."""

@@ -45,6 +45,13 @@ def validation_rank(name: str) -> int | None:
     return next((at for at, word in enumerate(_VALIDATION) if word in words), None)
 
 
+def validation_order(name: str) -> tuple[int, bool, int, str] | None:
+    """None unless it is a score on held-out data. The least is the one to choose by: a loss before any other."""
+    if (rank := validation_rank(name)) is None or better(name) is None:
+        return None
+    return rank, not is_loss(name), len(name), name
+
+
 def quantity(name: str) -> str:
     """The same for `train/acc` and `val_acc`."""
     found = " ".join(word for word in _words(name) if word not in _VALIDATION + _TRAINING) or name

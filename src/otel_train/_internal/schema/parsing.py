@@ -285,7 +285,4 @@ class Condition(NamedTuple):
 def condition(value: object) -> Condition:
     if not (match := re.fullmatch(r"([^=!<>]+)(==?|!=|<=?|>=?)(.*)", text(value), re.DOTALL)):
         raise ValueError
-    found = Condition(match[1].strip(), match[2].replace("==", "="), unquoted(match[3]))
-    if found.sign[0] in "<>":
-        any_number(found.value)
-    return found
+    return Condition(match[1].strip(), match[2].replace("==", "="), unquoted(match[3]))

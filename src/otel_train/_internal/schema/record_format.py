@@ -6,7 +6,7 @@ Later releases must read old records: a field may be added with a default, and a
 from __future__ import annotations
 
 from collections import namedtuple
-from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, TypeAlias
 
 from msgspec import Meta, Struct, defstruct
 
@@ -20,6 +20,7 @@ FILES = "rank-*.jsonl"
 STARTING_SUFFIX = ".starting.jsonl"  # the record of a slow start, which the run's own replaces at the first step
 CRASH_SUFFIX = ".crash"  # a file beside the record, for the Python stacks at a fatal signal
 HUNG_SUFFIX = ".hung"  # a file beside the record, which tells its rank to exit since the job has hung
+CUT_SUFFIX = ".cut"  # an empty file beside the record: the rank went on, and could not write all its lines
 SAVES_SUFFIX = ".saves"  # a file beside the record, with the latest saves that the record had no room for
 
 # The bounds keep a damaged number out of the arithmetic.
@@ -31,6 +32,8 @@ Share: TypeAlias = Annotated[float, Meta(ge=0, le=2**53)]  # a count that may be
 Whole: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Attributes: TypeAlias = dict[str, str | bool | Whole | float | None]  # JSON has no NaN, so that is null
 Point: TypeAlias = tuple[str, Whole | float | None, Attributes]  # a metric's name, its value, its own attributes
+# A rise of the loss is `sudden` while it is too young to judge, and `passing` while it looks set to come back.
+RiseKind: TypeAlias = Literal["diverged", "sudden", "passing"]
 CurvePoint: TypeAlias = tuple[Count, Seconds, float | None]  # step number, time, value
 
 
@@ -139,24 +142,12 @@ class Extremes(Struct, array_like=True, gc=False):
     points: Count  # before the thinning
 
 
-class Reading(_Line):
-    """The run's metrics at one moment, other than those in a progress line."""
+class Rise(Struct):
+    """The loss has left its course."""
 
-    time: Seconds
-    started: Moment  # by the wall clock now, which may have jumped since the header's
-    info: Attributes
-    devices: Count
-    throughput: Rates
-    points: list[Point]
-    histograms: list[Histogram] = []
-    gpus: list[Gpu] = []
-    step_time: Percentiles | None = None
-    peak_flops: Amount | None = None
-    price_per_hour: Amount | None = None
-    inert_steps: dict[str, Count] | None = None  # whose update could change nothing, by the reason
-    point_to_point: bool = False
-    accelerated: bool = False
-    extremes: dict[str, Extremes] | None = None  # by curve; None in a record that has no curves
+    step: Count
+    usual: float  # its size until then
+    kind: RiseKind
 
 
 class Interval(_Line):
@@ -210,6 +201,36 @@ class Checkpoint(Interval):
     size: Count | None = None
     stamp: FileStamp | None = None
     finite: bool | None = None
+    holds_weights: bool | None = None
+    in_a_rise: bool = False
+
+
+class BestSave(Struct):
+    value: float
+    files: list[Checkpoint]
+
+
+class Reading(_Line):
+    """The run's metrics at one moment, other than those in a progress line."""
+
+    time: Seconds
+    started: Moment  # by the wall clock now, which may have jumped since the header's
+    info: Attributes
+    devices: Count
+    throughput: Rates
+    points: list[Point]
+    histograms: list[Histogram] = []
+    gpus: list[Gpu] = []
+    step_time: Percentiles | None = None
+    peak_flops: Amount | None = None
+    price_per_hour: Amount | None = None
+    inert_steps: dict[str, Count] | None = None  # whose update could change nothing, by the reason
+    point_to_point: bool = False
+    accelerated: bool = False
+    extremes: dict[str, Extremes] | None = None  # by curve; None in a record that has no curves
+    judges_loss: bool = False  # so no `rise` means that there is none
+    rise: Rise | None = None
+    best_saves: dict[str, BestSave] = {}  # by validation score, where the record may lack their lines or their values
 
 
 class Event(_Line):
@@ -269,6 +290,7 @@ class Replica(_Line):
 
 class Hyperparameters(_Line):
     values: Attributes
+    fingerprints: dict[str, str] = {}  # of withheld values: `key:digest`, comparable only under one key
 
 
 class Curves(_Line):

@@ -16,6 +16,15 @@ BUSY_CPU_SHARE = 0.02  # a thread that uses less is blocked, and one that polls 
 MEMORY_LEFT_SHARE = 0.2  # of the limit: with less left, growth is worth a warning
 MEMORY_GROWTH_SHARE = 0.05  # of the limit: the allocator's own ups and downs are smaller
 SPIKE_MIN_RISE = 0.2  # of the usual loss, so that a very smooth curve's small bumps are not spikes
+DIVERGED_FACTOR = 2.0  # times the best level so far: an epoch's or a shard's ups and downs are smaller
+DIVERGED_LEAST_SHARE = 0.05  # of the progress since the start must be undone: a loss near 0 doubles for no reason
+DIVERGED_SHARE = 1 / 3  # of that progress: a warm restart usually undoes less
+DIVERGED_MIN_STEPS = 20  # that such a rise must last: fewer may be a few bad batches
+DIVERGED_MILD_STEPS, DIVERGED_MILD_RUN_SHARE = 100, 0.1  # that a smaller rise must last, with no sign of falling
+DIVERGED_RESTART_RUN_SHARE = 0.5  # the same after the learning rate has jumped: a restart's period often doubles
+EXPLODED_FACTOR = 100.0  # times the first losses: three in a row are enough
+EXPLODED_ANY_LOSS_FACTOR = 1e6  # the same for a loss that is no measure of progress, or times 1 if that is more
+RESTART_FACTOR = 2.0  # by which a learning rate rises in one step only at a restart
 SLOW_STEP_FACTOR = 3.0  # times the typical step: slow enough to deserve a span of its own
 SLOW_STEP_MIN_SECONDS = 0.05  # the operating system alone can delay a step by less
 
@@ -45,9 +54,6 @@ GC_BOUND_MIN_SECONDS = 0.75  # in all: more than a few full collections
 CPU_STARVED_MIN_SECONDS = 3.0  # in all: a passing neighbour costs less
 CHECKPOINT_BOUND_SHARE = 0.15  # of the training's time: saving less often would clearly pay
 STALLED_SHARE = 0.05  # of the run: stalls that ended and cost less are only listed
-DIVERGED_SPIKE_FACTOR = 2.0  # times the usual loss: one that stays above this after a spike has not recovered
-DIVERGED_GROWTH_FACTOR = 100.0  # times the first losses: catches a rise too gradual to be a spike
-DIVERGED_MIN_LOSSES = 3  # fewer high losses may be a few bad batches
 SILENT_SECONDS = 120.0  # with no write, a rank counts as gone; a network file system may show a write a minute late
 
 # In the alerts only. Of each pair, the first is for ranks that export every 15 s or less, the second for once a minute.

@@ -10,7 +10,7 @@ from otel_train._internal.core.anomalies import NonFinite
 from otel_train._internal.host.saved_files import SavedFiles
 from otel_train._internal.sinks.sink import Update
 from otel_train._internal.util.diagnostics import printable
-from otel_train._internal.util.redaction import redacted
+from otel_train._internal.util.redaction import redacted_path
 
 
 class GoodCheckpoints:
@@ -33,7 +33,7 @@ def find_last_good(found: NonFinite) -> None:
     for save in reversed(found.good_saves):
         later = saves[saves.index(save) + 1 :] if save in saves else saves
         if (path := files.place_of(save, later)) is not None or save.path is None:
-            shown = path if path is None or path == save.path else printable(redacted(path), 1024)
+            shown = path if path is None or path == save.path else printable(redacted_path(path), 1024)
             found.last_good = dataclasses.replace(save, path=shown)
             break
     found.none_is_left = bool(saves) and found.last_good is None

@@ -17,6 +17,7 @@ from otel_train._internal.compat import crashes
 from otel_train._internal.host.descriptors import is_still_on
 from otel_train._internal.schema.record_format import (
     CRASH_SUFFIX,
+    CUT_SUFFIX,
     HUNG_SUFFIX,
     SAVES_SUFFIX,
     STARTING_SUFFIX,
@@ -47,6 +48,7 @@ class RecordFile:
     def __init__(self, records: Path, run_id: str, rank: int, starting: bool = False) -> None:
         """`starting`: it is that of a slow start, and will be discarded unless the process dies first."""
         self._failed = self._discarded = False
+        self._has_lost_lines = self._is_marked = False
         self._suffix = STARTING_SUFFIX if starting else ".jsonl"
         self._crash_file = None if starting else crashes.CrashFile()
         self.folder, self._rank = records / folder_name(run_id), rank
@@ -69,7 +71,13 @@ class RecordFile:
             self._given += len(lines)
             self._chunks.append(lines)
         else:
+            self._has_lost_lines = True
             self._complain("the disk does not answer")
+        self._wake.set()
+
+    def cut(self) -> None:
+        """The training goes on, and some of its lines will never come."""
+        self._has_lost_lines = True
         self._wake.set()
 
     def close(self) -> None:
@@ -100,16 +108,29 @@ class RecordFile:
                     self._look_for_order()
             except (OSError, ValueError) as error:
                 self._complain(getattr(error, "strerror", None) or str(error))
+                self._mark_as_cut(True)
+            else:
+                self._mark_as_cut(self._has_lost_lines)
         if self._descriptor is not None and is_still_on(self._descriptor, self._opened):
             try:
                 os.close(self._descriptor)
             except OSError as error:  # NFS tells of a full disk only now
                 self._complain(str(error.strerror))
+                self._mark_as_cut(True)
         with contextlib.suppress(OSError):
             if self._crash_file is not None:
                 self._crash_file.remove()
             if self._discarded and self._path is not None:
+                self._mark_as_cut(False)
                 self._path.unlink()
+
+    def _mark_as_cut(self, is_cut: bool) -> None:
+        """Or a reader would take its silence for a hang or a kill. A full disk still takes an empty file."""
+        if self._path is not None and is_cut != self._is_marked:
+            with contextlib.suppress(OSError):
+                marker = self._path.with_suffix(CUT_SUFFIX)
+                (marker.touch if is_cut else marker.unlink)()
+                self._is_marked = is_cut
 
     def _write(self) -> None:
         chunks = self._chunks
@@ -151,7 +172,7 @@ class RecordFile:
         warn_once(f"the run's record in {self.folder} was deleted; it is begun again, with the totals so far")
         if self._descriptor is not None and is_still_on(self._descriptor, self._opened):
             os.close(self._descriptor)
-        self._descriptor, self._path, self._saves_written = None, None, b""
+        self._descriptor, self._path, self._saves_written, self._is_marked = None, None, b"", False
         essentials, coming = self.new_beginning(), b"".join(self._chunks.copy())
         self._chunks.appendleft(lines := b"".join(line for line in essentials if line not in coming))
         self._written -= len(lines)

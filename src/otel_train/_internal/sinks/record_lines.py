@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from otel_train._internal.core import curves, intervals
 from otel_train._internal.core.facts import Replica
@@ -127,7 +127,18 @@ def reading(
         point_to_point=figures.point_to_point,
         accelerated=figures.devices is not None and figures.devices.accelerated,
         extremes={name: _extremes(each, figures.start_step, run_start) for name, each in figures.extremes.items()},
+        judges_loss=True,
+        rise=figures.health.rise and lines.Rise(*figures.health.rise),
+        best_saves={
+            name: lines.BestSave(_digits(best.value, 9) or 0.0, [checkpoint(each, run_start) for each in best.files])
+            for name, best in figures.best_saves.items()
+            if max(figures.saves, figures.extremes[name].points) > curves.ALWAYS_KEPT
+        },
     )
+
+
+def checkpoint(interval: intervals.Checkpoint, run_start: float) -> lines.Checkpoint:
+    return cast(lines.Checkpoint, span(interval, run_start))
 
 
 def curve_points(points: Mapping[str, Sequence[curves.Point]], start_step: int, run_start: float) -> lines.Curves:

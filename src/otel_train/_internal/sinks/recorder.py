@@ -20,6 +20,7 @@ from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS
 from otel_train._internal.sinks import record_lines
 from otel_train._internal.sinks.durations import Buckets, StepTimes
+from otel_train._internal.sinks.fingerprints import fingerprints
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.latest_saves import LatestSaves
 from otel_train._internal.sinks.sink import Event, Update, event_of
@@ -42,6 +43,7 @@ _ANOMALY_BUDGET = 200_000, 1.0
 class LineFile(Protocol):
     def append(self, lines: bytes) -> None: ...
     def close(self) -> None: ...
+    def cut(self) -> None: ...
     def discard(self) -> None: ...
 
 
@@ -73,6 +75,14 @@ class Recorder:
         self._flush()  # or a rank that dies in its first steps would leave nothing
 
     def write(self, update: Update) -> None:
+        try:
+            self._write(update)
+        except Exception:  # this sink is about to be switched off
+            self._file.cut()
+            self._file.close()
+            raise
+
+    def _write(self, update: Update) -> None:
         for event in update.events:
             self._event(event)
         self._add(update.intervals)
@@ -142,7 +152,8 @@ class Recorder:
         elapsed, health = figures.elapsed, figures.health
         # A change in any of these is written at once.
         known = figures.planned_steps, figures.sources, figures.peak, figures.overall.steps is None
-        outline = *known, len(health.first_anomalies), health.stalled, self._started()
+        rise = health.rise and health.rise.kind
+        outline = *known, len(health.first_anomalies), health.stalled, rise, self._started()
         reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
         if self._show_standstill(now) or reading or elapsed >= self._progress_due:
             self._progress()
@@ -238,7 +249,8 @@ class Recorder:
         self._put(self._essentials["reading"], budget)
         if len(values := self._gauges.figures.configuration()) != self._hyperparameters:
             self._hyperparameters = len(values)
-            self._essentials["hyperparameters"] = lines.Hyperparameters({**values})
+            prints = {} if self._gauges.identity.rank else fingerprints(values)
+            self._essentials["hyperparameters"] = lines.Hyperparameters({**values}, prints)
             self._put(self._essentials["hyperparameters"], budget)
 
     def _put(self, line: lines.Header | lines.Line, budget: RateLimit | None = None) -> None:

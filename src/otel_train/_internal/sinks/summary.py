@@ -54,6 +54,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if skipped := figures.health.skipped_steps:
         scale = f"; its scale is {figures.loss_scale:g}" if figures.loss_scale else ""
         yield "loss", f"the gradient scaler skipped {counted(skipped, 'step')}{scale}"
+    if (rise := figures.health.rise) is not None and rise.kind == "diverged":
+        yield "trouble", f"the loss left its course at step {rise.step:,}, from a level of about {rise.usual:.4g}"
     for first in figures.health.first_anomalies:
         yield "trouble", first.summarize(figures.health.anomaly_counts[type(first)] or 1)
 

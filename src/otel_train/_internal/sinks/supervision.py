@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import msgspec
 
+from otel_train._internal.host import outsiders
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.schema.supervision import END_POSTED, Instructions
 from otel_train._internal.sinks.record_file import make_folder
@@ -49,31 +49,24 @@ def _run(instructions: Instructions, rank: int, posted: background.Event) -> Non
     make_folder(folder := Path(instructions.folder))
     with (folder / _LOCK).open("a") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the first rank in each folder, and then its child
+            # The first rank in each folder. This kind of lock ends with the rank, whatever children it has left, so a
+            # restart never finds it taken by the supervisor of the launch before.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if isinstance(error, BlockingIOError) or rank:  # or the file system has no locks
+            if isinstance(error, BlockingIOError | PermissionError) or rank:  # or the file system has no locks
                 return
-        process = subprocess.Popen(
-            [sys.executable, "-m", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[lock.fileno()],
-            cwd=folder,
-            env=os.environ.copy() | {"PYTHONPATH": os.pathsep.join(_installed()), "OMP_NUM_THREADS": "1"},
-            start_new_session=True,
-        )
-    assert process.stdin
-    assert process.stdout
-    with process.stdin, contextlib.suppress(BrokenPipeError):
-        process.stdin.write(msgspec.json.encode(instructions) + b"\n")  # a command line would show the URL to all
-    process.wait()  # it forks at once, so that the script has no child that it does not know of
-    with process.stdout:
-        for line in process.stdout:
-            if (said := line.decode(errors="replace").strip()) == END_POSTED:
-                posted.set()
-            else:
-                warn_once(said)
+        variables = os.environ.copy() | {"PYTHONPATH": os.pathsep.join(_installed()), "OMP_NUM_THREADS": "1"}
+        process = outsiders.start([sys.executable, "-m", _PROGRAM], variables, folder)
+        assert process.stdin
+        assert process.stdout
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(msgspec.json.encode(instructions) + b"\n")  # a command line would show the URL to all
+        with process.stdout:
+            for line in process.stdout:
+                if (said := line.decode(errors="replace").strip()) == END_POSTED:
+                    posted.set()
+                else:
+                    warn_once(said)
 
 
 def _installed() -> list[str]:

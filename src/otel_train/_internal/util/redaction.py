@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from urllib.parse import quote
+
+from otel_train._internal.util.randomness import is_base64, is_issued_token, may_be_a_token
 
 WITHHELD = "[withheld]"
 _MAX_CHARACTERS = 4000
@@ -20,8 +24,16 @@ _AMBIGUOUS = rf"key|pass|pwd|cookie|webhook|dsn|bearer|jwt|signature|connection.
 _SECRET_IF_TEXT = rf"token(?!i[sz][ea])|auth(?!or(?!i[sz]))|({_AMBIGUOUS})s?(?![a-z])"
 _SECRET_IF_LAST = rf"((?<!per_|pad_|eos_|bos_|unk_|sep_|cls_)token|auth|authorization|{_AMBIGUOUS})$"
 
-# A password that was never escaped may have a slash in it, which tells it from a port.
-_URL_USER = r"(?<=://)([^/\s:@]*:(?!\d+/)\S*|[^/\s]*)@|(?<![^\s'\"(=])[\w.%+-]+:(?!//)[^\s@]+@"
+_COUNT = r"(^|[._])(max|min|num|n|nb|total)_[^.]*$"
+_MAY_BE_AN_ID = r"(token|key|header|session)$"  # as in `mask_token=103`
+_LARGEST_ID = 99_999
+# Stricter, since a value that has such a name is removed from any text.
+_SURELY_SECRET = r"secret|passw|passphrase|(^|[._])pass$|[._]pwd$|(api|access|private).?key"
+_SECRET_VARIABLE = rf"{_SURELY_SECRET}|token$|key$"
+_NAMES_A_PLACE = r"[._](file|dir|path|name)$"
+
+_URL_USER = r"(?<=://)([^/\s:@]*:\S*|[^/\s]*)@|(?<![^\s'\"(=])[\w.%+-]+:(?!//)[^\s@]+@"
+_PORT_OR_PASSWORD = r"[^:]*:\d+/"  # a password that was never escaped may have a slash in it
 _URL_QUERY = r"(://[^?#\s]*)[?#][^\s'\"]*|\?[\w.-]+=[^\s'\"]*"
 _VALUE = r"""(?P<value>"[^"]*"|'[^']*'|(?:(?i:bearer|basic|token) +)?[^\s'",;&)}]+)"""
 _NAMED_VALUE = rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)(?P<between>["']? *[=:] *| +){_VALUE})"""
@@ -29,32 +41,40 @@ _PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]+-----.*"
 
 _PART = r"(?!\d+ bytes)[\w.+:@~%=-]+"  # of a path or a sentence; an allocation's size is no token
 _BASE64 = r"(?<![\w./+~-])[A-Za-z0-9+/]{30,}={0,2}"  # its slashes make it look like a path
-_KNOWN_TOKEN = (
-    r"(?<![A-Za-z0-9])(hf|sk|[sr]k_live|[sr]k_test|gh[pousr]|github_pat|glpat|xox[a-z]|pypi|npm|gsk|r8|nvapi|ya29)[_.-]"
-    r"[\w-]*?([A-Za-z0-9]{16}|[A-Z][a-z]*\d|\d{6})|(AKIA|ASIA)[A-Z0-9]{12}|AIza[\w-]{20}|eyJ[\w-]{10}"
-    r"|(?i:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})"
-)
-_SEGMENT = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
-_READABLE_SEGMENT = r"(?=.*[AEIOUaeiouy])[A-Z]?[a-z]{2,}(?<=...)|[0-9]{4,}"
-_SHORTEST_TOKEN, _LONGEST_WORD, _LONGEST_NUMBER = 12, 19, 15
-_SHORTEST_PASSWORD = 6
+_SHORTEST_PASSWORD, _MAX_REMEMBERED = 6, 100
+
+_remembered: set[str] = set()
 
 
 def redacted(text: str) -> str:
-    """Any free text, such as an error, a path or a line of a stack, less whatever may be a secret."""
+    """Any free text, such as an error or a URL, less whatever may be a secret."""
+    text = _without_known_secrets(text)
     if len(text) > _MAX_CHARACTERS:  # half of a secret would no longer look like one
         text = text[:_MAX_CHARACTERS].rpartition(" ")[0] + " ..."
     text = _without_named_secrets(without_credentials(re.sub(_PRIVATE_KEY, WITHHELD, text)))
-    text = re.sub(_BASE64, lambda found: _stand_in(found[0]) if _is_base64(found[0]) else found[0], text)
-    passwords = _passwords_in_environment()
-    return re.sub(
-        _PART, lambda part: _stand_in(part[0]) if part[0] in passwords or _is_token(part[0]) else part[0], text
-    )
+    text = re.sub(_BASE64, lambda found: _stand_in(found[0]) if is_base64(found[0]) else found[0], text)
+    return re.sub(_PART, lambda part: _stand_in(part[0]) if may_be_a_token(part[0]) else part[0], text)
+
+
+def redacted_path(text: str) -> str:
+    """For a path, or a line of a stack. A local one may look random: trackers name their folders by hashes."""
+    if "://" in text or len(text) > _MAX_CHARACTERS:
+        return redacted(text)
+    text = "/".join(map(_without_named_secrets, without_credentials(_without_known_secrets(text)).split("/")))
+    return re.sub(_PART, lambda part: _stand_in(part[0]) if is_issued_token(part[0]) else part[0], text)
+
+
+def remember_if_secret(name: str, value: str) -> None:
+    """A password that the script was given may turn up in an error, or in another option."""
+    words = _words(name)
+    is_secret = re.search(rf"{_SURELY_SECRET}|(hub|hf|auth|access|api)_token$", words)
+    if is_secret and not re.search(_NAMES_A_PLACE, words) and len(_remembered) < _MAX_REMEMBERED:
+        _remembered.add(value)
 
 
 def without_credentials(text: str) -> str:
     """Drop the user, password and query of any URL in the text."""
-    return re.sub(_URL_QUERY, r"\1", re.sub(_URL_USER, "", text))
+    return re.sub(_URL_QUERY, r"\1", re.sub(_URL_USER, _in_place_of_a_user, text))
 
 
 def is_allowed(name: str, patterns: Iterable[str] | None) -> bool:
@@ -62,8 +82,29 @@ def is_allowed(name: str, patterns: Iterable[str] | None) -> bool:
 
 
 def is_secret_name(name: str, of_text: bool = True) -> bool:
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name).lower()
+    words = _words(name)
     return bool(re.search(_SECRET_NAME, words) or re.search(_SECRET_IF_TEXT if of_text else _SECRET_IF_LAST, words))
+
+
+def is_secret_value(name: str, value: object) -> bool:
+    """By its name. A switch is never one, and neither is a count such as `max_token=4096`."""
+    text, words = str(value), _words(name)
+    if text.lower() in ("true", "false"):
+        return False
+    if not re.fullmatch(r"-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?", text):
+        return is_secret_name(name)
+    is_small_id = re.search(_MAY_BE_AN_ID, words) and abs(float(text)) <= _LARGEST_ID
+    is_count = is_small_id or re.search(_COUNT, words)
+    return bool(re.search(_SECRET_NAME, words)) or (is_secret_name(name, of_text=False) and not is_count)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name).lower()
+
+
+def _in_place_of_a_user(found: re.Match[str]) -> str:
+    """What may have been the host and a path leaves a mark, so that the rest is not taken for the host."""
+    return f"{WITHHELD}@" if re.match(_PORT_OR_PASSWORD, found[0]) or found[0] == f"{WITHHELD}@" else ""
 
 
 def _without_named_secrets(text: str) -> str:
@@ -71,66 +112,36 @@ def _without_named_secrets(text: str) -> str:
     kept: list[str] = []
     position = 0
     for found in re.finditer(_NAMED_VALUE, text):
-        name, between = found["name"], found["between"]
+        name, between, value = found["name"], found["between"], found["value"]
+        is_named = is_secret_name(name, of_text=False)
         if between.isspace():
-            secret = name.lower() == "bearer" or (name.startswith("-") and is_secret_name(name, of_text=False))
+            is_flag = name.startswith("-") or (re.search(r"\w[._]\w", name) and name.isupper())  # or `DB.PASS x`
+            secret = name.lower() == "bearer" or bool(is_flag and is_named and is_secret_value(name, value))
         else:
-            secret = is_secret_name(name, of_text=False) or ("=" in between and _names_text(name, found["value"]))
+            secret = (is_named or ("=" in between and not value[0].isdigit())) and is_secret_value(name, value)
         if secret and found.start() >= position:
             kept += text[position : found.start("value")], WITHHELD
             position = found.end("value")
     return "".join([*kept, text[position:]])
 
 
-def _names_text(name: str, value: str) -> bool:
-    return not value[0].isdigit() and is_secret_name(name)
+def _without_known_secrets(text: str) -> str:
+    """One that a person chose looks like any other word. It may also stand as a URL or `repr` would write it."""
+    secrets = {value for name, value in os.environ.copy().items() if _is_a_secret_variable(name)}
+    for secret in sorted(map(str.strip, secrets | _remembered), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_PASSWORD:
+            for form in secret, quote(secret, safe="", errors="replace"), repr(secret)[1:-1]:
+                text = text.replace(form, WITHHELD)
+    return text
 
 
-def _passwords_in_environment() -> set[str]:
-    """One that a person chose looks like any other word."""
-    return {
-        value
-        for name, value in os.environ.copy().items()
-        if len(value) >= _SHORTEST_PASSWORD and re.search(r"(?i)secret|passw|token$|key$", name)
-    }
+@functools.lru_cache(4096)
+def _is_a_secret_variable(name: str) -> bool:
+    return bool(re.search(_SECRET_VARIABLE, words := _words(name))) and not re.search(_NAMES_A_PLACE, words)
 
 
 def _stand_in(token: str) -> str:
     """Paths that differ must go on differing, or one checkpoint would seem to have overwritten another."""
-    if len(token) < _SHORTEST_TOKEN:  # few enough characters to be guessed from a digest
-        return WITHHELD
     import hashlib
 
     return f"[withheld-{hashlib.sha256(ascii(token).encode()).hexdigest()[:6]}]"
-
-
-def _is_token(part: str) -> bool:
-    if len(part) < _SHORTEST_TOKEN:
-        return False
-    runs = re.findall(r"[A-Za-z0-9]+", part)
-    # URL-safe base64 has dashes and underscores among its characters.
-    return bool(re.search(_KNOWN_TOKEN, part)) or any(map(_is_random, runs)) or (len(part) >= 20 and _is_base64(part))
-
-
-def _is_base64(text: str) -> bool:
-    """By how often a lower-case letter comes before a capital: about one time in six, and far less in any name."""
-    changes = len(re.findall(r"[a-z][A-Z]", text))
-    return changes >= max(3, len(text) / 15) and _readable_share(re.findall(_SEGMENT, text)) < 0.6
-
-
-def _is_random(run: str) -> bool:
-    if len(run) < _SHORTEST_TOKEN:
-        return False
-    segments = re.findall(_SEGMENT, run)
-    if any(len(each) > (_LONGEST_NUMBER if each.isdigit() else _LONGEST_WORD) for each in segments):
-        return True
-    # So long a name would have capitals or underscores between its words.
-    if re.fullmatch(r"[0-9a-f]{16,}|[0-9A-F]{16,}|[0-9a-z]{24,}|[0-9A-Z]{24,}", run):
-        return True
-    if len(run) > _LONGEST_WORD:
-        return len(run) / len(segments) < 3.5 or (len(segments) >= 3 and _readable_share(segments) < 0.75)
-    return len(segments) >= 4 and _readable_share(segments) < 0.5
-
-
-def _readable_share(segments: list[str]) -> float:
-    return sum(len(each) for each in segments if re.fullmatch(_READABLE_SEGMENT, each)) / sum(map(len, segments))

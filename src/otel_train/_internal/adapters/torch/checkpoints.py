@@ -11,17 +11,18 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import perf_counter
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
-from otel_train._internal.adapters.torch.saved_weights import weights_are_finite
+from otel_train._internal.adapters.torch.saved_weights import holds_weights, weights_are_finite
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.host.handlers import is_in_a_handler
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import features
 from otel_train._internal.util import stored
@@ -84,7 +85,7 @@ class CheckpointProbe(Probe):
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if dynamo.is_tracing():
                 return original(*args, **kwargs)
-            seen = self._before(sys._getframe(1).f_globals, signature, args, kwargs, operation, locate)
+            seen = self._before(sys._getframe(1), signature, args, kwargs, operation, locate)
             # An asynchronous save calls the plain one, on a thread of its own.
             if seen is None or (seen.checkpoint.background and seen.path in self._saving):
                 try:
@@ -95,16 +96,19 @@ class CheckpointProbe(Probe):
             if name == "async_save":
                 self._saving[seen.path] = seen
             thread = local.thread
+            interrupted = thread.inside
             try:
                 thread.inside = "checkpoint"
                 result = original(*args, **kwargs)
             except BaseException as error:
-                self._after(seen, None, type(error).__name__)
+                self._after(seen, None, None, type(error).__name__)
                 wrapping.passing(error)
                 raise
             finally:
-                thread.inside = False
-            self._after(seen, result if name == "async_save" else None, None)
+                thread.inside = interrupted
+            # A folder of shards is what the script resumes from, whatever its keys are called.
+            moved = None if locate is _distributed_folder else result if operation == "load" else _saved(args, kwargs)
+            self._after(seen, moved, result if name == "async_save" else None, None)
             return result
 
         self.replace(modules, name, wrapper)
@@ -112,7 +116,7 @@ class CheckpointProbe(Probe):
     @dynamo.hidden
     def _before(
         self,
-        caller: dict[str, Any],
+        caller: FrameType,
         signature: inspect.Signature,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -120,9 +124,11 @@ class CheckpointProbe(Probe):
         locate: _Locate,
     ) -> _Transfer | None:
         # A dataset that loads its samples is no checkpoint, and neither are PyTorch's own caches and shards.
-        if not self.on or local.thread.inside or str(caller.get("__name__")).startswith("torch."):
+        if not self.on or str(caller.f_globals.get("__name__")).startswith("torch."):
             return None
-        if self._hand.weights:
+        if local.thread.inside and not (operation == "save" and is_in_a_handler(caller)):
+            return None
+        if self._hand.weights and not local.thread.inside:
             self._hand.look()
         try:
             given = signature.bind(*args, **kwargs).arguments
@@ -145,9 +151,10 @@ class CheckpointProbe(Probe):
             return None
 
     @dynamo.hidden
-    def _after(self, seen: _Transfer, pending: Any, error: str | None) -> None:
+    def _after(self, seen: _Transfer, moved: object, pending: Any, error: str | None) -> None:
         try:
             checkpoint, now = seen.checkpoint, perf_counter()
+            checkpoint.holds_weights = None if error else True if moved is None else holds_weights(moved)
             future = getattr(pending, "upload_completion", pending)
             if isinstance(future, Future):
                 checkpoint.blocked_until = now
@@ -176,6 +183,11 @@ class CheckpointProbe(Probe):
     def _forget(self, seen: _Transfer) -> None:
         if self._saving.get(seen.path) is seen:
             del self._saving[seen.path]
+
+
+@dynamo.transparent
+def _saved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    return args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
 
 
 def _distributed_folder(given: dict[str, Any]) -> str | None:

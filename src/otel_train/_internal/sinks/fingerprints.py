@@ -1,0 +1,45 @@
+"""Lets `list` and `compare` see that two runs differ in a withheld value.
+
+A plain digest of a password can be guessed. So it is keyed, and the key stays in the user's home, apart from records.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hmac
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from otel_train._internal.util.harmless import Masked
+
+_KEY_BYTES = 32
+
+
+def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
+    """Empty where no key can be kept."""
+    hidden = {name: value.digest for name, value in values.items() if type(value) is Masked}
+    if not hidden or (key := _key()) is None:
+        return {}
+    whose = hmac.digest(key, b"", "sha256").hex()[:8]
+    return {
+        name: f"{whose}:{hmac.digest(key, digest + ascii(name).encode(), 'sha256').hex()[:12]}"
+        for name, digest in hidden.items()
+    }
+
+
+@functools.cache
+def _key() -> bytes | None:
+    with contextlib.suppress(OSError, RuntimeError):  # there is no home, or it is read-only
+        path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "otel-train", "key")
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A sweep's runs start together. The link lets only one of their keys in, and only whole.
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
+                draft.write(os.urandom(_KEY_BYTES))
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+        return key if len(key := path.read_bytes()) == _KEY_BYTES else None
+    return None
