@@ -46,8 +46,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             the loss was NaN or infinite{{ if $value }} at step {{ $value | printf "%.0f" }}{{ end }}
           description: "Stop the job, before later checkpoints overwrite good ones. If a rank is named, look at its batch and its GPU. Otherwise lower the learning rate, clip gradients or leave fp16."
-          runbook: &TrainingLossNotFinite http://localhost:3000/d/otel-train-runbook?viewPanel=1
-          runbook_url: *TrainingLossNotFinite
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=1
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -62,8 +61,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             hangs{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}
           description: "Run otel-train report for the line. In data, check the storage and the loader\u0027s workers. With no rank named, check the network. Then restart from the last checkpoint."
-          runbook: &TrainingStalled http://localhost:3000/d/otel-train-runbook?viewPanel=3
-          runbook_url: *TrainingStalled
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=3
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -78,8 +76,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             out of step with the other ranks
           description: "End the job. Give every rank the same number of batches, and look for a collective that only some ranks call."
-          runbook: &TrainingDesynchronized http://localhost:3000/d/otel-train-runbook?viewPanel=4
-          runbook_url: *TrainingDesynchronized
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=4
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -94,8 +91,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             failed{{ with $labels.error_type }} with {{ . }}{{ end }}{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}. This alert stays for 12 hours or until a restart, and its end is no recovery
           description: "Read the traceback on the named rank\u0027s stderr, or run otel-train report, which also names the checkpoint to resume from."
-          runbook: &TrainingFailed http://localhost:3000/d/otel-train-runbook?viewPanel=5
-          runbook_url: *TrainingFailed
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=5
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -110,8 +106,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ if eq $labels.training_fault "killed" }}was killed or has crashed, and the other ranks ended after it{{ else }}has fallen silent without reporting an end{{ end }}. This alert stays for 12 hours or until a restart, and its end is no recovery
           description: "Ask the scheduler how the job ended, and look in dmesg on the named host for the out-of-memory killer. After a crash, otel-train report has the Python stack."
-          runbook: &TrainingLost http://localhost:3000/d/otel-train-runbook?viewPanel=6
-          runbook_url: *TrainingLost
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=6
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -126,8 +121,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             the job's time limit ended it. This alert stays for 12 hours or until a restart, and its end is no recovery
           description: "Submit it again from its last checkpoint, with more time if it can have it."
-          runbook: &TrainingTimedOut http://localhost:3000/d/otel-train-runbook?viewPanel=15
-          runbook_url: *TrainingTimedOut
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=15
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -142,8 +136,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} has fallen off the bus
           description: "Drain the machine, which needs a reset, and resume elsewhere."
-          runbook: &TrainingGpuLost http://localhost:3000/d/otel-train-runbook?viewPanel=10
-          runbook_url: *TrainingGpuLost
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=10
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -158,8 +151,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} has uncorrected memory errors
           description: "Drain the machine, check nvidia-smi -q -d ECC,ROW_REMAPPER, and resume elsewhere from a checkpoint that is older than the error."
-          runbook: &TrainingGpuMemoryErrors http://localhost:3000/d/otel-train-runbook?viewPanel=11
-          runbook_url: *TrainingGpuMemoryErrors
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=11
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -174,8 +166,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} has had Xid {{ $labels.training_gpu_xid }}
           description: "Look the number up in NVIDIA\u0027s Xid catalogue, and read dmesg on that host. Most call for a reset of the GPU."
-          runbook: &TrainingGpuXid http://localhost:3000/d/otel-train-runbook?viewPanel=12
-          runbook_url: *TrainingGpuXid
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=12
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -191,8 +182,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $value | humanizePercentage }} more of a step in {{ $labels.training_phase_name }} than the others
           description: "For data, compare that host\u0027s storage and free CPUs, and the length of its samples. For other, look for work that only this rank does, such as logging. Otherwise compare its GPU\u0027s clock and temperature, and look for another process on it."
-          runbook: &TrainingStraggler http://localhost:3000/d/otel-train-runbook?viewPanel=14
-          runbook_url: *TrainingStraggler
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=14
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -211,8 +201,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             has failed {{ $value }} times in 60 minutes
           description: "Stop the restarts. Look at the job\u0027s runs on the Fleet dashboard: if one host is at fault each time, exclude it; otherwise read the latest traceback."
-          runbook: &TrainingCrashLoop http://localhost:3000/d/otel-train-runbook?viewPanel=7
-          runbook_url: *TrainingCrashLoop
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=7
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -233,8 +222,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.training_scalar_name }} was NaN or infinite
           description: "For a gradient norm, stop the job and lower the learning rate. For a metric, look for an empty evaluation set or a division by zero."
-          runbook: &TrainingValueNotFinite http://localhost:3000/d/otel-train-runbook?viewPanel=2
-          runbook_url: *TrainingValueNotFinite
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=2
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -253,8 +241,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             the replicas do not hold the same weights
           description: "Stop the job, since each rank trains a model of its own. Call the DDP wrapper and not its .module, leave no_sync() before each update, and give every rank the same optimizer settings."
-          runbook: &TrainingReplicasDiffer http://localhost:3000/d/otel-train-runbook?viewPanel=8
-          runbook_url: *TrainingReplicasDiffer
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=8
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -272,8 +259,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             most updates change nothing
           description: "Stop the job. otel-train report says which of the three it is."
-          runbook: &TrainingNotLearning http://localhost:3000/d/otel-train-runbook?viewPanel=9
-          runbook_url: *TrainingNotLearning
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=9
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -288,8 +274,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             ended cleanly, well short of its planned steps
           description: "Look for an exit, a break or data that runs out. If it was meant, correct the planned steps."
-          runbook: &TrainingStoppedEarly http://localhost:3000/d/otel-train-runbook?viewPanel=17
-          runbook_url: *TrainingStoppedEarly
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=17
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -305,8 +290,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             silent for {{ $value | humanizeDuration }}, while other ranks go on
           description: "Check that its host can reach the Collector. If the ranks are independent, see whether that one has died."
-          runbook: &TrainingRankSilent http://localhost:3000/d/otel-train-runbook?viewPanel=18
-          runbook_url: *TrainingRankSilent
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=18
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -324,8 +308,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             its memory is growing towards the job's limit
           description: "Save a checkpoint now. Then look for a list that grows, in the loop or in the dataset."
-          runbook: &TrainingMemoryGrowing http://localhost:3000/d/otel-train-runbook?viewPanel=19
-          runbook_url: *TrainingMemoryGrowing
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=19
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -343,8 +326,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             Python's garbage collector takes over 15% of the steps' time
           description: "Call gc.freeze() after set-up, and keep large data in arrays and not in objects."
-          runbook: &TrainingGcBound http://localhost:3000/d/otel-train-runbook?viewPanel=20
-          runbook_url: *TrainingGcBound
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=20
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -362,8 +344,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             the training thread waits for a CPU over 30% of the time
           description: "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
-          runbook: &TrainingCpuStarved http://localhost:3000/d/otel-train-runbook?viewPanel=21
-          runbook_url: *TrainingCpuStarved
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=21
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -384,8 +365,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             the loss has jumped
           description: "If it has come back, nothing is needed. If not, resume from before that step with other data or a lower learning rate."
-          runbook: &TrainingLossSpike http://localhost:3000/d/otel-train-runbook?viewPanel=22
-          runbook_url: *TrainingLossSpike
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=22
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -402,8 +382,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             at {{ $value | humanizePercentage }} of its usual speed
           description: "On the Run dashboard, see which phase has grown. A longer sequence or a larger batch is harmless; otherwise look for a neighbour on the machine, the network or the storage."
-          runbook: &TrainingThroughputDrop http://localhost:3000/d/otel-train-runbook?viewPanel=23
-          runbook_url: *TrainingThroughputDrop
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=23
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -419,8 +398,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $value | humanizePercentage }} of the time goes to waiting for data
           description: "Raise the loader\u0027s num_workers and the job\u0027s CPUs, copy the data to a local disk, or do the preprocessing once beforehand."
-          runbook: &TrainingInputBound http://localhost:3000/d/otel-train-runbook?viewPanel=24
-          runbook_url: *TrainingInputBound
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=24
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -441,8 +419,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             no checkpoint for {{ $value | humanizeDuration }}
           description: "Look for failed training.checkpoint spans and a full disk. Saves that the hooks can\u0027t see need otel_train.checkpoint()."
-          runbook: &TrainingCheckpointOverdue http://localhost:3000/d/otel-train-runbook?viewPanel=25
-          runbook_url: *TrainingCheckpointOverdue
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=25
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -458,8 +435,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             needs {{ $value | humanizeDuration }} more than the job's limit leaves
           description: "Have the limit raised, or make sure that a checkpoint comes before it and the job is requeued."
-          runbook: &TrainingWillMissTimeLimit http://localhost:3000/d/otel-train-runbook?viewPanel=16
-          runbook_url: *TrainingWillMissTimeLimit
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=16
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -475,8 +451,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} is at {{ $value }} °C
           description: "If its neighbours are hot too, check the machine\u0027s fans and the room. If not, move the job and have the card\u0027s cooling serviced."
-          runbook: &TrainingGpuHot http://localhost:3000/d/otel-train-runbook?viewPanel=26
-          runbook_url: *TrainingGpuHot
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=26
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -492,8 +467,7 @@ groups:
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
             {{ $labels.hw_id }} is slowed ({{ $labels.training_gpu_throttle_reason }})
           description: "Check nvidia-smi -q -d PERFORMANCE, and exclude the machine until it is repaired."
-          runbook: &TrainingGpuThrottled http://localhost:3000/d/otel-train-runbook?viewPanel=27
-          runbook_url: *TrainingGpuThrottled
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=27
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -505,6 +479,5 @@ groups:
           summary: >-
             The collector at {{ $labels.instance }} is down, so no run or rank is being watched
           description: "Read its log and restart it. Raise MEMORY_LIMIT_MIB if it ran out."
-          runbook: &TrainingCollectorDown http://localhost:3000/d/otel-train-runbook?viewPanel=13
-          runbook_url: *TrainingCollectorDown
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=13
           dashboard_url: http://localhost:3000/d/otel-train-fleet

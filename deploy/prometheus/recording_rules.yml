@@ -496,9 +496,6 @@ groups:
       - record: rank:training_ended:bool
         expr: |
           rank:training_state:bool{training_run_state!="running"} and on (training_run_id, training_run_name, training_rank) (time() - rank:training_heard:timestamp < 5 * 60)
-      - record: rank:training_restarted:bool
-        expr: |
-          rank:training_live:bool and on (training_run_id, training_run_name, training_rank) training_run_info{training_restart_count=~"[1-9].*"}
       # With a fixed run id, the attempts are one run that is over several times.
       - record: job:training_failures:count
         expr: |

@@ -1,6 +1,6 @@
 """Lists what a user's program can rely on, one fact to a line.
 
-It uses public names and files only, so that it can describe any release.
+It uses public names and files only, so that it can describe the commit that is to be kept.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ def python_names():
     package = importlib.import_module("otel_train")
     for name in package.__all__:
         yield from _described(f"otel_train.{name}", getattr(package, name))
+    yield from (f"import otel_train.adapter.{name}" for name in importlib.import_module("otel_train.adapter").__all__)
     for entry in _entry_points(group="opentelemetry_instrumentor"):
         # The docs name it by its package, wherever the entry point finds it.
         place = re.sub(r"_trainer$", "", entry.name)
@@ -56,6 +57,7 @@ def outputs(records):
     for name, runs in ("list", [records]), ("compare", [records / "complete", records / "ranks"]):
         yield from (f"json {name} {key}" for key in _keys(json.loads(_command(name, *runs, "--json")[1])))
         yield from (f"csv {name} {each}" for each in next(csv.reader(_command(name, *runs, "--csv")[1].splitlines())))
+    yield from (f"csv export {each}" for each in _command("export", records / "complete")[1].split()[0].split(","))
     endings = {
         "a-bad-verdict": ["report", records / "diverged"],
         "no-such-run": ["report", records / "missing"],

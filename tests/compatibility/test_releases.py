@@ -1,10 +1,12 @@
-"""A program written against a release keeps working, and a record that it wrote opens whole.
+"""A program that follows a release's docs keeps working, and a record that the release wrote opens whole.
 
+A name may go only if CHANGELOG.md has an upgrade step for it.
 The files under `releases` are never edited.
 """
 
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -28,7 +30,9 @@ def release(request, monkeypatch):
 
 def assert_kept(released, current):
     required = {fact for fact in released | current if fact.startswith(surface.REQUIRED)}
-    assert sorted(released - current - required) == []
+    upgrade_steps = "".join(re.findall(r"(?ms)^### To upgrade\n(.*?)(?=^#|\Z)", (ROOT / "CHANGELOG.md").read_text()))
+    announced = set(re.findall(r"`([^`]+)`", upgrade_steps))
+    assert sorted(fact for fact in released - current - required if announced.isdisjoint(fact.split()[1:])) == []
     assert sorted(fact for fact in required - released if f"import {fact.split()[1]}" in released) == []
 
 
@@ -72,8 +76,11 @@ def test_a_released_record_opens_whole(release, run, state, steps, size, verdict
     assert found["cost"] == pytest.approx(found["device_seconds"] * 2 / 3600)
 
 
-def test_a_released_records_relative_checkpoint_is_found_beside_its_folder_if_it_is_there(release, tmp_path):
-    run = shutil.copytree(release / "records" / "diverged", tmp_path / ".otel-train" / "diverged")
+def test_a_released_records_relative_checkpoint_is_found_beside_its_folder_if_it_is_there(tmp_path):
+    """Only the first release kept paths as the script gave them."""
+    run = shutil.copytree(
+        RELEASES[0].with_name("b4991d0") / "records" / "diverged", tmp_path / ".otel-train" / "diverged"
+    )
     assert report_of(run)["verdict"]["checkpoint"] is None
     (tmp_path / "epoch-2.pt").write_bytes(bytes(10_000))
     assert report_of(run)["verdict"]["checkpoint"] == str(tmp_path / "epoch-2.pt")

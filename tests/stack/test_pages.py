@@ -11,6 +11,8 @@ from support.rules import EVER_FIRED, FIRING, SHOWN, ExportingPeer, page, pages_
 from otel_train._internal.core import facts
 from otel_train._internal.core.windows import Delays
 
+pytestmark = pytest.mark.any_release
+
 NOW_FIRING = f"group by ({SHOWN}) ({FIRING})"
 OWNERS = json.loads((DEPLOY / "grafana" / "dashboards" / "owners.json").read_text())
 
@@ -202,7 +204,6 @@ def test_a_page_says_whose_run_it_is_what_to_do_and_where_to_look(job, exports, 
         "This alert stays for 12 hours or until a restart, and its end is no recovery",
         "description": "Read the traceback on the named rank's stderr, or run otel-train report, "
         "which also names the checkpoint to resume from.",
-        "runbook": runbook,
         "runbook_url": runbook,
         "dashboard_url": "http://localhost:3000/d/otel-train-ranks?var-name=a+b%26c&var-run=a&from=now-24h&to=now",
     }
