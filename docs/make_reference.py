@@ -33,7 +33,7 @@ culprit by setting the ranks' side by side."""
 SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
 Where a span has a figure that is also a metric, the attribute has the metric's name."""
 
-PATCHING = """What is changed in the interpreter, the OpenTelemetry SDK and gRPC. `uninstrument()` undoes these, on the
+PATCHING = """What is changed in the interpreter and the OpenTelemetry SDK. `uninstrument()` undoes these, on the
 main thread, once no instrumentor is left and no run is going on. Those marked * stay while an export is under way or
 failing."""
 
