@@ -34,6 +34,19 @@ ENDINGS = {  # the script; its exit code; the state, the error and the steps
         "try: train(); sys.exit(2)\nexcept SystemExit: pass\nraise SystemExit",
         *(0, "completed", None, 5),
     ),
+    "exit at once": ("train(); print('unflushed'); os._exit(0)", 0, "completed", None, 5),
+    "exit at once with a code": ("os._exit(train() or 3)", 3, "failed", "SystemExit", 5),
+    "exit at once for error": ("try: train(); [][0]\nexcept Exception: os._exit(4)", 4, "failed", "IndexError", 5),
+    "exit at once in children": (
+        """
+        train()
+        if not (child := os.fork()):
+            os._exit(6)
+        (other := multiprocessing.get_context("fork").Pool(1)).apply(id, [os._exit]), other.terminate()
+        print(os.waitpid(child, 0)[1] >> 8, os._exit)
+        """,
+        *(0, "completed", None, 5),
+    ),
     "exit caught": ("try: train(); sys.exit(2)\nexcept SystemExit: pass", 0, "completed", None, 5),
     "exit for error": ("try: train(); [][0]\nexcept Exception: sys.exit(4)", 4, "failed", "IndexError", 5),
     "exit in a task": ("async def main(): train(); sys.exit(5)\nasyncio.run(main())", 5, "failed", "SystemExit", 5),

@@ -66,12 +66,13 @@ PLACES = {
 }
 
 
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "os._exit(143)"])
 @pytest.mark.parametrize(("handler", "place"), [*zip([*HANDLERS, "plain"], PLACES, strict=True)])
-def test_a_save_from_a_signal_handler_counts_wherever_it_ran(train, tmp_path, handler, place):
+def test_a_save_from_a_signal_handler_counts_wherever_it_ran(train, tmp_path, handler, place, leave):
     script = f"""
 {HANDLERS[handler]}
     torch.save(model.state_dict(), "last.pt")
-    sys.exit(0)
+    {leave}
 signal.signal(signal.SIGTERM, save)
 def stop(*_):
     torch.save(model.state_dict(), "a cache.pt")
@@ -79,7 +80,7 @@ def stop(*_):
 step(), step(), step()
 {PLACES[place]}
 """
-    _, verdict = train(script)
+    _, verdict = train(script, code=143 if "143" in leave else 0)
     expected = "preempted", str(tmp_path / "last.pt"), 3
     assert (verdict["kind"], verdict["checkpoint"], verdict["checkpoint_step"]) == expected
     assert "a cache" not in str(report_of("--dir", tmp_path)["checkpoints"])

@@ -16,7 +16,7 @@ SCRIPT = """
         return {
             "functions": [id(each) for each in (
                 sys.exit, vars(_sitebuiltins.Quitter)["__call__"], signal.set_wakeup_fd, _signal.signal,
-                _signal.getsignal, vars(torch.nn.Module)["__call__"], torch.save, SystemExit.code,
+                _signal.getsignal, vars(torch.nn.Module)["__call__"], torch.save, SystemExit.code, os._exit,
             )],
             "caught": next(line for line in open("/proc/self/status") if line.startswith("SigCgt")),
             "wake_up": wake_up,

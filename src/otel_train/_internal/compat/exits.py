@@ -1,4 +1,4 @@
-"""Sees how the script exits: by `sys.exit`, `exit` or `quit`, or by raising `SystemExit` itself."""
+"""Sees how the script exits: by `sys.exit`, `exit`, `quit` or `os._exit`, or by raising `SystemExit` itself."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import _sitebuiltins
 import contextlib
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,9 @@ from otel_train._internal.host import tracebacks
 from otel_train._internal.util import background
 
 
-def watch_exits(exiting: Callable[[BaseException], None]) -> None:
-    """`exiting` gets the `SystemExit` of each call on the main thread."""
+def watch_exits(exiting: Callable[[BaseException], None], leaving_at_once: Callable[[BaseException], None]) -> None:
+    """`exiting` gets the `SystemExit` of each call on the main thread, and `leaving_at_once` one for `os._exit`."""
+    leave_at_once = os._exit
 
     def wrap(leave: Callable[..., Any]) -> Any:
         @wrappers.stands_for(leave)
@@ -31,7 +33,19 @@ def watch_exits(exiting: Callable[[BaseException], None]) -> None:
 
         return exit
 
+    def _exit(status: int) -> None:
+        # From another thread the training would run on while we report, and might begin a save that is then cut.
+        if background.on_main_thread() and isinstance(status, int):
+            ending = SystemExit(status)
+            ending.__context__ = sys.exc_info()[1]
+            with contextlib.suppress(BaseException):  # whatever a signal's handler raises, the script must not go on
+                leaving_at_once(ending)
+        leave_at_once(status)
+
     if not patches.EXITS.applied:
+        wrapper = wrappers.built_in(leave_at_once, _exit)
+        for module in os, sys.modules[os.name]:  # pickle looks for it in the second
+            patches.EXITS.replace(module, "_exit", wrapper)
         patches.EXITS.replace(sys, "exit", wrappers.built_in(sys.exit, wrap(sys.exit)))
         patches.EXITS.replace(_sitebuiltins.Quitter, "__call__", wrap(_sitebuiltins.Quitter.__call__))
 

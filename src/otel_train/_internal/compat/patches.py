@@ -51,8 +51,9 @@ def undo_all(export_is_idle: bool) -> None:
 
 
 EXITS = Patch(
-    "`sys.exit`, `exit` and `quit`",
-    "`atexit` cannot see an exit code. Wrapped at import, since `sys.exit(main())` looks the function up first.",
+    "`sys.exit`, `exit`, `quit` and `os._exit`",
+    "`atexit` cannot see an exit code, and `os._exit` skips it. "
+    "Wrapped at import, since `sys.exit(main())` looks the function up first.",
     "The originals are put back.",
 )
 EXIT_CODE = Patch(

@@ -20,7 +20,7 @@ _PROMPT_STEPS = 2  # a script that stops on a signal finishes its step, and perh
 
 class Exiting:
     def __init__(self, close: Callable[[Ending, bool], None], deliver: Callable[[], None]) -> None:
-        """`close` is told whether a signal is about to kill the process."""
+        """`close` is told whether the process is about to end at once, by a signal or by `os._exit`."""
         self.timeout = 0.0
         self.signals = Signals(self._wait_for_report)
         self._process = endings.ProcessEnding()
@@ -31,16 +31,24 @@ class Exiting:
         self.fatal_signal: str | None = None
         self.dying = background.Event()  # wakes the background thread, which then calls `report_end`
         self._reported = background.Event()
+        self._is_watching = False  # so a forked child that does not train leaves with no work of ours
 
     def patch(self, exit_called: Callable[[], None]) -> None:
         def note_exit(error: BaseException) -> None:
             self._process.exit_called(error)
             exit_called()
 
-        watch_exits(note_exit)
+        def report_now(error: BaseException) -> None:
+            if self._is_watching:
+                exit_called()
+                self._close(endings.ending_by(error), True)
+                self._deliver()
+
+        watch_exits(note_exit, report_now)
         self.signals.hide_wakeup()
 
     def watch_ending(self) -> None:
+        self._is_watching = True
         self._process.run_began()
         watch_exit_code(self._process.exit_raised)
 
