@@ -52,6 +52,16 @@ SCENES = """
         loss.block_until_ready()
         return ran_ahead, 20 / (time.perf_counter() - began)
 
+    def scene_evaluated_late():
+        step, many, waited = jax.jit(sgd), jnp.ones((400_000, 8)), []
+        slow = jax.jit(lambda w, x: lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=40)[0].mean())
+        for _ in range(3):
+            repeat(step, W, [X] * 10)
+            began = time.perf_counter()
+            float(slow(W, many))
+            waited.append(time.perf_counter() - began)
+        return waited
+
     def scene_marked():
         inside = jax.jit(otel_train.traced_step(sgd))
         return repeat(otel_train.traced_step(inside, samples=9), W, [X] * 3)
@@ -121,8 +131,8 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
         outcome.said,
         play(run_script, receiver, HEAD + SCENES, instrumented=False, OTEL_SDK_DISABLED="true")[0],
     )
-    ran_ahead, true_rate = said.pop("late")
-    assert said == {name: result for name, result in bare.said.items() if name != "late"}
+    (ran_ahead, true_rate), waited = said.pop("late"), said.pop("evaluated_late")
+    assert said == {name: result for name, result in bare.said.items() if not name.endswith("late")}
 
     def totals(name):
         return [runs[name].value(f"training.{figure}") for figure in ("steps", "samples", "flops")]
@@ -133,6 +143,8 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
     assert totals("convolution") == [1, 5, 2 * 5 * (3 * 3 * 2 * 2) * (2 * 64 + 3 * 16)]
     # The host's own times would give a hundred times as much.
     assert (ran_ahead, 1 / 3 < runs["late"].value("training.step.throughput") / true_rate < 3) == (True, True)
+    evaluations = runs["evaluated_late"].spans("training.evaluation")
+    assert [each.seconds for each in evaluations] == pytest.approx(waited, rel=0.4)
     assert (totals("marked"), runs["marked"].step_values("training.loss")) == ([3, 27, 12 * STEP_FLOPS], said["marked"])
     assert outcome.stderr.count("put @traced_step above @jax.jit") == 1
     assert (totals("split")[:2], runs["split"].step_values("training.loss")) == ([4, 32], pytest.approx(said["split"]))

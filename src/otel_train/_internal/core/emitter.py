@@ -41,6 +41,10 @@ class Emitter:
         """A model was called. `repeat`: on a batch that this step has used already, as an optimizer's closure does."""
         self.put((Emitter.forward, start, end, call, tokens, repeat))
 
+    def call_lasts(self, times: facts.DeviceTimes) -> None:
+        """The latest model call returned at once. Its work goes on for the `lag` of these times."""
+        self.put((Emitter.call_lasts, times))
+
     def tokens(self, tokens: Value) -> None:
         """A better count for the latest model call that had any, now that the loss has shown its labels."""
         self.put((Emitter.tokens, tokens))

@@ -7,10 +7,11 @@ or doesn't. So both wait here until one does, or until their loader moves on.
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 from typing import Protocol, TypeAlias
 
 from otel_train._internal.core.batches import ModelInput, side_calls, take_batch
-from otel_train._internal.core.facts import Call, Pass
+from otel_train._internal.core.facts import Call, DeviceTimes, Pass
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.pending import UNKNOWN, Value, add
 from otel_train._internal.core.rollouts import Rollouts
@@ -48,6 +49,7 @@ class Loop:
         self._current: Pass | None = None
         self._input: ModelInput | None = None  # of this micro-step
         self._last_known: Call | None = None
+        self._lasting: tuple[_Seen, DeviceTimes] | None = None
         self._micro_step = 0
         self._untrained: dict[int, tuple[int, int]] = {}  # the last two micro-steps in which each was called
 
@@ -93,6 +95,8 @@ class Loop:
             self._current = next((other for other in reversed(self.feeding) if other.end is None), None)
 
     def forward(self, start: float, end: float, call: Call, tokens: Value | None, repeat: bool) -> None:
+        if self._lasting is not None:
+            self._extend_last_call(start)
         data = self._current
         if data is not None:
             if not data.batches:
@@ -103,6 +107,16 @@ class Loop:
         self.busy_until = end
         if len(self.calls) > _MAX_CALLS:
             self._sort_calls()
+
+    def call_lasts(self, times: DeviceTimes) -> None:
+        self._lasting = (self.calls[-1], times) if self.calls else None
+
+    def _extend_last_call(self, next_call: float = inf) -> None:
+        """To when its result was ready. A script that went on without waiting for that lost no more time."""
+        if self._lasting is not None:
+            (seen, times), self._lasting = self._lasting, None
+            if times.ready and self.calls and self.calls[-1] is seen:
+                self.calls[-1] = seen[0], min(seen[1] + times.lag, next_call), *seen[2:]
 
     def correct_tokens(self, tokens: Value) -> None:
         for at in reversed(range(len(self.calls))):
@@ -241,6 +255,7 @@ class Loop:
             self._listener.trains_on(data)
 
     def _sort_calls(self, found: int | None = None) -> None:
+        self._extend_last_call()
         calls, self.calls = self.calls, []
         if len(calls) == 1 and calls[0][2].grad and calls[0][2].train_mode:
             self._take(calls[0])

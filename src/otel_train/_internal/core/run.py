@@ -26,7 +26,8 @@ from otel_train._internal.schema import curve_names
 from otel_train._internal.schema.settings import Settings
 
 _Arguments = ParamSpec("_Arguments")
-_IGNORED_IN_ANY_BLOCK = frozenset({Emitter.fetch, Emitter.data_wait, Emitter.forward})  # a save or a rollout, too
+# A save or a rollout is such a block too.
+_IGNORED_IN_ANY_BLOCK = frozenset({Emitter.fetch, Emitter.data_wait, Emitter.forward, Emitter.call_lasts})
 _IGNORED_WHILE_EVALUATING = _IGNORED_IN_ANY_BLOCK | {
     Emitter.tokens,
     Emitter.generated,
@@ -77,6 +78,7 @@ class Run:
         route(Emitter.pass_end, loop.pass_ended)
         route(Emitter.data_wait, steps.data_wait)
         route(Emitter.forward, loop.forward)
+        route(Emitter.call_lasts, loop.call_lasts)
         route(Emitter.tokens, loop.correct_tokens)
         route(Emitter.generated, self._generated)
         route(Emitter.pipeline, self.trained.set_stages)

@@ -44,6 +44,7 @@ class Training:
         if not (program.gradients or program.update):
             if call.flops and not self._matrices.isdisjoint(signature.matrices):
                 thread.emit.forward(start, perf_counter(), call, None, False)
+                _time_on_device(result)
                 if thread.must_check_in:
                     runs.check_in(thread)
             return None
@@ -91,3 +92,10 @@ class Training:
             return
         if (times := runs.device_steps.jax_clock.end_step(awaited)) is not None:
             local.thread.emit.device_times(times)
+
+
+def _time_on_device(result: Any) -> None:
+    """Or the script's wait for an evaluation's result would count as a part of the next step."""
+    array = next((each for each in jax.tree_util.tree_leaves(result) if isinstance(each, jax.Array)), None)
+    if array is not None and (times := runs.device_steps.jax_clock.end_call(array)) is not None:
+        local.thread.emit.call_lasts(times)
