@@ -22,6 +22,26 @@ API_SCRIPT = """
 
 
 @pytest.mark.fresh
+def test_the_first_steps_import_nothing(run_script, receiver):
+    """Under `torch.profiler`, an import can garble the trace of PyTorch 2.4."""
+    script = """
+        import json, sys, threading, torch
+        model, imported = torch.nn.Linear(4, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        class Finder:
+            def find_spec(name, *_):
+                if threading.current_thread() is threading.main_thread() and not name.startswith("torch"):
+                    imported.append(name)
+        sys.meta_path.insert(0, Finder)
+        for _ in range(3):
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+        print(json.dumps(imported))
+    """
+    assert (run_script(script, **receiver.variables).said, receiver.telemetry.value("training.steps")) == ([], 3)
+
+
+@pytest.mark.fresh
 def test_a_process_that_never_trains_is_silent_and_imports_no_framework(run_script, receiver, tmp_path):
     script = """
         import json, sys, threading
@@ -211,6 +231,7 @@ def test_a_forked_child_that_trains_has_a_run_of_its_own(run_script, receiver, i
     assert "5 steps" in said
 
 
+@pytest.mark.any_release
 def test_ten_times_the_steps_leave_no_more_objects_behind(run_script, receiver):
     script = """
         import json, sys, otel_train

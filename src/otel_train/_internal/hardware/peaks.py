@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import csv
 import functools
-from importlib import resources
+from pathlib import Path
 
 COMPUTE_TYPES = ("fp32", "tf32", "fp16", "bf16")
 
 
 @functools.cache
 def _table() -> dict[str, dict[str, str]]:
-    lines = resources.files(__package__).joinpath("peaks.csv").read_text(encoding="utf-8").splitlines()
+    lines = Path(__file__).with_name("peaks.csv").read_text(encoding="utf-8").splitlines()
     return {row["device"]: row for row in csv.DictReader(lines)}
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from otel_train._internal.runtime.reporting import Reporting
 
 TICK_SECONDS = 0.5
+_FOR_THE_FIRST_STEP = "runtime.reporting", "runtime.watching", "hooks.script", "compat.grpc_export.connection"
 
 
 class Session:
@@ -65,8 +66,8 @@ class Session:
         if not self._has_worker:
             self._has_worker = True
             # Now, not in the first step: under `torch.profiler`, an import can garble the trace of PyTorch 2.4.
-            for module in "reporting", "watching":
-                importlib.import_module(f"otel_train._internal.runtime.{module}")
+            for module in _FOR_THE_FIRST_STEP:
+                importlib.import_module(f"otel_train._internal.{module}")
             background.start(self._work, "otel-train")
             endings.at_child_exit(self._exiting.at_exit)
             endings.before_threads_end(lambda: self.runs.record_failed_start(self._exiting.ending()))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import encodings.idna  # noqa: F401  # a socket would import it as it first looks up a name
+import http.client  # noqa: F401  # for a proxy
 import logging
 import socket
 import ssl

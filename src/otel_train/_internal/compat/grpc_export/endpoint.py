@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
-import importlib
 import ipaddress
 import os
 import socket
@@ -33,8 +32,6 @@ class Endpoint:
         return [(":method", "POST"), (":scheme", scheme), (":path", method), (":authority", self._authority)]
 
     def prepare(self) -> None:
-        for module in "encodings.idna", "http.client":
-            importlib.import_module(module)
         if self._is_secure:
             with contextlib.suppress(OSError):  # the first export will say so
                 _ = self._tls
