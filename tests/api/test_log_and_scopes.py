@@ -54,7 +54,7 @@ def test_distinct_names_have_a_cap(finish, capsys):
     otel_train.log(name0=-1)
     scalars = finish().scalars
     assert (len(scalars), scalars["name0"]) == (200, -1)
-    assert capsys.readouterr().err.count("200 distinct names") == 1
+    assert capsys.readouterr().err.count("keeps 200 names") == 1
 
 
 def test_known_names_go_to_their_own_gauges(finish):

@@ -17,10 +17,13 @@ train = otel_train.traced_step(lambda: 1.0)
 
 
 def test_a_stalled_step_is_in_the_histogram_though_most_are_not(finish, shared_receiver):
+    def stalls_there(seen):  # a busy machine may cause others
+        return [each for each in seen.named("stall") if each["training.step.number"] == 25_001]
+
     otel_train.init(stall_timeout=0.5, first_step_timeout=0.5)
     for number in otel_train.step_iterator(range(30_000)):
         if number == 25_000:
-            (stall,) = shared_receiver.wait_for(lambda seen: seen.named("stall"))
+            (stall,) = shared_receiver.wait_for(stalls_there)
     durations = finish().value("training.step.duration")
     assert durations.count < 15_000
     assert durations.max >= stall["training.run.idle_time"] >= 0.5

@@ -42,6 +42,7 @@ def test_a_run_that_stays_nan_has_one_event_and_no_loss():
     assert [each.step_number for each in fake.anomalies(NonFinite)] == [11]
 
 
+@pytest.mark.any_release
 def test_a_loss_that_flaps_for_ten_minutes_has_an_event_a_minute():
     fake = trained([1.0, NAN] * 30_000)
     assert fake.finish().health.nonfinite_steps == 30_000

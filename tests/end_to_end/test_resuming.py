@@ -46,11 +46,11 @@ print(json.dumps(next(number for number, each in enumerate(losses, 1) if number 
 
 
 @pytest.mark.parametrize("more", ["for _ in range(size): loss().backward()", "(loss(64 * size) * size).backward()"])
-def test_a_loss_that_sums_more_and_more_work_has_not_diverged(train, more):
+def test_a_loss_that_sums_more_and_more_work_has_not_diverged(train, tmp_path, more):
     script = f"for number in range(400):\n    size = 1 + number // 50\n    optimizer.zero_grad()\n    {more}\n"
     _, verdict = train(f"optimizer.param_groups[0]['lr'] = 1e-6\n{script}    optimizer.step()")
     assert verdict["kind"] in ("healthy", "cpu_starved")
-    assert "range" not in more or "spike" not in str(verdict["evidence"])
+    assert "range" not in more or "training.loss_spike" not in report_of("--dir", tmp_path)["anomaly_counts"]
 
 
 HANDLERS = {

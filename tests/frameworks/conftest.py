@@ -1,3 +1,4 @@
+import fcntl
 import shutil
 import subprocess
 import sys
@@ -40,3 +41,12 @@ def ignite_adapter(tmp_path_factory):
     options = "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "installed"
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
     return {"PYTHONPATH": str(folder / "installed")}
+
+
+@pytest.fixture
+def only_ray(tmp_path_factory):
+    """Variables for a script that starts Ray. Its tools fail where they find two instances, so the tests take turns."""
+    needs("ray")
+    with (tmp_path_factory.getbasetemp().parent / "ray.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}

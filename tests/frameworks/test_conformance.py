@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import pytest
-from support.frameworks import RAY, REPEATED_SAVES, needs
+from support.frameworks import REPEATED_SAVES, needs
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "frameworks"
 FLOPS = 288 * (4 * 16 * 32 + 6 * 32)  # the first layer's input needs no gradient
-CASES = {  # what it needs; its variables; the framework named; its evaluations; its FLOPs
+CASES = {  # what it needs; its variables, or their fixture; the framework named; its evaluations; its FLOPs
     "pytorch": (["torch"], {}, "torch", 0, FLOPS),
     "lightning": (["lightning"], {}, "lightning", 3, FLOPS),
     "fabric": (["lightning"], {}, "torch", 0, FLOPS),
@@ -18,9 +18,9 @@ CASES = {  # what it needs; its variables; the framework named; its evaluations;
     "keras tensorflow": (["keras", "tensorflow"], {"KERAS_BACKEND": "tensorflow"}, "keras", 3, None),
     "tensorflow": (["tensorflow"], {"KERAS_BACKEND": "tensorflow"}, None, 0, None),
     "jax": (["optax", "orbax"], {}, "jax", 3, FLOPS),
-    "ray": (["ray"], RAY, "torch", 0, FLOPS),
+    "ray": (["ray"], "only_ray", "torch", 0, FLOPS),
     "dmlcloud": (["dmlcloud"], {}, "dmlcloud", 0, FLOPS),
-    "ignite": (["ignite"], {}, "ignite", 3, FLOPS),
+    "ignite": (["ignite"], "ignite_adapter", "ignite", 3, FLOPS),
 }
 
 
@@ -28,8 +28,8 @@ CASES = {  # what it needs; its variables; the framework named; its evaluations;
 def test_every_framework_gives_the_same_figures(run_script, receiver, request, case):
     packages, variables, framework, evaluations, flops = CASES[case]
     needs(*packages)
-    if case == "ignite":
-        variables = request.getfixturevalue("ignite_adapter")
+    if isinstance(variables, str):
+        variables = request.getfixturevalue(variables)
     print(run_script(EXAMPLES / f"with_{case.split()[0]}.py", **variables, **receiver.variables).stderr)
     runs = receiver.telemetry.spans("training.run")
     ranks = [receiver.telemetry.where("training.rank", run["training.rank"]) for run in runs]

@@ -1,4 +1,4 @@
-from support.frameworks import RAY, needs
+from support.frameworks import needs
 
 SCRIPT = """
     import os, tempfile, time, ray, torch
@@ -26,9 +26,8 @@ SCRIPT = """
 """
 
 
-def test_workers_report_under_the_drivers_trace_and_a_restart_is_a_new_run(start_script, receiver, tmp_path):
-    needs("ray")
-    running = start_script(SCRIPT, instrumented=False, **RAY, **receiver.variables)
+def test_workers_report_under_the_drivers_trace_and_a_restart_is_a_new_run(start_script, receiver, tmp_path, only_ray):
+    running = start_script(SCRIPT, instrumented=False, **only_ray, **receiver.variables)
     stderr = running.communicate(timeout=400)[1]
     assert running.returncode == 0, stderr
     seen = receiver.telemetry

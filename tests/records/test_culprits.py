@@ -11,7 +11,6 @@ from support.fake_record import LONG_AGO, command, report_of
 from otel_train._internal.cli.hung_jobs import hang_to_end
 from otel_train._internal.core import facts
 from otel_train._internal.core.intervals import Checkpoint
-from otel_train._internal.host.presence import this_process
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.runs import RecordedRun
 
@@ -74,11 +73,20 @@ def test_a_slow_start_is_replaced_only_by_its_own_run(records, pid, trained_at):
     assert len(RunIndex(records).runs) == 2
 
 
+SAYS_IT_HAS_HUNG = """
+    import json
+    from otel_train._internal.host import presence, pulse
+    pulse.answer(lambda: True)
+    input(json.dumps(presence.this_process()) + "\\n")
+"""
+
+
 @pytest.mark.parametrize(("seconds", "culprits"), [(100, None), (400, [1])])
-def test_a_job_is_ended_once_a_rank_has_been_frozen_in_its_set_up_for_minutes(records, seconds, culprits):
+def test_a_job_is_ended_once_a_rank_has_been_frozen_in_its_set_up_for_minutes(start_script, records, seconds, culprits):
+    process = json.loads(start_script(SAYS_IT_HAS_HUNG, instrumented=False).read_line())
     waiting, frozen = (FakePeer(records, rank=n, ranks=2, at=time.time() - LONG_AGO - seconds) for n in range(2))
-    written_by(this_process(), waiting.waits(seconds, hook=None), "rank-0.jsonl")
-    written_by(this_process(), frozen.stands_still(40, busy=True), "rank-1.jsonl")
+    written_by(process, waiting.waits(seconds, hook=None), "rank-0.jsonl")
+    written_by(process, frozen.stands_still(40, busy=True), "rank-1.jsonl")
     hang = hang_to_end(RecordedRun(RunIndex(records).latest()), 10)
     assert (hang and hang.ranks) == culprits
 

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -158,7 +159,7 @@ def test_watch_follows_a_run_in_a_terminal_until_it_ends(start_script):
     running.say(25), running.read_line()
     eventually(step_shown)
     ours, theirs = os.openpty()
-    arguments = [running.args[0], "-m", "otel_train", "report", "--watch"]
+    arguments = [sys.executable, "-m", "otel_train", "report", "--watch"]
     watching = subprocess.Popen(arguments, stdout=theirs, env={"TERM": "xterm", "PYTHONUTF8": "1"})
     os.close(theirs)
 

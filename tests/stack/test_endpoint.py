@@ -71,7 +71,7 @@ def still_waits(running):
         running.wait(2)
 
 
-def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_values_are_scraped(start_script):
+def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_values_are_scraped(start_script, tmp_path):
     (port,) = free_ports(1)
     rank = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
     running = start_script(STEPS, instrumented=False, OTEL_TRAIN_PROMETHEUS_PORT=str(port - 1), **rank)
@@ -84,7 +84,7 @@ def test_a_local_rank_serves_on_loopback_from_its_first_step_until_its_last_valu
     running.say("nan"), running.read_line()
     eventually(lambda: not scraped(port, "training_loss"))
     running.stdin.close()
-    assert any("completed" in line for line in running.stderr)
+    eventually(lambda: '"type":"end"' in next(tmp_path.glob(".otel-train/*/rank-5.jsonl")).read_text())
     still_waits(running)
     states = eventually(
         lambda: [

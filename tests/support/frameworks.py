@@ -8,8 +8,6 @@ import textwrap
 
 import pytest
 
-RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
-
 # Transformers 4.46 writes its last checkpoint twice.
 REPEATED_SAVES = int(importlib.metadata.version("transformers").startswith("4.46."))
 

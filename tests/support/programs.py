@@ -40,8 +40,8 @@ class Program:
 
     @property
     def is_fresh(self):
-        """A forked script finds Dynamo imported before our hooks. These programs could tell."""
-        return bool(self.first or not self.with_torch or re.search(r"torch\.(compile|export)", self.body))
+        """A forked script finds Dynamo imported before our hooks, and writes to stderr at exit. These could tell."""
+        return bool(self.first or not self.with_torch or re.search(r"torch\.(compile|export)|SIGPIPE", self.body))
 
     @property
     def source(self):

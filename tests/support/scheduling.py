@@ -1,6 +1,7 @@
 """Keeps the cores busy: there are more workers than cores, since many tests only wait, and the longest start first."""
 
 import json
+import math
 import os
 from collections import Counter
 from pathlib import Path
@@ -25,9 +26,12 @@ def pytest_xdist_auto_num_workers(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The other tests keep their order, so that a module's fixtures are made once."""
-    known = json.loads(DURATIONS.read_text())
-    items.sort(key=lambda item: -known.get(item.nodeid, 0))
+    """The modules take turns, or all workers would wait at once. Short tests keep their order, to share fixtures."""
+    known, turns, place = json.loads(DURATIONS.read_text()), Counter(), {}
+    for name in sorted(known, key=known.get, reverse=True):
+        turns[module := name.partition("::")[0]] += 1
+        place[name] = turns[module], -known[name]
+    items.sort(key=lambda item: place.get(item.nodeid, (math.inf, 0)))
 
 
 def pytest_runtest_logreport(report):

@@ -119,7 +119,7 @@ class WarmServer:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, Path(__file__).with_name("warm_server.py"), *self._modules]
-            self._process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, env=self._variables)
+            self._process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, env=self._variables)
         return ours
 
 
@@ -135,5 +135,7 @@ class WarmServers:
             return None
         if not all(re.fullmatch(_READ_LATE, name) for name in variables):
             return None
+        if (path := variables.get("PYTHONPATH")) and any(Path(path).glob("*.dist-info")):
+            return None  # the server has listed the entry points already
         uses_torch = re.search(_IMPORTS_TORCH, script.read_text()) or variables.get("KERAS_BACKEND") == "torch"
         return self._with_torch if uses_torch else self._plain
