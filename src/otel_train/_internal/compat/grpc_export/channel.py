@@ -18,6 +18,7 @@ from urllib.parse import unquote
 import grpc
 
 from otel_train._internal.compat.grpc_export.endpoint import Endpoint
+from otel_train._internal.util.background import gevent_has_patched
 
 if TYPE_CHECKING:
     from otel_train._internal.compat.grpc_export.connection import Connection
@@ -109,7 +110,10 @@ class Channel:
         except BaseException:
             connection.close()
             raise
-        self._idle.append((connection, os.getpid(), time.monotonic()))
+        if gevent_has_patched("socket"):  # its socket works only on the thread that opened it
+            connection.close()
+        else:
+            self._idle.append((connection, os.getpid(), time.monotonic()))
         return answer
 
     def _take_idle(self) -> Connection | None:
