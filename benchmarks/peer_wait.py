@@ -22,7 +22,7 @@ STEP_SECONDS, BLOCK_STEPS, PAIRS, LIMIT = 0.1, 10, 30, 0.002
 def switch_for_the_timing():
     import gc
 
-    from otel_train._internal.adapters.torch.peers import PeerProbe
+    from otel_train._internal.adapters.torch.distributed.peers import PeerProbe
     from otel_train._internal.runtime import runs
 
     (probe,) = (each for each in gc.get_objects() if type(each) is PeerProbe)

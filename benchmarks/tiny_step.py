@@ -116,7 +116,7 @@ def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
 
     if variant == "otel-train":
         # Or each wait for a turn would get a span.
-        sys.modules["otel_train._internal.core.tally"].SLOW_STEP_FACTOR = math.inf
+        sys.modules["otel_train._internal.core.steps.tally"].SLOW_STEP_FACTOR = math.inf
     wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
     run = wrap(step, model) if wrap else step
     while distributed.is_initialized() and distributed.get_rank():  # it fails once rank 0 has left

@@ -5,7 +5,7 @@ from grafana_foundation_sdk.models import dashboard as models
 from panels import Column, filled, graph, listing, page, stacked
 
 from otel_train._internal.schema import catalog
-from otel_train._internal.sinks.prometheus import label_of
+from otel_train._internal.sinks.otel.prometheus import label_of
 
 GROUPS = dict(zip(("Owner", "Team", "User", "Account", "Partition", "Namespace"), catalog.OWNERS, strict=True))
 CAUSES = {

@@ -14,7 +14,7 @@ import runbook
 
 from otel_train._internal.cli.stack import GRAFANA_URL
 from otel_train._internal.schema import catalog, phases, thresholds
-from otel_train._internal.sinks.prometheus import label_of, name_of
+from otel_train._internal.sinks.otel.prometheus import label_of, name_of
 
 HERE = Path(__file__).parent
 FILES = "recording_rules.yml", "alerts.yml"

@@ -3,7 +3,7 @@ import time
 import pytest
 
 import otel_train
-from otel_train._internal.host.time_limit import TimeLimit
+from otel_train._internal.host.job.time_limit import TimeLimit
 
 PALM = {"parameters": 540e9, "layers": 118, "heads": 48, "head_size": 256, "sequence_length": 2048}
 MT_NLG = {"parameters": 530e9, "layers": 105, "heads": 128, "head_size": 160, "sequence_length": 2048}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from otel_train._internal.host.identity import identify
+from otel_train._internal.host.job.identity import identify
 from otel_train._internal.schema.settings import Settings
 
 CLUSTER = {"chief": ["a:1"], "worker": ["b:1", "c:1", "d:1"], "ps": ["e:1"]}

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import otel_train
 from otel_train._internal.runtime import runs
 from otel_train._internal.schema import settings
-from otel_train._internal.sinks import spans
+from otel_train._internal.sinks.otel import spans
 from otel_train._internal.util import diagnostics
 
 train = otel_train.traced_step(lambda: 1.0, tokens=100)

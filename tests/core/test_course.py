@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from otel_train._internal.core.course import Course
+from otel_train._internal.core.health.course import Course
 
 pytestmark = pytest.mark.any_release
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_train._internal.core.curves import Curves
+from otel_train._internal.core.figures.curves import Curves
 from otel_train._internal.schema import curve_names
 
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.fake_run import FakeRun
 
-from otel_train._internal.core.anomalies import BURST, NonFinite, Spike
+from otel_train._internal.core.health.anomalies import BURST, NonFinite, Spike
+from otel_train._internal.core.health.spikes import SpikeDetector
 from otel_train._internal.core.pending import Pending
-from otel_train._internal.core.spikes import SpikeDetector
 from otel_train._internal.sinks.good_checkpoints import find_last_good
 
 NAN, INF = math.nan, math.inf

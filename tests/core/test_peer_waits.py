@@ -2,7 +2,7 @@ import pytest
 from support.fake_run import FakeRun
 
 from otel_train._internal.core.intervals import Checkpoint, Step
-from otel_train._internal.core.peer_waits import PeerSample
+from otel_train._internal.core.stalls.peer_waits import PeerSample
 
 
 def test_each_wait_is_in_the_phase_around_it_and_one_in_a_save_is_in_no_step():

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from support.fake_run import FakeRun
 
 from otel_train._internal.core import facts
-from otel_train._internal.core.anomalies import Stall
+from otel_train._internal.core.health.anomalies import Stall
 from otel_train._internal.core.intervals import Checkpoint, Evaluation
 
 TRAINING, EVALUATING = facts.Call(1, True, True), facts.Call(1, False, False)

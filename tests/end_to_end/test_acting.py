@@ -13,7 +13,7 @@ from support.launchers import LOOPBACK, NO_EXPORT
 from support.monitoring import eventually, free_ports
 
 import otel_train
-from otel_train._internal.cli import hung_jobs
+from otel_train._internal.supervisor import hung_jobs
 
 pytestmark = pytest.mark.any_release
 
@@ -30,7 +30,7 @@ RANK = """
     import glob, os, psutil, signal, sys, time, torch
     def is_supervised():
         found = psutil.process_iter(["cwd", "cmdline"])
-        return any(os.getcwd() in str(each.info) and "cli.supervisor" in str(each.info) for each in found)
+        return any(os.getcwd() in str(each.info) and "supervisor.process" in str(each.info) for each in found)
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -187,8 +187,8 @@ def test_one_process_that_holds_the_gil_is_killed(start_script, tmp_path):
 SILENCES = {
     "a full disk": "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))",
     "an error in the core": "from otel_train._internal.core.run import Run; Run.take = lambda *_: 1 / 0",
-    "an error in the recorder": "from otel_train._internal.sinks.recorder import Recorder; Recorder._add = None",
-    "a disk that hangs": "import otel_train._internal.sinks.record_file as f; f.os = Hung()",
+    "an error in the recorder": "from otel_train._internal.sinks.record.recorder import Recorder; Recorder._add = None",
+    "a disk that hangs": "import otel_train._internal.sinks.record.file as f; f.os = Hung()",
 }
 
 

@@ -194,7 +194,8 @@ def test_under_gevent_a_hung_collector_holds_up_neither_the_steps_nor_the_exit(r
 def test_strict_raises_a_fault_of_ours_before_the_first_step_too(run_script, broken, strict):
     script = f"""
         import torch
-        from otel_train._internal.adapters.torch import models, optimizers
+        from otel_train._internal.adapters.torch.model import calls as models
+        from otel_train._internal.adapters.torch.optim import optimizers
         from otel_train.instrumentation.torch import TorchInstrumentor
         {broken} = lambda *_: 1 / 0
         TorchInstrumentor().instrument()

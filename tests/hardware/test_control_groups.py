@@ -5,9 +5,9 @@ import os
 import psutil
 import pytest
 
-from otel_train._internal.core.memory_growth import MemoryUse, MemoryWatch
+from otel_train._internal.core.health.memory_growth import MemoryUse, MemoryWatch
 from otel_train._internal.hardware import host
-from otel_train._internal.hardware.control_group import ControlGroup
+from otel_train._internal.hardware.host import ControlGroup
 from otel_train._internal.schema import catalog
 
 MIB = 2**20

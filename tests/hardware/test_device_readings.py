@@ -8,7 +8,8 @@ import torch
 from support.training import model_and_optimizer, step
 
 import otel_train
-from otel_train._internal.adapters.torch import backward, devices
+from otel_train._internal.adapters.torch import devices
+from otel_train._internal.adapters.torch.optim import backward
 from otel_train._internal.core import facts
 from otel_train._internal.readers import device_clock, device_steps, tensors
 from otel_train.instrumentation.torch import TorchInstrumentor

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from otel_train._internal.core.peer_waits import Collective
+from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.host.collectives import FlightRecorder
 
 

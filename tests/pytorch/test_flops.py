@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from otel_train._internal.adapters.torch import backward
 from otel_train._internal.adapters.torch.flops import audit, supervisor, watch
+from otel_train._internal.adapters.torch.optim import backward
 from otel_train._internal.hardware import peaks
 from otel_train._internal.util import own_time
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from otel_train._internal.adapters.torch import inputs
+from otel_train._internal.adapters.torch.model import inputs
 from otel_train._internal.util import diagnostics
 
 

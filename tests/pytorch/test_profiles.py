@@ -10,7 +10,7 @@ from support.fake_record import command, report_of
 from torch import nn
 
 import otel_train
-from otel_train._internal.core.rates import Totals
+from otel_train._internal.core.figures.rates import Totals
 from otel_train._internal.profiling.schedule import Schedule
 from otel_train._internal.schema import parsing
 from otel_train._internal.schema.settings import Settings

@@ -10,9 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.fake_record import command, report_of
 
-from otel_train._internal.cli.requests import RankRequests
 from otel_train._internal.records.compact import History
 from otel_train._internal.records.ranks import Rank
+from otel_train._internal.replay.requests import RankRequests
 from otel_train._internal.schema.record_format import MAX_LINE_BYTES
 
 VERSION_1 = Path(__file__).with_name("version_1")

@@ -8,11 +8,11 @@ import pytest
 from support.fake_job import FakePeer, write_big_job
 from support.fake_record import LONG_AGO, command, report_of
 
-from otel_train._internal.cli.hung_jobs import hang_to_end
 from otel_train._internal.core import facts
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.supervisor.hung_jobs import hang_to_end
 
 pytestmark = pytest.mark.any_release
 

@@ -8,7 +8,7 @@ from support.fake_record import command
 
 from otel_train._internal.core.facts import Script
 from otel_train._internal.hooks.hyperparameters import flatten
-from otel_train._internal.sinks import fingerprints
+from otel_train._internal.sinks.record import fingerprints
 
 NAMES = "seed", "amp", "lr", "wd", "layers", "targets", "batch", "tâche", "notes", "db_password"
 RUNS = {

@@ -104,7 +104,7 @@ def test_a_replay_gives_what_a_collector_got_at_the_time(run_script, receiver, a
 
 
 def test_a_killed_run_is_replayed_with_its_times_and_in_traces_of_bounded_size(rank, receiver, aim_at, monkeypatch):
-    monkeypatch.setattr("otel_train._internal.sinks.spans.MAX_TRACE_SPANS", 50)
+    monkeypatch.setattr("otel_train._internal.sinks.otel.spans.MAX_TRACE_SPANS", 50)
     rank().train(90)
     aim_at(receiver.variables)
     command("replay"), command("replay")
@@ -117,7 +117,7 @@ def test_a_killed_run_is_replayed_with_its_times_and_in_traces_of_bounded_size(r
 
 @BOTH
 def test_a_replay_that_is_not_accepted_fails_loudly(rank, receiver, aim_at, monkeypatch):
-    monkeypatch.setattr("otel_train._internal.cli.replay._WAITS_SECONDS", [0])
+    monkeypatch.setattr("otel_train._internal.replay.command._WAITS_SECONDS", [0])
     rank().train(5).end()
     assert "set OTEL_EXPORTER_OTLP_ENDPOINT" in command("replay", code=2)[1]
     aim_at(receiver.variables)
@@ -133,7 +133,7 @@ def test_a_replay_waits_for_a_collector_that_is_starting(rank, receiver, aim_at,
     rank().train(5).end()
     receiver.become("down")
     aim_at(receiver.variables, OTEL_EXPORTER_OTLP_COMPRESSION="GZip")
-    monkeypatch.setattr("otel_train._internal.cli.replay._WAITS_SECONDS", [1] * 30)
+    monkeypatch.setattr("otel_train._internal.replay.command._WAITS_SECONDS", [1] * 30)
     threading.Timer(0.5, receiver.become, ["up"]).start()
     command("replay")
     assert len(receiver.telemetry.spans("training.step")) == 5
@@ -146,7 +146,7 @@ def test_a_replay_waits_as_long_as_it_is_told_and_compresses(
     rank().train(5).end()
     seen, waited = answering(status, Retry_After=asked), []
     aim_at({}, OTEL_EXPORTER_OTLP_METRICS_COMPRESSION="gzip")
-    monkeypatch.setattr("otel_train._internal.cli.replay.time", SimpleNamespace(sleep=waited.append))
+    monkeypatch.setattr("otel_train._internal.replay.command.time", SimpleNamespace(sleep=waited.append))
     command("replay", code=1)
     assert (waited, seen[0]["content-encoding"]) == (waits, "gzip")
 

@@ -9,7 +9,7 @@ from support.fake_record import report_of
 from support.rules import EVER_FIRED, FIRING, SHOWN, ExportingPeer, page, pages_for, scraped
 
 from otel_train._internal.core import facts
-from otel_train._internal.core.windows import Delays
+from otel_train._internal.core.figures.windows import Delays
 
 pytestmark = pytest.mark.any_release
 

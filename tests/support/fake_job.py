@@ -4,8 +4,8 @@ import json
 
 from support.fake_record import FakeRank
 
-from otel_train._internal.core.peer_waits import Collective, PeerSample
-from otel_train._internal.core.watchdog import StackSample
+from otel_train._internal.core.stalls.peer_waits import Collective, PeerSample
+from otel_train._internal.core.stalls.watchdog import StackSample
 
 WORK = {"data": 0.05, "forward": 0.25, "backward": 0.5, "optimizer": 0.15, "other": 0.05}  # a step of 1 s
 

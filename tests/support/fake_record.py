@@ -9,14 +9,14 @@ from support.fake_run import FakeRun
 
 from otel_train._internal.cli.main import main
 from otel_train._internal.host.endings import Ending
-from otel_train._internal.host.identity import Identity
-from otel_train._internal.host.jobs import Job
+from otel_train._internal.host.job.attempts import Job
+from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
-from otel_train._internal.sinks.record_file import folder_name
-from otel_train._internal.sinks.recorder import Recorder
+from otel_train._internal.sinks.otel.spans import WallClock
+from otel_train._internal.sinks.record.file import folder_name
+from otel_train._internal.sinks.record.recorder import Recorder
 from otel_train._internal.sinks.sink import RunEnd, Update
-from otel_train._internal.sinks.spans import WallClock
 
 LONG_AGO = 1_700_000_000
 ON_REQUEST = """

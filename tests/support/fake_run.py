@@ -4,12 +4,12 @@ from pathlib import Path
 
 from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter
-from otel_train._internal.core.figures import FigureReader
+from otel_train._internal.core.figures.snapshot import FigureReader
 from otel_train._internal.core.intervals import Checkpoint, Evaluation
 from otel_train._internal.core.run import Run
-from otel_train._internal.core.watchdog import StackSample
+from otel_train._internal.core.saves.files import stamp_of
+from otel_train._internal.core.stalls.watchdog import StackSample
 from otel_train._internal.hardware.peaks import peak_flops
-from otel_train._internal.host.saved_files import stamp_of
 from otel_train._internal.schema.settings import Settings
 
 

@@ -10,8 +10,8 @@ from support.fake_job import FakePeer
 from support.receiver import Point
 
 from otel_train._internal.schema import catalog
+from otel_train._internal.sinks.otel.prometheus import label_of, name_of
 from otel_train._internal.sinks.points import common_attributes
-from otel_train._internal.sinks.prometheus import label_of, name_of
 
 RULES = DEPLOY / "prometheus"
 GROUPS = ["training-faults", "training", "training-accounts", "training-incidents", "training-alerts"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from otel_train._internal.core.scalars import REDUCTIONS
+from otel_train._internal.core.figures.scalars import REDUCTIONS
 from otel_train._internal.hooks.logged_values import emit_values
 from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import warn_once

@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from otel_train._internal.cli import tables
-from otel_train._internal.cli.comparison import Comparison
-from otel_train._internal.cli.contents import Report
-from otel_train._internal.cli.sweeps import Sweep, Trial, matching
-from otel_train._internal.cli.text import tell
 from otel_train._internal.records.folders import RunIndex, find, find_all
 from otel_train._internal.records.lines import Lines, RecordError, Unreadable
 from otel_train._internal.records.reading import MAX_CORES, gc_paused
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.reports import tables
+from otel_train._internal.reports.comparison import Comparison
+from otel_train._internal.reports.contents import Report
+from otel_train._internal.reports.sweeps import Sweep, Trial, matching
+from otel_train._internal.reports.text import tell
 from otel_train._internal.util.wording import counted
 
 _SIDE_BY_SIDE = 6  # of a sweep, in a terminal
@@ -26,7 +26,8 @@ _SHOWN_SETTINGS = 20
 
 
 def report(options: Namespace) -> int:
-    from otel_train._internal.cli import page, terminal  # not for `list`, which must be quick
+    from otel_train._internal.cli import terminal  # not for `list`, which must be quick
+    from otel_train._internal.page import html
 
     with gc_paused():
         found = Report(find(options.run, RunIndex(options.dir)), options.metric, options.mode)
@@ -34,7 +35,7 @@ def report(options: Namespace) -> int:
         terminal.watch(found)
     with gc_paused():
         if options.html:
-            _write_page(options.html, lambda: page.of_report(found, options.html.parent))
+            _write_page(options.html, lambda: html.of_report(found, options.html.parent))
         if options.json:
             print(tables.as_json(found.as_json()))
         else:
@@ -66,7 +67,8 @@ def list_runs(options: Namespace) -> int:
 
 
 def compare(options: Namespace) -> int:
-    from otel_train._internal.cli import page, terminal
+    from otel_train._internal.cli import terminal
+    from otel_train._internal.page import html
 
     index, is_ranked = RunIndex(options.dir), bool(options.metric or options.last)
     chosen = _every(options.runs, index) if is_ranked or options.where else []
@@ -84,7 +86,7 @@ def compare(options: Namespace) -> int:
         sweep.rank(options.last)
     found = Comparison(sweep, options.target, options.total_steps)
     if options.html:
-        _write_page(options.html, lambda: page.of_comparison(found))
+        _write_page(options.html, lambda: html.of_comparison(found))
     if not _print_data(options, found.as_data):
         shown = _SIDE_BY_SIDE if len(chosen) > 1 else len(found.runs)
         parts = found.speeds().items(), found.outcomes().items(), list(found.settings().items())[:_SHOWN_SETTINGS]

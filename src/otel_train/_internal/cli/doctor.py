@@ -16,9 +16,10 @@ from typing import NamedTuple
 import pynvml
 from rich.console import RenderableType
 
-from otel_train._internal.cli import matmul, otlp, private_names, terminal
+from otel_train._internal.cli import matmul, private_names, terminal
 from otel_train._internal.hardware import gpus, nvml
 from otel_train._internal.hardware.peaks import COMPUTE_TYPES, peak_flops
+from otel_train._internal.replay import otlp
 from otel_train._internal.schema import features, releases, settings
 from otel_train._internal.util.diagnostics import described
 from otel_train._internal.util.wording import flop_rate

@@ -9,12 +9,12 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from otel_train._internal.cli import choices
-from otel_train._internal.cli.tables import csv_cell
-from otel_train._internal.cli.text import tell
 from otel_train._internal.records.curves import Values
 from otel_train._internal.records.folders import RunIndex, find_all
 from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.reports import choices
+from otel_train._internal.reports.tables import csv_cell
+from otel_train._internal.reports.text import tell
 
 COLUMNS = "run_id", "step", "time", "name", "value"
 

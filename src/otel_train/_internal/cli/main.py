@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from otel_train._internal.cli.text import tell
 from otel_train._internal.records.lines import RecordError
+from otel_train._internal.reports.text import tell
 from otel_train._internal.schema import parsing, settings
 from otel_train._internal.version import __version__
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             options = _parser().parse_args(arguments)
             module, _, function = options.command.partition(":")
-            return int(getattr(importlib.import_module(f"{__package__}.{module}"), function)(options))
+            return int(getattr(importlib.import_module(f"otel_train._internal.{module}"), function)(options))
         finally:
             print(end="", flush=True)
     except RecordError as error:
@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         mode = _typed(parsing.one_of("min", "max"), "min or max")
         added.add_argument("--mode", type=mode, metavar="min|max", help="which is better, if its name does not say")
 
-    report = command("report", "commands:report", "Say how a run went, and what to try next.")
+    report = command("report", "cli.commands:report", "Say how a run went, and what to try next.")
     report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write it as one page, with plots")
     metric_options(report, "the logged value by which a checkpoint is best; by default a validation loss")
@@ -69,9 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     manner.add_argument("--json", action="store_true", help="print JSON")
     manner.add_argument("--watch", action="store_true", help="follow the run until it ends")
 
-    listing = command("list", "commands:list_runs", "List the runs, oldest first or ranked by a metric.")
+    listing = command("list", "cli.commands:list_runs", "List the runs, oldest first or ranked by a metric.")
     listing.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default all")
-    compare = command("compare", "commands:compare", "Set runs side by side, against the first.")
+    compare = command("compare", "cli.commands:compare", "Set runs side by side, against the first.")
     compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; the latest make up two")
     percent = _typed(parsing.percentage, "a percentage, such as 5%")
     count = _typed(parsing.count, settings.COUNT.accepted)
@@ -93,19 +93,21 @@ def _parser() -> argparse.ArgumentParser:
         form.add_argument("--json", action="store_true", help="print JSON")
         form.add_argument("--csv", action="store_true", help="print CSV")
 
-    export = command("export", "export:export", "Print the runs' curves, with one value to a row.")
+    export = command("export", "cli.export:export", "Print the runs' curves, with one value to a row.")
     export.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     export.add_argument("--metric", action="append", default=[], metavar="NAME", help="only this; may be repeated")
     form = export.add_mutually_exclusive_group()
     form.add_argument("--csv", action="store_true", help="print CSV, as by default")
     form.add_argument("--jsonl", "--json", action="store_true", help="print JSON lines")
 
-    replay = command("replay", "replay:replay", "Send a run to the OTLP endpoint, with its original times.")
+    replay = command("replay", "replay.command:replay", "Send a run to the OTLP endpoint, with its original times.")
     replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
-    doctor = command("doctor", "doctor:doctor", "Check the frameworks, GPUs, settings and endpoint.")
+    doctor = command("doctor", "cli.doctor:doctor", "Check the frameworks, GPUs, settings and endpoint.")
     doctor.add_argument("--measure-peak", action="store_true", help="time a matrix product on each kind of device")
 
-    stack = command("stack", "stack:init", "Write the files of a Collector, Prometheus and Grafana, with the alerts.")
+    stack = command(
+        "stack", "cli.stack:init", "Write the files of a Collector, Prometheus and Grafana, with the alerts."
+    )
     stack.add_argument("action", choices=["init"], help="write them")
     stack.add_argument("folder", type=_path, metavar="DIR", help="made if it is not there")
     address = _typed(parsing.base_address, "a URL with no query, such as https://grafana.example.org")

@@ -6,7 +6,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from otel_train._internal.cli.text import escaped, tell
+from otel_train._internal.reports.text import escaped, tell
 
 GRAFANA_URL = "http://localhost:3000"  # where the alerts' links lead, as the rules are shipped
 _FILES = Path(__file__).parents[1] / "stack"

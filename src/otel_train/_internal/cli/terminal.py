@@ -12,13 +12,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from otel_train._internal.cli import contents
-from otel_train._internal.cli.contents import Report
-from otel_train._internal.cli.learning import code_in_words
-from otel_train._internal.cli.text import escaped
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.diagnosis.verdicts import tone
 from otel_train._internal.records.goodput import RestartedJob
+from otel_train._internal.reports import contents
+from otel_train._internal.reports.contents import Report
+from otel_train._internal.reports.learning import code_in_words
+from otel_train._internal.reports.text import escaped
 from otel_train._internal.util.wording import duration, share
 
 _COLOURS = {"good": "green", "warning": "yellow", "bad": "red"}

@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
 from otel_train._internal.core import facts
-from otel_train._internal.core.anomalies import Anomalies, NonFinite, OutOfMemory
-from otel_train._internal.core.device_time import DeviceTimeline
 from otel_train._internal.core.emitter import Emitter, Fact
-from otel_train._internal.core.eta import Interruptions
-from otel_train._internal.core.fits import Fits
+from otel_train._internal.core.figures.phase_times import PhaseTimes
+from otel_train._internal.core.health.anomalies import Anomalies, NonFinite, OutOfMemory
+from otel_train._internal.core.health.numerics import Numerics
 from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Scope, Stage
-from otel_train._internal.core.numerics import Numerics
-from otel_train._internal.core.pauses import Pauses
 from otel_train._internal.core.pending import Value, add
-from otel_train._internal.core.phase_times import PhaseTimes
-from otel_train._internal.core.plans import Plans
-from otel_train._internal.core.steps import Steps
-from otel_train._internal.core.tally import Logged, Tally, Watched
-from otel_train._internal.core.trained import Trained
-from otel_train._internal.core.watchdog import Activity, Watchdog
+from otel_train._internal.core.plan.counters import Plans
+from otel_train._internal.core.plan.eta import Interruptions
+from otel_train._internal.core.plan.fits import Fits
+from otel_train._internal.core.stalls.watchdog import Activity, Watchdog
+from otel_train._internal.core.steps.device_time import DeviceTimeline
+from otel_train._internal.core.steps.numbering import Steps
+from otel_train._internal.core.steps.pauses import Pauses
+from otel_train._internal.core.steps.tally import Logged, Tally, Watched
+from otel_train._internal.core.steps.trained import Trained
 from otel_train._internal.schema import curve_names
 from otel_train._internal.schema.settings import Settings
 

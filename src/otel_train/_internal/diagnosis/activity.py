@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from otel_train._internal.core.peer_waits import Collective
+from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
 from otel_train._internal.records.runs import RecordedRun, numbers_in_words
 from otel_train._internal.schema import catalog, thresholds
 from otel_train._internal.schema.record_format import Event, Standstill
-from otel_train._internal.sinks.recorder import progress_interval
+from otel_train._internal.sinks.record.recorder import progress_interval
 
 State = Literal["waiting", "stalled", "idle", "busy", "silent", "completed"]
 _LATE_SECONDS = 2.5  # a line may come this much after it is due

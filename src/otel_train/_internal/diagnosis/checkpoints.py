@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from otel_train._internal.core.good_saves import is_before_a_rise, is_good, weights_among
+from otel_train._internal.core.saves.files import SavedFiles
+from otel_train._internal.core.saves.good import is_before_a_rise, is_good, weights_among
 from otel_train._internal.diagnosis.divergence import onset
-from otel_train._internal.host.saved_files import SavedFiles
 from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog

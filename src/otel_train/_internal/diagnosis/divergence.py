@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train._internal.core.course import Course
+from otel_train._internal.core.health.course import Course
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
 from otel_train._internal.records.curves import Values
 from otel_train._internal.records.ranks import Rank

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from otel_train._internal.core.judgements import is_plan_certain, is_well_short
+from otel_train._internal.core.health.judgements import is_plan_certain, is_well_short
 from otel_train._internal.diagnosis.causes import Cause, first_to_stop, is_victim
 from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
 from otel_train._internal.host.stacks import users_line

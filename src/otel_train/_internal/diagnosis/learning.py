@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from otel_train._internal.core.judgements import SKIPPED, main_inert_reason
-from otel_train._internal.core.trained import NO_GRADIENTS, ZERO_RATE
+from otel_train._internal.core.health.judgements import SKIPPED, main_inert_reason
+from otel_train._internal.core.steps.trained import NO_GRADIENTS, ZERO_RATE
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun

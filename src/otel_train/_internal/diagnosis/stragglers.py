@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train._internal.core.recent_work import peer_group
+from otel_train._internal.core.figures.recent_work import peer_group
 from otel_train._internal.diagnosis.findings import Finding, blame, in_common, rank_and_host
 from otel_train._internal.diagnosis.slowness import MeanStep, mean_steps
-from otel_train._internal.diagnosis.stretches import Stretch, quick_rows, slow_stretches
 from otel_train._internal.records.compact import Array
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
@@ -26,6 +25,7 @@ _ADVICE = {
     "data": "Look at that rank's shard, its loader's workers and its host's disk and network.",
     "other": "Look for work that only this rank does in each step, such as logging.",
 }
+_MAX_GAIN = 3.0  # times the limit: so that one very slow window does not outweigh a long stretch
 
 
 class _Slow(NamedTuple):
@@ -186,3 +186,46 @@ def _evidence(slow: _Slow, one_of_several: bool) -> Iterator[str]:
         for name, value, attributes in gpu.points:
             if name == catalog.GPU_THROTTLED.name and value and attributes.get(catalog.THROTTLE_REASON) != "power":
                 yield f"Its GPU {gpu.id} is throttled: {attributes.get(catalog.THROTTLE_REASON)}"
+
+
+class Stretch(NamedTuple):
+    row: int
+    windows: slice
+    lost: float  # seconds
+
+
+def quick_rows(own: Array) -> list[int]:
+    """The ranks that the others are compared with. They are still healthy when many are slow."""
+    return [int(row) for row in np.argsort(own.sum(axis=1))[: max(1, int(len(own) * thresholds.STRAGGLER_BASELINE))]]
+
+
+def slow_stretches(own: Array, cpu_wait: Array, seconds: Array, steps: Array, limit: float) -> list[Stretch]:
+    """`seconds` and `steps` are the windows' own. `limit` is the share of those seconds that counts as slow."""
+    quick = quick_rows(own)
+    # On a crowded machine the scheduler favours some ranks. That is the machine's fault, and has a check of its own.
+    unfair = np.maximum(cpu_wait - np.median(cpu_wait[quick], axis=0), 0)
+    excess = own - np.median(own[quick], axis=0) - unfair
+    per_step = own[quick] / steps
+    noise = thresholds.MAD_TO_SIGMA * float(
+        np.median(np.abs(np.diff(per_step)) * np.sqrt(steps[1:]))
+    )  # of two ranks' steps
+    weights = np.minimum(seconds, 5 * np.median(seconds / steps) * steps)
+    gains = (np.minimum(excess / seconds, _MAX_GAIN * limit) - limit / 2) * weights
+    sums = np.concatenate([np.zeros((len(own), 1)), np.cumsum(gains, axis=1)], axis=1)
+    ends = np.argmax(sums - np.minimum.accumulate(sums, axis=1), axis=1)
+    found = []
+    for row, end in enumerate(ends.tolist()):
+        windows = slice(int(np.argmin(sums[row, : end + 1])), end)
+        if end - windows.start < thresholds.STRAGGLER_MIN_WINDOWS:
+            continue
+        kept = windows.start + np.argsort(excess[row, windows])[: -thresholds.STRAGGLER_HICCUPS]
+        lost, count = float(excess[row, kept].sum()), float(steps[kept].sum())
+        least = max(
+            limit * seconds[kept].sum(),
+            thresholds.STRAGGLER_MIN_SECONDS * count,
+            thresholds.STRAGGLER_NOISE_FACTOR * noise * count**0.5,
+            thresholds.STRAGGLER_MIN_LOST_SECONDS * (steps[windows].sum() < 0.75 * steps.sum()),
+        )
+        if lost > least:
+            found.append(Stretch(row, windows, float((excess + unfair)[row, windows].sum())))
+    return found

@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import Any, Literal
 
 from otel_train._internal.core.intervals import Checkpoint
+from otel_train._internal.core.saves.files import folder_size, is_url, stamp_of
 from otel_train._internal.hooks.scopes import marked
-from otel_train._internal.host.saved_files import folder_size, is_url, stamp_of
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import catalog
 from otel_train._internal.util.diagnostics import printable

@@ -9,9 +9,9 @@ from time import perf_counter
 from typing import Literal, SupportsFloat
 
 from otel_train._internal.core import facts
-from otel_train._internal.core.fits import TRAINER
 from otel_train._internal.core.intervals import Epoch, Evaluation, Scope, Stage
 from otel_train._internal.core.pending import Value, add
+from otel_train._internal.core.plan.fits import TRAINER
 from otel_train._internal.hooks.hyperparameters import flatten
 from otel_train._internal.hooks.installed import installed
 from otel_train._internal.hooks.instrumentor import switch_on

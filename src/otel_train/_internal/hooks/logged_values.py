@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from otel_train._internal import readers
+from otel_train._internal.core.figures.scalars import REDUCTIONS
 from otel_train._internal.core.pending import Value
-from otel_train._internal.core.scalars import REDUCTIONS
 from otel_train._internal.runtime import runs
 
 

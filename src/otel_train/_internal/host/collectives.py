@@ -11,7 +11,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from otel_train._internal.core.peer_waits import Collective
+from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.host import stacks
 
 _BLOCKING = ("torch.distributed", "torch.nn.parallel.distributed")

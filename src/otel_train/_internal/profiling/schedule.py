@@ -6,12 +6,12 @@ import statistics
 from collections import deque
 from typing import NamedTuple
 
-from otel_train._internal.core.eta import BLOCK_SECONDS, BLOCK_STEPS
-from otel_train._internal.core.rate_limit import RateLimit
-from otel_train._internal.core.rates import Totals
+from otel_train._internal.core.figures.rates import Totals
+from otel_train._internal.core.plan.eta import BLOCK_SECONDS, BLOCK_STEPS
 from otel_train._internal.schema import phases
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
+from otel_train._internal.util.rate_limit import RateLimit
 
 MICRO_STEP_PHASES = frozenset(phases.IN_STEP) - {"optimizer"}  # any of them can begin a step or a micro-step
 SLOWER = 1.3

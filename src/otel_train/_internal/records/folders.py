@@ -12,7 +12,7 @@ from otel_train._internal.records.lines import Lines, RecordError, is_archive
 from otel_train._internal.records.run_files import RunFiles, group_by_headers, group_quickly
 from otel_train._internal.schema.record_format import FILES
 from otel_train._internal.schema.settings import DEFAULT_DIR
-from otel_train._internal.sinks.record_file import folder_name
+from otel_train._internal.sinks.record.file import folder_name
 
 _SHORTEST_PREFIX = 4
 

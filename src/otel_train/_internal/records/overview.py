@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from otel_train._internal.core.mfu import mfu
+from otel_train._internal.core.figures.mfu import mfu
 from otel_train._internal.records import provenance
 from otel_train._internal.records.arithmetic import across_ranks, ratio, total
 from otel_train._internal.records.ranks import Rank, value_in

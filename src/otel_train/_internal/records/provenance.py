@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from otel_train._internal.core.mfu import IMPOSSIBLE, is_impossible
+from otel_train._internal.core.figures.mfu import IMPOSSIBLE, is_impossible
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_train._internal.core.mfu import mfu
+from otel_train._internal.core.figures.mfu import mfu
 from otel_train._internal.records.arithmetic import across_ranks
 from otel_train._internal.records.compact import Array
 from otel_train._internal.records.ranks import Rank

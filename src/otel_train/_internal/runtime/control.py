@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from otel_train._internal.core.emitter import Emitter
     from otel_train._internal.core.facts import Script
     from otel_train._internal.core.pending import Value
-    from otel_train._internal.host.identity import Assignment
+    from otel_train._internal.host.job.identity import Assignment
     from otel_train._internal.profiling.director import Director
     from otel_train._internal.readers.device_steps import DeviceSteps
     from otel_train._internal.runtime.options import Providers, RunOptions

@@ -80,7 +80,7 @@ class Exiting:
         received = self.signals.latest()
         if received is None or received.at < run.start or run.state == "interrupted":
             return
-        from otel_train._internal.core.forecast import forecast
+        from otel_train._internal.core.plan.forecast import forecast
 
         plan = forecast(run, now).plan
         completed = run.state == "completed"

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from otel_train._internal.sinks.exports import Exports
+    from otel_train._internal.runtime.exports import Exports
 
 EXPORT_SHARE = 0.9  # of the exit timeout; the rest is for the summary, and for the interpreter to leave
 
@@ -20,7 +20,7 @@ class Flushing:
     @property
     def exports(self) -> Exports:
         """Made on first use, so that a process that never trains does not import the sinks."""
-        from otel_train._internal.sinks.exports import Exports
+        from otel_train._internal.runtime.exports import Exports
 
         self._exports = self._exports or Exports()
         return self._exports

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.core.pending import Value
-from otel_train._internal.core.rate_limit import RateLimit
-from otel_train._internal.host import process_group, stacks
+from otel_train._internal.host import stacks
 from otel_train._internal.host.endings import Ending, ending_by
+from otel_train._internal.host.job import process_group
 from otel_train._internal.host.loop_site import LoopSite
 from otel_train._internal.readers.device_steps import DeviceSteps
 from otel_train._internal.runtime.errors import NonFiniteError
@@ -27,11 +27,12 @@ from otel_train._internal.runtime.slow_start import SlowStart
 from otel_train._internal.runtime.threads import ThreadState, local
 from otel_train._internal.schema.settings import Settings, sdk_disabled
 from otel_train._internal.util import diagnostics
+from otel_train._internal.util.rate_limit import RateLimit
 
 if TYPE_CHECKING:
     from otel_train._internal.core.facts import Script
     from otel_train._internal.core.run import Run
-    from otel_train._internal.host.identity import Assignment, Identity, SharedIds, Start
+    from otel_train._internal.host.job.identity import Assignment, Identity, SharedIds, Start
     from otel_train._internal.profiling.director import Director
     from otel_train._internal.runtime.reporting import Reporting
     from otel_train._internal.runtime.watching import Watcher
@@ -206,7 +207,7 @@ class Runs(Intake):
 
     @contextlib.contextmanager
     def launch_span(self, name: str) -> Iterator[dict[str, str]]:
-        from otel_train._internal.sinks.launch import launch_span
+        from otel_train._internal.sinks.otel.launch import launch_span
 
         tracer, wait = self.flushing.exports.adopt(self._given_providers()).tracer, self.settings().exit_timeout
         try:
@@ -295,7 +296,7 @@ class Runs(Intake):
         self.reporting, self.active_run, self.rank = reporting, self.started, reporting.rank
 
     def _identify(self, start: Start) -> Identity:
-        from otel_train._internal.host.identity import identify, random_id
+        from otel_train._internal.host.job.identity import identify, random_id
 
         run, options = self._run, self.options or RunOptions()
         given = options.rank, options.world_size, run.fits.trainer and run.fits.trainer.run_name, self.assignment

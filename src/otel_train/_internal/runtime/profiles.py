@@ -14,7 +14,7 @@ from otel_train._internal.runtime.intake import Intake
 from otel_train._internal.runtime.reporting import Reporting
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import Settings
-from otel_train._internal.sinks.record_file import make_folder
+from otel_train._internal.sinks.record.file import make_folder
 from otel_train._internal.sinks.sink import Event
 from otel_train._internal.util.diagnostics import printable, say, warn_once
 from otel_train._internal.util.redaction import redacted_path

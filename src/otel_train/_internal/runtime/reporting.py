@@ -8,15 +8,16 @@ from pathlib import Path
 
 from opentelemetry.trace import Span
 
-from otel_train._internal.core.figures import FigureReader, Figures
+from otel_train._internal.core.figures.snapshot import FigureReader, Figures
 from otel_train._internal.core.intervals import Interval
 from otel_train._internal.core.pending import is_ready
 from otel_train._internal.core.run import Run
 from otel_train._internal.hardware.peaks import peak_flops
 from otel_train._internal.host.code import RunningCode
 from otel_train._internal.host.endings import Ending
-from otel_train._internal.host.identity import Identity
-from otel_train._internal.host.time_limit import time_limit
+from otel_train._internal.host.job.identity import Identity
+from otel_train._internal.host.job.time_limit import time_limit
+from otel_train._internal.runtime.exports import Exports
 from otel_train._internal.runtime.options import Providers
 from otel_train._internal.runtime.outbox import Outbox
 from otel_train._internal.schema import catalog
@@ -24,16 +25,15 @@ from otel_train._internal.schema.settings import records_folder
 from otel_train._internal.schema.thresholds import STALL_RECURRING_FACTOR
 from otel_train._internal.sinks.conditions import Condition, standstill_of
 from otel_train._internal.sinks.console import Console
-from otel_train._internal.sinks.context import MovingSpan
-from otel_train._internal.sinks.exports import Exports
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
-from otel_train._internal.sinks.otel import OtelSink
+from otel_train._internal.sinks.otel.context import MovingSpan
+from otel_train._internal.sinks.otel.run import OtelSink
+from otel_train._internal.sinks.otel.spans import WallClock
 from otel_train._internal.sinks.points import common_attributes
-from otel_train._internal.sinks.record_file import RecordFile
-from otel_train._internal.sinks.recorder import Recorder
+from otel_train._internal.sinks.record.file import RecordFile
+from otel_train._internal.sinks.record.recorder import Recorder
 from otel_train._internal.sinks.sink import Event, RunEnd, Sink, Update, peer_wait_event
-from otel_train._internal.sinks.spans import WallClock
 from otel_train._internal.sinks.thinning import QUIET_CURVE_DETAIL, is_quiet
 from otel_train._internal.util.diagnostics import fault
 
@@ -111,7 +111,10 @@ class Reporting:
             chosen = exports.adopt(given)
             if any(chosen) or self._settings.prometheus_port is not None:
                 chosen = chosen if look_up else chosen._replace(tracer=None)
-                self._otel = OtelSink(chosen, exports, self._settings, self._gauges, self._clock, run.start, began)
+                meters = exports.meters(chosen.meter, self._settings, self._gauges.identity.local_rank or 0)
+                self._otel = OtelSink(
+                    chosen, exports.delivery, meters, self._settings, self._gauges, self._clock, run.start, began
+                )
                 self._sinks.append(self._otel)
                 self._moving_span = MovingSpan(look_up, self._otel.outer_span) if look_up and chosen.tracer else None
         except Exception as error:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from otel_train._internal.compat import crashes, garbage, notebook, patches
 from otel_train._internal.compat.children import instrument_children
 from otel_train._internal.compat.sdk_guards import isolate_random
-from otel_train._internal.host import endings, process_group, stacks
+from otel_train._internal.host import endings, stacks
+from otel_train._internal.host.job import process_group
 from otel_train._internal.runtime.exiting import Exiting
 from otel_train._internal.runtime.ticks import WatchedRuns
 from otel_train._internal.util import background, diagnostics, own_time
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from otel_train._internal.runtime.reporting import Reporting
 
 TICK_SECONDS = 0.5
-_FOR_THE_FIRST_STEP = "runtime.reporting", "runtime.watching", "hooks.script", "compat.grpc_export.connection"
+_FOR_THE_FIRST_STEP = "runtime.reporting", "runtime.watching", "hooks.plan.script", "compat.grpc_export.connection"
 
 
 class Session:

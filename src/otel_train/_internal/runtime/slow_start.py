@@ -11,13 +11,14 @@ import sys
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from otel_train._internal.host import process_group, stacks
+from otel_train._internal.host import stacks
+from otel_train._internal.host.job import process_group
 from otel_train._internal.runtime.threads import ThreadState
 from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS, STANDSTILL_SHARE
 
 if TYPE_CHECKING:
     from otel_train._internal.core.run import Run
-    from otel_train._internal.host.identity import Identity
+    from otel_train._internal.host.job.identity import Identity
     from otel_train._internal.runtime.reporting import Reporting
 
 _ASK_SECONDS = 2.0  # with no progress, before the store is asked; and between two questions, at least

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from otel_train._internal.host import process_group
 from otel_train._internal.host.endings import Ending
+from otel_train._internal.host.job import process_group
 from otel_train._internal.runtime.lifecycle import Runs
 from otel_train._internal.schema.settings import HUNG_EXIT_CODE, sdk_disabled
 from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS
@@ -139,7 +139,7 @@ class WatchedRuns(Runs):
             start.look_for_signs(run, thread)
 
     def _report_slow_start(self, now: float) -> None:
-        from otel_train._internal.host.identity import is_settled
+        from otel_train._internal.host.job.identity import is_settled
         from otel_train._internal.runtime.reporting import Reporting
 
         if sdk_disabled(os.environ):

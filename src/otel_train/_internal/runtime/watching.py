@@ -6,14 +6,15 @@ from time import perf_counter
 from types import FrameType
 
 from otel_train._internal.compat import garbage
-from otel_train._internal.core.memory_growth import MemoryUse, MemoryWatch
-from otel_train._internal.core.peer_waits import RENDEZVOUS, Collective, PeerSample
+from otel_train._internal.core.figures.windows import Delays
+from otel_train._internal.core.health.memory_growth import MemoryUse, MemoryWatch
 from otel_train._internal.core.run import Run
-from otel_train._internal.core.watchdog import StackSample
-from otel_train._internal.core.windows import Delays
+from otel_train._internal.core.stalls.peer_waits import RENDEZVOUS, Collective, PeerSample
+from otel_train._internal.core.stalls.watchdog import StackSample
 from otel_train._internal.hardware.host import HostMonitor
 from otel_train._internal.hardware.scheduling import ThreadTimes, thread_times
-from otel_train._internal.host import collectives, process_group, stacks
+from otel_train._internal.host import collectives, stacks
+from otel_train._internal.host.job import process_group
 from otel_train._internal.runtime.threads import ThreadState
 from otel_train._internal.schema import catalog, thresholds
 

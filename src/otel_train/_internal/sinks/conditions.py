@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from otel_train._internal.core import judgements
-from otel_train._internal.core.anomalies import MemoryGrowth
 from otel_train._internal.core.facts import Replica
-from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.figures.recent_work import Work, peer_group
+from otel_train._internal.core.figures.snapshot import Figures
+from otel_train._internal.core.health import judgements
+from otel_train._internal.core.health.anomalies import MemoryGrowth
 from otel_train._internal.core.pending import value_of
-from otel_train._internal.core.recent_work import Work, peer_group
 from otel_train._internal.host.endings import LIBRARY_ERRORS, Ending
-from otel_train._internal.host.identity import Identity
+from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog, thresholds
 from otel_train._internal.sinks.points import Point, known
 from otel_train._internal.sinks.sink import Update

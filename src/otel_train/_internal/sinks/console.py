@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import shlex
 
-from otel_train._internal.core.anomalies import MemoryGrowth, NonFinite, Stall
-from otel_train._internal.core.figures import Figures, Health
-from otel_train._internal.core.rates import WINDOW_STEPS
-from otel_train._internal.host.identity import Identity
+from otel_train._internal.core.figures.rates import WINDOW_STEPS
+from otel_train._internal.core.figures.snapshot import Figures, Health
+from otel_train._internal.core.health.anomalies import MemoryGrowth, NonFinite, Stall
+from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import DEFAULT_DIR, Settings, variable
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
-from otel_train._internal.sinks.record_file import RecordFile, folder_name
+from otel_train._internal.sinks.record.file import RecordFile, folder_name
 from otel_train._internal.sinks.sink import Update
 from otel_train._internal.sinks.summary import summary
 from otel_train._internal.util.diagnostics import printable, say, warn_once

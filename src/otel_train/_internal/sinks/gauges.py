@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.hardware.gpus import GpuMonitor, GpuSample
 from otel_train._internal.hardware.host import HostMonitor
 from otel_train._internal.host.code import RunningCode
-from otel_train._internal.host.identity import Identity
+from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
 from otel_train._internal.sinks.conditions import Conditions

@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from otel_train._internal.core.anomalies import NonFinite
-from otel_train._internal.host.saved_files import SavedFiles
+from otel_train._internal.core.health.anomalies import NonFinite
+from otel_train._internal.core.saves.files import SavedFiles
 from otel_train._internal.sinks.sink import Update
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.redaction import redacted_path

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute
-from otel_train._internal.core.figures import Figures
-from otel_train._internal.host.identity import Identity
+from otel_train._internal.core.figures.snapshot import Figures
+from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
 from otel_train._internal.schema.record_format import Code

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from otel_train._internal.core.anomalies import Anomaly, OutOfMemory
-from otel_train._internal.core.curves import Point
 from otel_train._internal.core.facts import Attribute, Replica
-from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.figures.curves import Point
+from otel_train._internal.core.figures.snapshot import Figures
+from otel_train._internal.core.figures.windows import Window
+from otel_train._internal.core.health.anomalies import Anomaly, OutOfMemory
 from otel_train._internal.core.intervals import AnyInterval
-from otel_train._internal.core.peer_waits import Collective
-from otel_train._internal.core.watchdog import Standstill
-from otel_train._internal.core.windows import Window
+from otel_train._internal.core.stalls.peer_waits import Collective
+from otel_train._internal.core.stalls.watchdog import Standstill
 from otel_train._internal.hardware.host import HostMonitor
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.schema import catalog

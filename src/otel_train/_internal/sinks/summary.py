@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from otel_train._internal.core.figures import Figures
+from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.schema.sources import described, estimates, inferred, named
 from otel_train._internal.util.wording import counted, duration, flop_rate, money, number, share

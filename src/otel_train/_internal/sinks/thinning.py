@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from otel_train._internal.core.intervals import Step
-from otel_train._internal.core.rate_limit import RateLimit
+from otel_train._internal.util.rate_limit import RateLimit
 
 FIRST_STEPS = 100
 STEP_SPACING_SECONDS = 10.0

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from otel_train._internal.hooks.instrumentor import Instrumentor
-from otel_train._internal.hooks.options import OptionsProbe
+from otel_train._internal.hooks.plan.options import OptionsProbe
 from otel_train._internal.runtime import runs
 
 __all__ = ["OptionsInstrumentor"]
@@ -33,6 +33,6 @@ class OptionsInstrumentor(Instrumentor):
 
 
 def _describe() -> Any:
-    from otel_train._internal.hooks.script import describe
+    from otel_train._internal.hooks.plan.script import describe
 
     return describe()

@@ -14,8 +14,9 @@ from otel_train._internal.adapters.jax import signatures
 from otel_train._internal.adapters.jax.signatures import Signature
 from otel_train._internal.adapters.jax.training import Training, Updater
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.hooks import failures, progress_bars
+from otel_train._internal.hooks import failures
 from otel_train._internal.hooks.instrumentor import FrameworkProbe
+from otel_train._internal.hooks.plan import progress_bars
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import features
 from otel_train._internal.util.diagnostics import fault

@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.probe import Arguments
-from otel_train._internal.host import identity
+from otel_train._internal.host.job import identity
 from otel_train._internal.runtime import runs
 from otel_train._internal.schema import settings
 from otel_train._internal.util.diagnostics import warn_once

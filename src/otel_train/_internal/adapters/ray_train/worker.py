@@ -18,8 +18,8 @@ from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.instrumentor import INSTRUMENTORS, switch_on
 from otel_train._internal.hooks.probe import Arguments
 from otel_train._internal.hooks.scopes import marked
-from otel_train._internal.host import identity
-from otel_train._internal.host.launchers import Place
+from otel_train._internal.host.job import identity
+from otel_train._internal.host.job.launchers import Place
 from otel_train._internal.runtime import runs
 from otel_train._internal.util.diagnostics import fault
 from otel_train.adapter import FrameworkProbe, log

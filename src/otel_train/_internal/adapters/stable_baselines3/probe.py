@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 from pathlib import PurePath
 
 from otel_train._internal.hooks.checkpoint_files import path_of
-from otel_train._internal.hooks.loop_variables import LoopVariable
-from otel_train._internal.hooks.options import options
+from otel_train._internal.hooks.plan.loop_variables import LoopVariable
+from otel_train._internal.hooks.plan.options import options
 from otel_train._internal.hooks.probe import Arguments
 from otel_train.adapter import FrameworkProbe, checkpoint, evaluation, rollout
 

@@ -11,24 +11,24 @@ from types import ModuleType
 import torch
 
 from otel_train._internal.adapters.torch import dynamo
-from otel_train._internal.adapters.torch.backward import BackwardProbe
 from otel_train._internal.adapters.torch.checkpoints import CheckpointProbe
-from otel_train._internal.adapters.torch.clipping import ClippingProbe
-from otel_train._internal.adapters.torch.compiled import CompiledProbe
-from otel_train._internal.adapters.torch.engines import EngineProbe
-from otel_train._internal.adapters.torch.generation import GenerationProbe
-from otel_train._internal.adapters.torch.loaders import LoaderProbe
-from otel_train._internal.adapters.torch.models import ModelProbe
-from otel_train._internal.adapters.torch.optimizers import OptimizerProbe
-from otel_train._internal.adapters.torch.peers import PeerProbe
-from otel_train._internal.adapters.torch.pipelines import PipelineProbe
-from otel_train._internal.adapters.torch.samplers import SamplerProbe
-from otel_train._internal.adapters.torch.scalers import ScalerProbe
-from otel_train._internal.adapters.torch.schedules import ScheduleProbe
+from otel_train._internal.adapters.torch.data.loaders import LoaderProbe
+from otel_train._internal.adapters.torch.data.samplers import SamplerProbe
+from otel_train._internal.adapters.torch.distributed.peers import PeerProbe
+from otel_train._internal.adapters.torch.distributed.pipelines import PipelineProbe
+from otel_train._internal.adapters.torch.model.calls import ModelProbe
+from otel_train._internal.adapters.torch.model.compiled import CompiledProbe
+from otel_train._internal.adapters.torch.model.generation import GenerationProbe
+from otel_train._internal.adapters.torch.optim.backward import BackwardProbe
+from otel_train._internal.adapters.torch.optim.clipping import ClippingProbe
+from otel_train._internal.adapters.torch.optim.engines import EngineProbe
+from otel_train._internal.adapters.torch.optim.optimizers import OptimizerProbe
+from otel_train._internal.adapters.torch.optim.scalers import ScalerProbe
+from otel_train._internal.adapters.torch.optim.schedules import ScheduleProbe
 from otel_train._internal.adapters.torch.training import Training
 from otel_train._internal.core.emitter import Emitter
+from otel_train._internal.hooks.plan.progress_bars import ProgressBarProbe
 from otel_train._internal.hooks.probe import Arguments, Probe
-from otel_train._internal.hooks.progress_bars import ProgressBarProbe
 from otel_train._internal.runtime import ThreadState, runs
 from otel_train._internal.schema import features
 

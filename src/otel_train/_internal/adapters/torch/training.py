@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from otel_train._internal.adapters.torch.distributed.replicas import Replicas
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
-from otel_train._internal.adapters.torch.hand_updates import HandUpdates
-from otel_train._internal.adapters.torch.module_calls import ModuleCall
+from otel_train._internal.adapters.torch.model.module_calls import ModuleCall
+from otel_train._internal.adapters.torch.model.tokens import Unlabelled
+from otel_train._internal.adapters.torch.optim.hand_updates import HandUpdates
 from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
-from otel_train._internal.adapters.torch.replicas import Replicas
-from otel_train._internal.adapters.torch.tokens import Unlabelled
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
 

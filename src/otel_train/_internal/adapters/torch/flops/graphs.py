@@ -22,7 +22,7 @@ from otel_train._internal.adapters.torch.flops.count import Count
 from otel_train._internal.adapters.torch.flops.formulas import FORMULAS, MATRIX_NAME
 from otel_train._internal.adapters.torch.flops.functions import CUSTOM_FUNCTION
 from otel_train._internal.adapters.torch.flops.watch import SPECIAL_TENSORS
-from otel_train._internal.adapters.torch.token_paths import TOKEN_OPERATORS
+from otel_train._internal.adapters.torch.model.token_paths import TOKEN_OPERATORS
 
 _MAY_BE_MATRIX_WORK = re.compile(
     r"mm_?$|mm_|matmul|linear|conv(?!ert)|attention|transformer_enc|rnn|lstm|gru|cdist|einsum|dot$|^(add)?mv|^inner"

@@ -12,7 +12,7 @@ import torch
 
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.adapters.torch.devices import compute_type
-from otel_train._internal.adapters.torch.flops import documents, interceptions, operators
+from otel_train._internal.adapters.torch.flops import interceptions, operators
 from otel_train._internal.adapters.torch.flops.audit import Audit
 from otel_train._internal.adapters.torch.flops.count import Count
 from otel_train._internal.adapters.torch.flops.formulas import (
@@ -24,10 +24,9 @@ from otel_train._internal.adapters.torch.flops.formulas import (
     PRODUCTS,
 )
 from otel_train._internal.adapters.torch.flops.functions import CUSTOM_FUNCTION, FunctionCount, Origins
-from otel_train._internal.adapters.torch.flops.shards import Shards
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
-from otel_train._internal.adapters.torch.inputs import named_tensors
-from otel_train._internal.adapters.torch.token_paths import TOKEN_OPERATORS, TokenPaths
+from otel_train._internal.adapters.torch.model.inputs import named_tensors
+from otel_train._internal.adapters.torch.model.token_paths import TOKEN_OPERATORS, TokenPaths
 from otel_train._internal.compat.wrappers import skipped_by_warnings
 from otel_train._internal.core.facts import UNCOUNTABLE, Share
 from otel_train._internal.core.pending import UNKNOWN, Value
@@ -39,6 +38,8 @@ SPECIAL_TENSORS = "the model has sharded, sparse or other special tensors"
 UNWATCHABLE_RELEASE = "operators can't be watched in this release of PyTorch"
 _SKIPPABLE = 0.009  # of a call's FLOPs, which so stay within 1%
 _COPIES = ("_to_copy", "clone")
+_HIDDEN_BELOW = -1e3  # in an additive mask
+_WITH_WEIGHTS = ("mm", "addmm", "linear", "convolution", "_convolution")
 
 
 def _is_watched(name: str) -> bool:
@@ -165,9 +166,9 @@ class OperatorWatch:
         flops = backward + forward * self._counts_forward
         if name == PACKED_ATTENTION:
             pairs = len(args[0]) * len(args[1])
-            apart = UNKNOWN if args[4] is None else _read(documents.pairs_between, args[3], args[4], pairs)
+            apart = UNKNOWN if args[4] is None else _read(pairs_between, args[3], args[4], pairs)
             count.masked_out.append((flops / (pairs or 1), apart))
-        elif name == ATTENTION and len(args) > 3 and args[3] is not None and documents.could_separate(*args[:4]):
+        elif name == ATTENTION and len(args) > 3 and args[3] is not None and could_separate(*args[:4]):
             count.masked_out.append((flops / math.prod(args[3].shape), self._kept_apart(args[3])))
 
     def _follow_function(self, audit: Audit, name: str, args: tuple[Any, ...], node: int) -> None:
@@ -188,7 +189,7 @@ class OperatorWatch:
     def _kept_apart(self, mask: torch.Tensor) -> Value:
         key = mask.data_ptr(), mask.shape, mask.stride()
         if key not in self._masks:  # layers mostly share one. Only the latest is kept alive
-            self._masks = {key: (mask, _read(documents.pairs_kept_apart, mask))}
+            self._masks = {key: (mask, _read(pairs_kept_apart, mask))}
         return self._masks[key][1]
 
     def _cover(self, first_node: int, backward: int) -> None:
@@ -307,3 +308,64 @@ def _close_recount(later: Count, audit: Audit, outputs: Any) -> None:
         fault("counting FLOPs", error)
     later.forward.clear()
     later.closed = True
+
+
+def could_separate(query: torch.Tensor, key: torch.Tensor, _: torch.Tensor, mask: torch.Tensor) -> bool:
+    length = query.shape[-2]
+    return length > 1 and key.shape[-2] == length and tuple(mask.shape[-2:]) == (length, length) and mask.numel() > 0
+
+
+def pairs_kept_apart(mask: torch.Tensor) -> torch.Tensor:
+    """How many of the mask's pairs of positions lie in different documents.
+
+    A row is packed if each position sees itself and back to its document's start, and neighbouring documents don't
+    see each other. So causal, padding and sliding-window masks keep nothing apart: attention counts in full.
+    """
+    mask, length = mask.detach(), mask.shape[-1]
+    boolean = mask.dtype == torch.bool
+
+    def visible(offset: int) -> torch.Tensor:
+        diagonal = mask.diagonal(offset, -2, -1)
+        return diagonal if boolean else diagonal > _HIDDEN_BELOW
+
+    positions = torch.arange(1, length, device=mask.device)
+    begins = ~(visible(-1) | visible(1))
+    starts = (positions * begins).cummax(-1).values
+    first_seen = (mask.view(torch.uint8) if boolean else mask).argmax(-1)[..., 1:]
+    packed = (first_seen == starts).all(-1) & visible(0).all(-1)
+    # Each position is apart from all before its document, and they from it.
+    return (2 * starts.sum(-1) * packed).sum()
+
+
+def pairs_between(query_offsets: torch.Tensor, key_offsets: torch.Tensor, all_pairs: int) -> torch.Tensor:
+    """The same for documents that are given by where each begins."""
+    return all_pairs - (query_offsets.diff().long() * key_offsets.diff()).sum()
+
+
+class Shards:
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+        self._whole_output: int | None = None  # the size of the latest DTensor product's, until its layer returns
+        self._activations_are_split = False
+
+    def factor(self, name: str, args: tuple[Any, ...], output: Any) -> int | None:
+        """None for tensors whose work is not known."""
+        special = [each for each in args if isinstance(each, torch.Tensor) and not _has_plain_work(each)]
+        if not special:  # attention on this rank's heads, or else a layer that every rank has whole
+            return self.ranks if self._activations_are_split and name not in _WITH_WEIGHTS else 1
+        if self.ranks == 1 or any(
+            not hasattr(each, "device_mesh") or each.device_mesh.size() != self.ranks for each in special
+        ):
+            return None
+        self._whole_output = output.numel()
+        return 1  # a DTensor has the whole shape
+
+    def layer_returned(self, output: Any) -> None:
+        if self._whole_output is not None and isinstance(output, torch.Tensor):
+            with torch._C.DisableTorchFunction():
+                self._activations_are_split = output.numel() < self._whole_output
+            self._whole_output = None
+
+
+def _has_plain_work(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) or type(tensor).__name__ == "AsyncCollectiveTensor"

@@ -1,0 +1,1 @@
+"""Waits for other ranks, replicas and pipelines. Nothing here issues a collective."""

@@ -1,0 +1,1 @@
+"""Backward passes and updates, with the scalers, schedules and engines around them."""

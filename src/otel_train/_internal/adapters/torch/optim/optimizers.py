@@ -1,0 +1,298 @@
+"""Optimizer updates, which end steps; and new optimizers, which can begin a new run."""
+
+from __future__ import annotations
+
+import gc
+import math
+import sys
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from otel_train._internal.adapters.torch import devices, dynamo, wrapping
+from otel_train._internal.adapters.torch.model.parameters import layers_of, sizes
+from otel_train._internal.adapters.torch.optim.schedules import ScheduleProbe
+from otel_train._internal.adapters.torch.training import OptimizerInfo, Training, parameters_of
+from otel_train._internal.compat.wrappers import skipped_by_warnings
+from otel_train._internal.core import facts
+from otel_train._internal.core.facts import Attribute
+from otel_train._internal.core.pending import Value, value_of
+from otel_train._internal.core.steps.trained import MAX_GROUPS
+from otel_train._internal.hooks.probe import Probe
+from otel_train._internal.readers import read, tensors
+from otel_train._internal.runtime import ThreadState, local, runs
+from otel_train._internal.util.own_time import spent
+
+_UPDATES_BETWEEN_LOOKS = 13  # a prime, so that it meets every step of a short cycle
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_NAMES = ("lr", "momentum", "weight_decay", "betas", "eps")
+
+
+class OptimizerProbe(Probe):
+    name = "watching optimizers"
+
+    def __init__(self, training: Training, schedules: ScheduleProbe) -> None:
+        super().__init__()
+        self._schedules = schedules
+        self._training = training
+        self._split_at = 0  # the number of the last run that a new optimizer ended
+        self._may_split = True
+
+    def install(self) -> None:
+        is_tracing, may_break_graph, optimizers = dynamo.is_tracing, dynamo.may_break_graph, self._training.optimizers
+        timer = self._training.timer
+
+        # In a compiled region the hooks run outside the graph, which PyTorch's optimizers break anyway.
+        @dynamo.transparent
+        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if is_tracing():
+                return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
+            if timer.on and not self._training.in_backward:
+                timer.mark("optimizer")
+            known = optimizers.get(id(optimizer))
+            if known is None or known.run != runs.active_run or known.repeats_closure:
+                return self._before(optimizer, args, kwargs)
+            known.update_began = perf_counter()
+            return None
+
+        @dynamo.transparent
+        def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if not is_tracing():
+                self.report(optimizer, None, perf_counter())
+            elif may_break_graph():
+                after_untraced(optimizer, args, kwargs)
+
+        before_untraced, after_untraced = dynamo.untraced(before), dynamo.untraced(after)
+        self._undo.append(register_optimizer_step_pre_hook(before).remove)
+        self._undo.append(register_optimizer_step_post_hook(after).remove)
+        for name, then in ("__init__", self._created), ("load_state_dict", self._restored):
+            self.replace(torch.optim.Optimizer, name, wrapping.followed_by(getattr(torch.optim.Optimizer, name), then))
+        if "torch._dynamo" in sys.modules:  # making any optimizer imports it
+            for found in gc.get_objects():
+                if issubclass(type(found), torch.optim.Optimizer):
+                    self._training.register(found)
+
+    @dynamo.hidden
+    def report(self, optimizer: Any, start: float | None, end: float) -> None:
+        """Emit an update, real or skipped by a scaler. With no `start`, it began at the optimizer's pre-hook."""
+        if not self.on:
+            return
+        try:
+            training = self._training
+            known = training.optimizers.get(id(optimizer)) or training.register(optimizer)
+            if training.in_backward and torch._C._current_graph_task_id() != -1:
+                training.updated_in_backward = known  # one optimizer for each parameter, stepped by hooks
+                return
+            if (known.places or known.described is None) and tensors.capturing():
+                return
+            thread = local.thread
+            if (described := known.described) is None or thread.must_check_in or known.run != runs.active_run:
+                described = self._check_in(thread, known, optimizer)
+            groups, began = optimizer.param_groups, start or known.update_began or end
+            first = groups[0]["params"] if groups else ()
+            if (not first or id(first[0]) != known.first_parameter) and self._is_later_part(known, optimizer):
+                thread.emit.phase(began, end, "optimizer")
+                return
+            known.updated_at, known.first_of_later_part = end, 0
+            # One rate that has not changed is the usual case, and needs no new list.
+            if len(groups) != 1 or groups[0].get("lr") is not known.rates[0] or len(known.rates) != 1:
+                known.rates = [read(group.get("lr")) for group in groups[:MAX_GROUPS]] or [None]
+            known.updates_to_look -= 1
+            if known.updates_to_look <= 0 and start is None:
+                _look_for_gradients(thread, known, described, optimizer)
+            if known.places:
+                training.timer.updated(thread, known.places, training.updates_in_step)
+            if runs.before_update is not None:
+                runs.before_update(thread.emit)
+            thread.emit.update(began, end, described, len(training.optimizers), known.rates)
+            training.scaled_losses = 0
+            thread.steps += 1
+            supervisor = training.supervisor
+            supervisor.updates += 1
+            if supervisor.updates >= supervisor.next_review:
+                supervisor.review(training.updates_in_step)
+            spent.seconds += perf_counter() - end
+            if runs.profiling is not None:
+                training.timer.set_listener(runs.profiling.phase)
+                runs.profiling.step_ended(1, in_update=True)
+        except Exception as error:
+            self.fail(error)
+
+    def _is_later_part(self, known: OptimizerInfo, optimizer: Any) -> bool:
+        """Whether it was called again after the same backward pass, for other parameters, as DeepSpeed does."""
+        first = id(next(parameters_of(optimizer), None))
+        if self._training.backward_began < known.updated_at and first not in (
+            known.first_parameter,
+            known.first_of_later_part,
+        ):
+            known.first_of_later_part = first
+            return True
+        known.first_parameter = first
+        return False
+
+    @dynamo.hidden
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+        if not self.on:
+            return None
+        try:
+            known = self._training.optimizers.get(id(optimizer)) or self._training.register(optimizer)
+            if known.run != runs.active_run:
+                self._first_update(known, optimizer)
+            known.update_began = perf_counter()
+            return self._with_counted_closure(args, kwargs) if known.repeats_closure else None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.private
+    def _first_update(self, known: OptimizerInfo, optimizer: Any) -> None:
+        if known.run and known.run <= self._split_at:
+            self._may_split = False  # the earlier training is going on after all
+        if runs.enabled and not self._training.in_backward:
+            tensors.collect()
+            counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
+            if (steps := _most(counts)) is not None:
+                runs.emit.resumed(steps, "optimizer")
+            self._check_in(local.thread, known, optimizer)
+            self._schedules.report_start(optimizer)
+
+    @dynamo.private
+    def _restored(self, optimizer: torch.optim.Optimizer, _: Any) -> None:
+        """A fused optimizer keeps its step count on the device. Copy it now, so that the first update has it."""
+        try:
+            if self.on and (known := self._training.optimizers.get(id(optimizer))) is not None:
+                known.restored_steps = _step_counts(optimizer, on_device=1)
+                known.hyperparameters, known.groups = hyperparameters_of(optimizer), len(optimizer.param_groups)
+                if runs.active_run is None and (steps := _most(known.restored_steps)) is not None:
+                    runs.emit.restored(steps)
+        except Exception as error:
+            self.fail(error)
+
+    def _check_in(self, thread: ThreadState, known: OptimizerInfo, optimizer: Any) -> facts.Optimizer:
+        if known.described is None:
+            with tensors.unseen_by_modes():
+                places = {each.device for each in parameters_of(optimizer)}
+                own = [
+                    each for each in parameters_of(optimizer) if type(each) is torch.nn.Parameter and each.requires_grad
+                ]
+                # As it was made, unless it has gained groups: a warm-up by hand has changed the rate by now.
+                if len(optimizer.param_groups) > known.groups:
+                    known.hyperparameters = hyperparameters_of(optimizer)
+                where, held = devices.describe(places), sizes(own) or {}
+            known.described = facts.Optimizer("torch", known.created, where, known.hyperparameters, parameters=held)
+            known.places = devices.accelerators_among(places)
+        runs.check_in(thread, training=True)
+        known.run = runs.started
+        return known.described
+
+    def _with_counted_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+        """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
+        by_name = "closure" in kwargs
+        closure = kwargs["closure"] if by_name else args[1] if len(args) > 1 else None
+        if not callable(closure):
+            return None
+        training, calls = self._training, 0
+
+        @dynamo.transparent
+        @skipped_by_warnings
+        def counted() -> Any:
+            nonlocal calls
+            training.repeating, calls = calls > 0, calls + 1
+            try:
+                return closure()
+            finally:
+                training.repeating = False
+
+        return (args, {**kwargs, "closure": counted}) if by_name else ((args[0], counted, *args[2:]), kwargs)
+
+    @dynamo.private
+    def _created(self, optimizer: torch.optim.Optimizer, _: Any) -> None:
+        if not self.on:
+            return
+        try:
+            training = self._training
+            if training.hand.weights:
+                training.hand.look(last_chance=True)
+                training.hand.weights = []
+            if self._may_split and runs.is_inferred() and self._is_for_another_model(optimizer):
+                ending, self._may_split = runs.started, runs.split()
+                if self._may_split:
+                    self._split_at = ending
+                    training.trained_models.clear()
+            known = training.register(optimizer)
+            known.created, known.groups = perf_counter(), len(optimizer.param_groups)
+            known.hyperparameters = hyperparameters_of(optimizer)
+            runs.expect_training()
+            if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
+                training.generation += 1
+        except Exception as error:
+            self.fail(error)
+
+    def _is_for_another_model(self, optimizer: torch.optim.Optimizer) -> bool:
+        training = self._training
+        # An optimizer over plain tensors is an inner loop, such as an adversarial attack.
+        new = {id(p) for p in parameters_of(optimizer) if isinstance(p, torch.nn.Parameter) and p.requires_grad}
+        if not new or local.thread is not runs.training_thread or local.thread.inside:
+            return False
+        current = training.optimized_ids([k for k in list(training.optimizers.values()) if k.run == runs.started])
+        for model in list(training.trained_models.values()):
+            current.update(id(each) for layer in layers_of(model) for each in layer._parameters.values())
+        return new.isdisjoint(current)
+
+
+@dynamo.private
+def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: facts.Optimizer, optimizer: Any) -> None:
+    """Only PyTorch's own optimizers are known to need `.grad`, and to leave it in place."""
+    step = type(optimizer).step
+    is_stock = str(getattr(step, "__module__", "")).startswith("torch.optim.") and not vars(optimizer).get(
+        "_optimizer_step_post_hooks"
+    )
+    # From the end, since a frozen body comes before its head.
+    held = (each for group in reversed(optimizer.param_groups) for each in reversed(group["params"]))
+    has_any = not is_stock or any(each.grad is not None for each in held)
+    known.updates_to_look = _UPDATES_BETWEEN_LOOKS if has_any else 1
+    if not (has_any and known.has_gradients):
+        thread.emit.gradients(described, has_any)
+    known.has_gradients = has_any
+
+
+def _step_counts(optimizer: Any, on_device: int = 0) -> list[Value | None]:
+    """The counts in its state that are on the host, or else `on_device` of the others. SGD and L-BFGS keep none."""
+    steps = [state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state]
+    on_host = [step for step in steps if getattr(step, "is_cpu", True)]
+    return [read(step) for step in on_host or steps[:on_device]]
+
+
+def _most(counts: list[Value | None]) -> int | None:
+    most = max((count for count in map(value_of, counts) if count is not None), default=math.nan)
+    return int(most) if 1 <= most < 2**53 else None
+
+
+def hyperparameters_of(optimizer: Any) -> dict[str, Attribute]:
+    """Those of the group with the most weights. Where groups differ, each one's own too."""
+    found: dict[str, Attribute] = {"name": type(optimizer).__name__}
+    groups = sorted(enumerate(optimizer.param_groups), key=lambda each: -_size(each[1]))
+    for name in _NAMES:
+        values = {
+            index: _shown(group.get("initial_lr" if name == "lr" and "initial_lr" in group else name))
+            for index, group in groups
+        }
+        known = {index: value for index, value in values.items() if value is not None}
+        if groups and groups[0][0] in known:
+            found[name] = known[groups[0][0]]
+        if len(set(known.values())) > 1:
+            found.update({f"group.{index}.{name}": known[index] for index in sorted(known) if index < MAX_GROUPS})
+    return found
+
+
+def _size(group: dict[str, Any]) -> int:
+    return sum(each.numel() for each in group["params"] if not torch.nn.parameter.is_lazy(each))
+
+
+def _shown(value: Any) -> Attribute | None:
+    if isinstance(value, int | float):
+        return float(value)
+    is_floats = isinstance(value, tuple | list) and all(isinstance(item, float) for item in value)
+    return str(list(value)) if is_floats else None

@@ -1,0 +1,1 @@
+"""Rates, times and curves, worked out from finished steps. `snapshot.py` gathers them for the sinks."""

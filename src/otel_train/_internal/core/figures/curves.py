@@ -1,0 +1,116 @@
+"""Every value's history, thinned so that each stretch keeps its lowest and its highest point."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, TypeAlias
+
+from otel_train._internal.schema.curve_names import GRADIENT_NORM, LEARNING_RATE, LOSS, OWN
+from otel_train._internal.util.rate_limit import RateLimit
+
+Point: TypeAlias = tuple[int, float, float]  # steps since the run began, time, value
+
+ALWAYS_KEPT = 300
+# A stretch is this part of the points so far, so the points that are kept grow with the logarithm of all.
+_FINEST, _COARSEST = 500, 4
+_SHARED = 2000  # among the logged names that have more points than are always kept
+_BUDGET = 2_000_000, 1.0  # for the logged names: bytes, and bytes a second
+_POINT_BYTES = 36
+
+
+class Extremes(NamedTuple):
+    last: Point
+    lowest: Point | None  # of the finite ones
+    highest: Point | None
+    points: int
+
+
+class _Curve:
+    def __init__(self, name: str, owner: Curves) -> None:
+        self.name, self._owner = name, owner
+        self.count = 0  # in the stretches that are closed
+        self.kept: list[Point] = []  # that the sinks have yet to get
+        self.last: Point | None = None
+        self.lowest: Point | None = None
+        self.highest: Point | None = None
+        self._open(1)
+
+    def _open(self, size: int) -> None:
+        self._size = self._left = size
+        self._floor, self._ceiling = math.inf, -math.inf
+        self._low: Point | None = None
+        self._high: Point | None = None
+        self._bad: Point | None = None
+
+    def add(self, point: Point) -> None:
+        self.last = point
+        if not self._floor <= point[2] <= self._ceiling:
+            self._widen(point)
+        self._left -= 1
+        if not self._left:
+            self.close()
+
+    def _widen(self, point: Point) -> None:
+        if not math.isfinite(value := point[2]):
+            self._bad = self._bad or point
+            return
+        if value < self._floor:
+            self._low, self._floor = point, value
+            if self.lowest is None or value < self.lowest[2]:
+                self.lowest = point
+        if value > self._ceiling:
+            self._high, self._ceiling = point, value
+            if self.highest is None or value > self.highest[2]:
+                self.highest = point
+
+    def close(self) -> None:
+        points = sorted({each for each in (self._low, self._high, self._bad) if each is not None})
+        self.kept += points
+        self.count += self._size - self._left
+        self._open(self._owner.next_stretch(self, points))
+
+    def extremes(self) -> Extremes | None:
+        return self.last and Extremes(self.last, self.lowest, self.highest, self.count + self._size - self._left)
+
+
+class Curves:
+    def __init__(self) -> None:
+        self.detail = 1.0  # lower on most ranks of a big job
+        self._curves = {name: _Curve(name, self) for name in OWN}
+        self._busy: set[str] = set()
+        self._budget = RateLimit(*_BUDGET)
+        self.add_loss = self._curves[LOSS].add
+        self.add_learning_rate = self._curves[LEARNING_RATE].add
+        self.add_gradient_norm = self._curves[GRADIENT_NORM].add
+
+    def add(self, name: str, point: Point) -> None:
+        if (curve := self._curves.get(name)) is None:
+            curve = self._curves[name] = _Curve(name, self)
+        curve.add(point)
+
+    def next_stretch(self, curve: _Curve, kept: list[Point]) -> int:
+        """How many points it is to have."""
+        parts = _FINEST
+        if curve.name not in OWN and kept:
+            self._budget.spend(len(curve.name) + _POINT_BYTES * len(kept))
+            if not self._budget.has_room(kept[-1][1]):
+                return curve.count // _COARSEST + 1
+        if curve.count < ALWAYS_KEPT:
+            return 1
+        if curve.name not in OWN:
+            self._busy.add(curve.name)
+            parts = min(parts, _SHARED // len(self._busy))
+        return max(1, int(curve.count / max(_COARSEST, parts * self.detail)))
+
+    def take(self, at_end: bool) -> dict[str, list[Point]]:
+        """The points that have been kept since this was last called."""
+        taken = {}
+        for name, curve in self._curves.items():
+            if at_end:
+                curve.close()
+            if curve.kept:
+                taken[name], curve.kept = curve.kept, []
+        return taken
+
+    def extremes(self) -> dict[str, Extremes]:
+        return {name: found for name, curve in self._curves.items() if (found := curve.extremes())}

@@ -1,0 +1,98 @@
+"""The time that this rank waits for other ranks: in each step, in total, and at this moment."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from otel_train._internal.core.figures.phase_times import PhaseTimes
+from otel_train._internal.core.intervals import Step
+
+_MAX_UNSETTLED = 65_536
+
+
+class Collective(NamedTuple):
+    name: str | None = None
+    group: str | None = None  # the same on all of its ranks
+    sequence: int | None = None  # its number in that group
+
+    def __str__(self) -> str:
+        return (self.name or "a collective") + ("" if self.sequence is None else f" (number {self.sequence:,})")
+
+
+RENDEZVOUS = Collective("init_process_group")  # left out of the total, since much of it is a rank's own set-up
+
+
+class PeerSample(NamedTuple):
+    """What this rank is doing about its peers, as the background thread sees it."""
+
+    waiting: bool | None = None  # None where a wait would not be seen
+    since: float | None = None  # where a hook is timing the wait
+    collective: Collective | None = None  # the one that it is in, or else the last that it finished
+
+
+class PeerWaits:
+    def __init__(self, phase_times: PhaseTimes) -> None:
+        self.latest = PeerSample()
+        self.since: float | None = None  # when the present wait began
+        self.point_to_point = False  # it sends and receives, as the stages of a pipeline do
+        self.unplaced: list[tuple[float, float]] = []  # waits that no hook was around, so their phase is not known yet
+        self._placed: deque[tuple[float, float, str]] = deque(maxlen=_MAX_UNSETTLED)
+        self._timed = self._incomplete = False
+        self._seconds = self._counted_until = 0.0
+        self._phase_times = phase_times
+
+    @property
+    def are_timed(self) -> bool:
+        return self._timed and not self._incomplete
+
+    @property
+    def seconds(self) -> float | None:
+        """On the host's clock."""
+        return self._seconds if self.are_timed else None
+
+    def add(self, start: float, end: float, phase: str | None) -> None:
+        self._timed = True
+        self._count(start, end)
+        if phase is not None:
+            self._placed.append((start, end, phase))
+            return
+        self.unplaced.append((start, end))
+        if len(self.unplaced) >= _MAX_UNSETTLED:
+            self.place("other", start)
+
+    def place(self, phase: str, since: float) -> None:
+        """The time since then has turned out to be in this phase."""
+        self._placed.extend((start, end, phase if start >= since else "other") for start, end in self.unplaced)
+        self.unplaced.clear()
+
+    def some_are_untimed(self) -> None:
+        self._incomplete = True
+
+    def look(self, now: float, sample: PeerSample) -> None:
+        goes_on = self.since is not None and sample.collective == self.latest.collective
+        self.since = (sample.since or (self.since if goes_on else now)) if sample.waiting else None
+        self.latest = sample
+        if self.since is not None and sample.collective != RENDEZVOUS:
+            self._timed = self._timed or sample.since is not None
+            self._count(self.since, now)
+
+    def settle(self, step: Step) -> None:
+        """Give a step its waits. Those in an evaluation or a checkpoint are no part of it."""
+        self.place("other", step.end)
+        waits: dict[str, float] = {}
+        later = []
+        while self._placed:
+            start, end, phase = wait = self._placed.popleft()
+            if start >= step.end:
+                later.append(wait)
+            elif end > self._phase_times.step_begins(step):
+                waits[phase] = waits.get(phase, 0.0) + self._phase_times.unpaused(start, end)
+        self._placed.extend(later)
+        step.peer_waits = waits
+
+    def _count(self, start: float, end: float) -> None:
+        # A long wait is counted as it goes on, and is then reported by its hook as well.
+        if end > self._counted_until:
+            self._seconds += end - max(start, self._counted_until)
+            self._counted_until = end

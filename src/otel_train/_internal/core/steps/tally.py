@@ -1,0 +1,245 @@
+"""Adds up finished work, in order, as its numbers arrive from the device."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from otel_train._internal.core.facts import UNCOUNTABLE
+from otel_train._internal.core.figures.curves import Curves
+from otel_train._internal.core.figures.rates import Totals
+from otel_train._internal.core.figures.scalars import Scalars
+from otel_train._internal.core.health.numerics import Numerics
+from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
+from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
+from otel_train._internal.core.steps.device_time import DeviceTimeline
+from otel_train._internal.core.steps.trained import Trained
+from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.thresholds import SLOW_STEP_FACTOR, SLOW_STEP_MIN_SECONDS, WARM_UP_STEPS
+
+_MAX_WAITING = 8192
+
+
+class Logged(NamedTuple):
+    name: str
+    value: Value
+    reduction: str | None
+    curve: str
+    steps: int  # since the run began
+    at: float
+
+
+class Watched(NamedTuple):
+    name: str
+    value: Value
+    step_number: int
+    at: float
+
+
+class LateLoss(NamedTuple):
+    """A loss that was logged after its step was closed."""
+
+    value: Value
+    step: Step
+
+
+_Value = (Logged, Watched, LateLoss)
+
+
+class Tally:
+    def __init__(self, settings: Settings, trained: Trained, device: DeviceTimeline, numerics: Numerics) -> None:
+        self.settings = settings
+        # None closes the open reductions.
+        self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = deque()
+        self.finished: list[AnyInterval] = []
+        self.totals = Totals()
+        self.curves = Curves()
+        self.scalars = Scalars(self.curves)
+        self.loss: float | None = None
+        self.typical_duration = 0.0
+        self.sources: dict[str, str] = {}
+        self.mismatches = 0  # checked steps whose backward pass was not that of the counted calls
+        self._matches = self._start_step = 0
+        self._uncountable = self._by_trainer = False
+        self._trained = trained
+        self._device = device
+        self._numerics = numerics
+
+    @property
+    def flops_disproved(self) -> bool:
+        """Whether the autograd graph contradicts the FLOP count. A single mismatch loses only that step's FLOPs."""
+        return (self._uncountable or self.mismatches > bool(self._matches)) and not self._by_trainer
+
+    def advance(self, give_up: bool = False) -> None:
+        """Process the waiting items whose values have arrived. With `give_up`, all: a missing value is unknown."""
+        waiting = self.waiting
+        while waiting:
+            item = waiting[0]
+            wait = not give_up and len(waiting) < _MAX_WAITING
+            if isinstance(item, Step):
+                if not self._step(item, wait):
+                    return
+                self.finished.append(item)
+            elif isinstance(item, _Value):
+                if wait and not is_ready(item.value):
+                    return
+                self._value(item)
+            elif item is None:
+                self.scalars.reduce()
+            else:
+                if isinstance(item, Epoch):
+                    item.scalars = self.scalars.reduce()
+                elif isinstance(item, Checkpoint) and item.operation == "save":
+                    self._numerics.saved(item)
+                    self.scalars.best_saves.add_save(item.step_number - self._start_step, item)
+                self.finished.append(item)
+            waiting.popleft()
+
+    def _value(self, item: Logged | Watched | LateLoss) -> None:
+        if (value := value_of(item.value)) is None:
+            return
+        if isinstance(item, Logged):
+            self.scalars.add(item.name, item.curve, (item.steps, item.at, value), item.reduction)
+        elif isinstance(item, Watched):
+            self._numerics.watched_value(item.name, value, item.step_number, item.at)
+        else:
+            self.loss, self.sources["loss"] = value, "log"
+            if item.step.loss is None:
+                self.curves.add_loss((self.totals.steps, item.step.end, value))
+            if item.step.loss is None and math.isfinite(value):
+                self._numerics.finite_loss(item.step, value)
+            elif not math.isfinite(value):
+                self._numerics.nonfinite_loss(value, item.step.number, item.step.end)
+
+    def _samples(self, step: Step) -> tuple[Value | None, str]:
+        if step.samples is not None:
+            return step.samples, "declared"
+        if self.settings.samples_per_step:
+            return self.settings.samples_per_step * step.count, "declared"
+        fetched, rows = step.batch_samples, step.input_rows
+        if not self._trained.sees_batch:
+            return None, "loader"
+        if fetched is None or isinstance(fetched, Pending):
+            return rows, "model_input"
+        if step.batch_was_cut and rows is not None and (isinstance(rows, Pending) or rows < fetched):
+            return rows, "model_input"
+        return fetched, "loader"
+
+    def _tokens(self, step: Step) -> tuple[Value | None, str]:
+        if step.declared_tokens is not None:
+            return step.declared_tokens, "declared"
+        if self.settings.tokens_per_step:
+            return self.settings.tokens_per_step * step.count, "declared"
+        return step.tokens if self._trained.sees_batch else None, "embedding_input"
+
+    def _step(self, step: Step, wait: bool) -> bool:
+        loss = step.loss if step.reported_loss is None else step.reported_loss
+        (samples, samples_source), (tokens, tokens_source) = self._samples(step), self._tokens(step)
+        has_tokens = tokens is not None
+        rare = step.device_times or step.reported_loss is not None or step.skipped is not None
+        rare = rare or step.generated_tokens is not None
+        if wait and (rare or isinstance(step.flops, Pending)) and not _has_arrived(step):
+            return False
+        if isinstance(loss, Pending) or isinstance(samples, Pending) or isinstance(tokens, Pending):
+            if wait and not (is_ready(loss) and is_ready(samples) and is_ready(tokens)):
+                return False
+            loss, samples, tokens = value_of(loss), _amount(samples), _amount(tokens)
+        if (share := self._trained.share) is not None:
+            samples = samples and samples / (1 if samples_source == "declared" else share.ranks)
+            tokens = tokens and tokens / (1 if tokens_source == "declared" else share.ranks)
+        if rare or loss is None or not math.isfinite(loss):
+            self._numerics.check(step, step.number, step.end)
+            self._numerics.skipped_steps += bool(value_of(step.skipped))
+        step.loss, step.samples, step.tokens = loss, samples, tokens
+        if step.error is not None:
+            return True
+        if step.device_times:
+            self._device.settle(step)
+
+        sources, totals, rollout = self.sources, self.totals, step.seconds["rollout"]
+        if rollout:
+            totals.begin_cycle()
+        if samples is not None:
+            sources["samples"] = samples_source
+        else:
+            totals.without_samples += 1
+        if tokens is not None:
+            sources["tokens"] = tokens_source
+        elif has_tokens:  # a step with none may be another task's
+            totals.without_tokens += 1
+        if (generated := step.generated_tokens) is not None and (amount := _amount(generated)) is not None:
+            totals.generated_tokens = (totals.generated_tokens or 0.0) + amount / (share.ranks if share else 1)
+        if loss is not None:
+            sources["loss"] = step.loss_source
+            self.loss = loss
+            if not step.nonfinite:
+                self._numerics.finite_loss(step, loss)
+        if isinstance(epoch := step.parent, Epoch):
+            epoch.steps += step.count
+            if loss is not None:
+                epoch.loss_sum += loss
+                epoch.losses += 1
+        totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
+        self._add_to_curves(step, loss)
+        self._start_step = step.number - totals.steps
+
+        duration, typical = step.duration, self.typical_duration
+        if self.totals.calls <= WARM_UP_STEPS:
+            self.typical_duration = max(0.0, duration - step.stalled)
+        else:
+            if duration > typical * SLOW_STEP_FACTOR and duration > typical + SLOW_STEP_MIN_SECONDS:
+                step.slow = duration - rollout > max(typical * SLOW_STEP_FACTOR, typical + SLOW_STEP_MIN_SECONDS)
+                duration = typical * SLOW_STEP_FACTOR
+            self.typical_duration = typical + (duration - typical) * 0.05
+        return True
+
+    def _add_to_curves(self, step: Step, loss: float | None) -> None:
+        """A rate or a norm that is still on the device is not waited for: that could hold up the check of a loss."""
+        curves, steps, at = self.curves, self.totals.steps, step.end
+        if loss is not None:
+            curves.add_loss((steps, at, loss))
+        if (rate := value_of(step.learning_rate)) is not None:
+            curves.add_learning_rate((steps, at, rate))
+        if step.gradient_norm is not None and (norm := value_of(step.gradient_norm)) is not None:
+            curves.add_gradient_norm((steps, at, norm))
+
+    def _flops(self, step: Step, tokens: float | None) -> float | None:
+        settings = self.settings
+        if settings.flops_per_step is not None:
+            self.sources["flops"] = "flops_per_step"
+            return settings.flops_per_step * step.count
+        if settings.flops_per_token is not None:
+            self.sources["flops"] = "transformer_formula" if settings.hardware_factor else "flops_per_token"
+            return None if tokens is None else tokens * settings.flops_per_token
+        flops = None if self._by_trainer else self._counted_flops(step)
+        # Decided at the first step, so that a run's total is never of two kinds.
+        if flops is None and step.trainer_flops and (self._by_trainer or not self.totals.steps):
+            self._by_trainer, self.sources["flops"] = True, "total_flos"
+            flops = step.trainer_flops
+        share = self._trained.share  # each tensor-parallel rank has counted the whole model
+        return flops if flops is None or share is None else flops / share.ranks
+
+    def _counted_flops(self, step: Step) -> float | None:
+        flops, found = step.flops, step.found_operations
+        if isinstance(flops, Pending) and (flops := value_of(flops)) is None:
+            return None
+        if found is not None:
+            if found != step.graph_operations:
+                self.mismatches += 1
+                self._uncountable = self._uncountable or found == UNCOUNTABLE
+                return None
+            self._matches += found > 0
+        if not flops or (self.mismatches and self.flops_disproved):
+            return None
+        self.sources["flops"] = "counted"
+        return flops
+
+
+def _has_arrived(step: Step) -> bool:
+    return all(map(is_ready, (step.flops, step.loss, step.skipped, step.generated_tokens, *step.device_times)))
+
+
+def _amount(reading: Value | None) -> float | None:
+    value = value_of(reading)
+    return value if value is not None and 0 <= value < 2**53 else None

@@ -1,0 +1,1 @@
+"""Sends a recorded run to an OTLP endpoint. No training imports it."""

@@ -1,0 +1,1 @@
+"""What `report`, `list` and `compare` show, before it becomes text, HTML or JSON. No training imports it."""

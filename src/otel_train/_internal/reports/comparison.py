@@ -1,0 +1,119 @@
+"""Everything that `compare` shows, before it is text, HTML or JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from otel_train._internal.diagnosis.differences import main_difference
+from otel_train._internal.records.arithmetic import ratio, total
+from otel_train._internal.records.overview import Overview
+from otel_train._internal.reports import tables
+from otel_train._internal.reports.contents import money, rates_of
+from otel_train._internal.reports.filters import setting_in_words
+from otel_train._internal.reports.sweeps import Sweep
+from otel_train._internal.util.wording import duration, number, share, value_in_words
+
+
+class Comparison:
+    """Each run is set against the first."""
+
+    def __init__(self, sweep: Sweep, target: float | None, total_steps: int | None) -> None:
+        self.sweep, self.trials = sweep, sweep.trials
+        for trial in self.trials if total_steps is not None else ():
+            trial.figures = _projected_to(trial.figures, total_steps or 0)
+        self.runs = [trial.figures for trial in self.trials]
+        self.unit, self.slowdowns = _slowdowns(self.runs)
+        paired = zip(self.trials, self.slowdowns, strict=True)
+        self.differences = [main_difference(trial.run, self.trials[0].run, slowdown) for trial, slowdown in paired]
+        self.target = sweep.usual_target() if target is None else target
+        self.reached = [sweep.reached(trial, self.target) for trial in self.trials]
+
+    def as_data(self) -> list[dict[str, Any]]:
+        return [
+            self.sweep.as_data(trial)
+            | {
+                "slowdown": slowdown,
+                "slowdown_phase": difference and difference.phase,
+                "target": self.target,
+                **dict(zip(("target_step", "target_seconds", "target_cost"), reached or [None] * 3, strict=True)),
+            }
+            for trial, slowdown, difference, reached in zip(
+                self.trials, self.slowdowns, self.differences, self.reached, strict=True
+            )
+        ]
+
+    def settings(self) -> dict[str, list[str]]:
+        """By label, a cell for each run."""
+        return {name: [setting_in_words(t.settings.get(name)) for t in self.trials] for name in self.sweep.differing}
+
+    def outcomes(self) -> dict[str, list[str]]:
+        sweep, scores = self.sweep, [trial.score for trial in self.trials]
+        cells = {f"best {sweep.metric}" if sweep.is_curve else sweep.metric: [tables.score(s.best) for s in scores]}
+        if sweep.is_curve:
+            cells[f"last {sweep.metric}"] = [tables.score(each.last) for each in scores]
+        if self.target is not None:
+            goal, paired = f"to reach {value_in_words(self.target)}", list(zip(self.runs, self.reached, strict=True))
+            cells[f"time {goal}"] = [self._time_to_reach(at) for at in range(len(self.trials))]
+            cells[f"cost {goal}"] = [money(each.cost, run.currency) if each else "" for run, each in paired]
+        return {label: row for label, row in cells.items() if any(row)}
+
+    def speeds(self) -> dict[str, list[str]]:
+        known = tables.known
+        of_a_run: dict[str, Callable[[Overview], str]] = {
+            "id": lambda run: run.id,
+            "state": lambda run: run.state,
+            "device": lambda run: f"{run.devices:,} x {run.device or 'unknown'}",
+            "ranks": tables.ranks,
+            "steps": lambda run: f"{run.steps:,}",
+            "step time, median": lambda run: tables.step_time(run, "p50"),
+            "step time, p99": lambda run: tables.step_time(run, "p99"),
+            "steps/s": lambda run: known(number, run.steps_per_second),
+            "samples/s": lambda run: known(number, run.samples_per_second),
+            "tokens/s": lambda run: known(number, run.tokens_per_second),
+            "MFU": lambda run: tables.percent(run.mfu),
+            "price for an hour": lambda run: money(run.price_per_hour, run.currency),
+            "projected to step": lambda run: known("{:,}".format, run.planned_steps),
+            "projected time": lambda run: known(duration, run.projected_seconds),
+            "projected cost": lambda run: money(run.projected_cost, run.currency),
+        }
+        cells = {label: list(map(cell, self.runs)) for label, cell in of_a_run.items()}
+        cells[f"time for the same {self.unit}"] = ["", *(known("{:+.1%}".format, s) for s in self.slowdowns[1:])]
+        cells["the difference is in"] = [
+            ", ".join(f"{phase} {share(part)}" for phase, part in each.shares.items()) if each else ""
+            for each in self.differences
+        ]
+        return {label: row for label, row in cells.items() if any(row)}
+
+    def _time_to_reach(self, at: int) -> str:
+        trial, reached = self.trials[at], self.reached[at]
+        if reached is not None:
+            return f"{duration(reached.seconds)}, step {reached.step:,}"
+        return "" if trial.run.lead.start_step or trial.score.best is None else "not reached"
+
+
+def _projected_to(run: Overview, total_steps: int) -> Overview:
+    """Projects time and cost to that step at the throughput so far, with no further evaluations or checkpoints."""
+    remaining = ratio(total_steps - run.step, run.steps_per_second) if total_steps >= run.step else None
+    more_cost = None if remaining is None else (run.price_per_hour or 0) * remaining / 3600
+    return dataclasses.replace(
+        run,
+        planned_steps=total_steps,
+        remaining_seconds=remaining,
+        projected_seconds=total([run.elapsed_seconds, remaining]),
+        projected_cost=total([run.cost, more_cost]),
+    )
+
+
+def _slowdowns(runs: Sequence[Overview]) -> tuple[str, list[float | None]]:
+    """How much longer than the first each takes for the same work, in the best unit that all of them have."""
+    rates = [rates_of(run) for run in runs]
+    unit = next((unit for unit in rates[0] if all(each[unit] for each in rates)), "steps")
+    # A run with a rank missing has too low a total.
+    known = [
+        each[unit] if unit == "steps" or run.ranks == run.world_size else None
+        for run, each in zip(runs, rates, strict=True)
+    ]
+    factors = [ratio(known[0], rate) for rate in known]
+    return unit, [None if factor is None else factor - 1 for factor in factors]

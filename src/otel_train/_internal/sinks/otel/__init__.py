@@ -1,0 +1,1 @@
+"""Spans, metrics and events through the OpenTelemetry SDK, and the Prometheus endpoint."""

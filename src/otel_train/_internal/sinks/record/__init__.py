@@ -1,0 +1,1 @@
+"""Writes a rank's record. `records` reads it."""
