@@ -1,5 +1,6 @@
 """One contestant: a tiny training step, padded to the length asked for with matrix work that empties the caches."""
 
+import importlib
 import itertools
 import math
 import os
@@ -83,7 +84,7 @@ def built(name: str, device: str) -> nn.Module:
     return nn.parallel.DistributedDataParallel(MODELS["mlp"]().to(device))
 
 
-def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
+def watched_step(variant: str, device: str, name: str) -> Callable[[], object]:
     torch.set_num_threads(1)
     model = built(name, device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -93,7 +94,7 @@ def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
         while True:
             yield from loader
 
-    stream, padding, durations = batches(), Padding(), array("d")
+    stream = batches()
 
     def step() -> torch.Tensor:
         inputs, targets = next(stream)
@@ -105,6 +106,20 @@ def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
         optimizer.step()
         return loss
 
+    if variant == "otel-train":
+        # Or each wait for a turn would get a span.
+        importlib.import_module("otel_train._internal.core.steps.tally").SLOW_STEP_FACTOR = math.inf
+    wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
+    run = wrap(step, model) if wrap else step
+    while distributed.is_initialized() and distributed.get_rank():  # it fails once rank 0 has left
+        run()
+    return run
+
+
+def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
+    padding, durations = Padding(), array("d")
+    run = watched_step(variant, device, name)
+
     def figures() -> dict[str, float]:
         found = {"padding cpu": padding.cpu, "padding wall": padding.wall}
         if variant == "otel-train":
@@ -114,13 +129,6 @@ def main(variant: str, device: str = "cpu", name: str = "mlp") -> None:
             del durations[:]
         return found
 
-    if variant == "otel-train":
-        # Or each wait for a turn would get a span.
-        sys.modules["otel_train._internal.core.steps.tally"].SLOW_STEP_FACTOR = math.inf
-    wrap = {"by hand": by_hand, "TensorBoard": with_tensorboard, "traceml-ai": with_traceml}.get(variant)
-    run = wrap(step, model) if wrap else step
-    while distributed.is_initialized() and distributed.get_rank():  # it fails once rank 0 has left
-        run()
     for seconds in turns(figures):
         began, padded_until = time.perf_counter(), seconds and time.thread_time() + seconds
         run()
