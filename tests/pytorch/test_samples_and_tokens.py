@@ -1,4 +1,5 @@
 import itertools
+import os
 import queue
 import threading
 import time
@@ -7,9 +8,12 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from support.fake_record import report_of
 from support.training import learn
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
+
+import otel_train
 
 IDS = torch.tensor([[5, 6, 7, 8, 9, 1, 2, 3], [4, 5, 6, 0, 0, 0, 0, 0]])
 MASK = (IDS != 0).long()
@@ -236,23 +240,68 @@ def through_futures(loader):
         yield from (pool.submit(next, batches).result() for _ in loader.dataset[::4])
 
 
-@pytest.mark.parametrize("prefetched", [through_a_queue, through_futures])
-def test_behind_a_prefetch_thread_the_wait_is_the_training_threads(finish, prefetched):
-    def slowly(rows):
-        threading.Event().wait(0.05)
-        return torch.stack(rows)
+def slow_loader():
+    return DataLoader(torch.randn(80, 8), 4, collate_fn=lambda rows: time.sleep(0.02) or torch.stack(rows))
 
-    model, waits = nn.Linear(8, 1), []
+
+def beside_a_loader_of_its_own(loader):
+    return (batch for batch, _ in zip(through_a_queue(loader), DataLoader(torch.ones(80), 4), strict=True))
+
+
+def train_on(batches):
+    model = nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    asked = time.perf_counter()
-    for batch in prefetched(DataLoader(torch.randn(40, 8), 4, collate_fn=slowly)):
-        waits.append(time.perf_counter() - asked)
+    for batch in batches:
         learn(optimizer, model(batch).mean())
-        threading.Event().wait(0.02)  # a wait for something else, in which the next batch may be read
-        asked = time.perf_counter()
+
+
+def latest_report():
+    return report_of(os.environ["OTEL_TRAIN_DIR"])
+
+
+@pytest.mark.parametrize("prefetched", [through_a_queue, through_futures])
+def test_behind_a_prefetch_thread_the_wait_for_data_is_absent_with_the_reason(finish, capsys, prefetched):
+    originals = threading.Condition.wait, threading.Condition.notify
+    train_on(prefetched(slow_loader()))
     seen = finish()
-    assert seen.value("training.samples") == 40
-    assert 0.5 * sum(waits[1:]) <= sum(filter(None, seen.step_values("training.step.time.data")[1:])) <= sum(waits[1:])
+    assert (threading.Condition.wait, threading.Condition.notify) == originals
+    assert seen.value("training.samples") == 80
+    assert set(seen.step_values("training.step.time.data")) == {None}
+    assert "data" not in seen.by("training.phase.time", "training.phase.name")
+    assert "withdrawn   prefetch wait: another thread reads a DataLoader" in capsys.readouterr().err
+    report = latest_report()
+    assert (list(report["withdrawn"]), report["checks"]["input_bound"]["status"]) == (["prefetch_wait"], "not_checked")
+
+
+def test_a_quick_loader_beside_a_prefetch_thread_gives_no_all_clear(finish):
+    train_on(beside_a_loader_of_its_own(slow_loader()))
+    finish()
+    report = latest_report()
+    assert report["checks"]["input_bound"]["status"] == "not_checked"
+    assert not any("Waiting for data takes" in line for line in report["verdict"]["evidence"])
+
+
+def test_step_iterator_times_the_wait_for_a_prefetch_thread(finish):
+    train_on(otel_train.step_iterator(through_a_queue(slow_loader())))
+    assert None not in finish().step_values("training.step.time.data")
+    report = latest_report()
+    assert (report["withdrawn"], report["checks"]["input_bound"]["status"]) == ({}, "found")
+
+
+def test_a_thread_that_takes_the_training_over_is_no_prefetch_thread(finish):
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def epoch():
+        for batch in slow_loader():
+            learn(optimizer, model(batch).mean())
+
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(epoch).result()
+    assert finish().value("training.steps") == 40
+    report = latest_report()
+    assert (report["withdrawn"], report["checks"]["input_bound"]["status"]) == ({}, "found")
 
 
 @pytest.mark.parametrize("way", ["joined", "read ahead"])

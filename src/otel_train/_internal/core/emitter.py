@@ -33,9 +33,9 @@ class Emitter:
         """An iteration over a data loader is over. The times are those of its last wait."""
         self.put((Emitter.pass_end, start, end, data, exhausted))
 
-    def data_wait(self, start: float, end: float) -> None:
-        """The thread waited for another, which reads a data loader."""
-        self.put((Emitter.data_wait, start, end))
+    def fetch_elsewhere(self, data: facts.Pass) -> None:
+        """A data loader gave a batch to another thread than the training thread."""
+        self.put((Emitter.fetch_elsewhere, data))
 
     def forward(self, start: float, end: float, call: facts.Call, tokens: Value | None, repeat: bool) -> None:
         """A model was called. `repeat`: on a batch that this step has used already, as an optimizer's closure does."""

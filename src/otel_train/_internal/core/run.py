@@ -27,7 +27,7 @@ from otel_train._internal.schema.settings import Settings
 
 _Arguments = ParamSpec("_Arguments")
 # A save or a rollout is such a block too.
-_IGNORED_IN_ANY_BLOCK = frozenset({Emitter.fetch, Emitter.data_wait, Emitter.forward, Emitter.call_lasts})
+_IGNORED_IN_ANY_BLOCK = frozenset({Emitter.fetch, Emitter.fetch_elsewhere, Emitter.forward, Emitter.call_lasts})
 _IGNORED_WHILE_EVALUATING = _IGNORED_IN_ANY_BLOCK | {
     Emitter.tokens,
     Emitter.generated,
@@ -76,7 +76,7 @@ class Run:
         route, steps, loop = self._route, self.steps, self._loop
         route(Emitter.fetch, loop.fetch)
         route(Emitter.pass_end, loop.pass_ended)
-        route(Emitter.data_wait, steps.data_wait)
+        route(Emitter.fetch_elsewhere, steps.fetch_elsewhere)
         route(Emitter.forward, loop.forward)
         route(Emitter.call_lasts, loop.call_lasts)
         route(Emitter.tokens, loop.correct_tokens)

@@ -10,8 +10,10 @@ from otel_train._internal.diagnosis import divergence, endings, learning, mismat
 from otel_train._internal.diagnosis.activity import activities, groups
 from otel_train._internal.diagnosis.checkpoints import Resumption, resumption
 from otel_train._internal.diagnosis.findings import Finding
+from otel_train._internal.records import provenance
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.sources import PREFETCH_WAIT
 from otel_train._internal.util.wording import counted, share
 
 
@@ -33,6 +35,12 @@ class Check:
 
 def _needs_steps(run: RecordedRun) -> str | None:
     return None if slowness.mean_steps(run) else "it has too few steps"
+
+
+def _needs_data_wait(run: RecordedRun) -> str | None:
+    if PREFETCH_WAIT in provenance.withdrawn(run):
+        return "its wait for a thread that reads a DataLoader was not timed"
+    return _needs_steps(run)
 
 
 def _needs_waits(run: RecordedRun) -> str | None:
@@ -71,7 +79,7 @@ VERDICTS = (
     Verdict("straggler", "warning", stragglers.straggler, stragglers.why_unchecked),
     Verdict("gc_bound", "warning", slowness.gc_bound, _needs_column("gc", "the garbage collector's time")),
     Verdict("cpu_starved", "warning", slowness.cpu_starved, _needs_column("cpu_wait", "the wait for a CPU")),
-    Verdict("input_bound", "warning", slowness.input_bound, _needs_steps),
+    Verdict("input_bound", "warning", slowness.input_bound, _needs_data_wait),
     Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound, _needs_steps),
     # Last, since Ctrl-C is how a trial run normally ends.
     Verdict("interrupted", "warning", endings.interrupted, _needs_ends, resumes=True),
@@ -143,6 +151,8 @@ def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
         evidence = [f"It got over {' and '.join(anomalies)}" if anomalies else "No non-finite loss, spike or stall"]
     if not (means := slowness.mean_steps(run)):
         evidence.append("It has too few steps to judge its speed")
+    elif untimed := _needs_data_wait(run):
+        evidence.append(_sentence(untimed))
     elif data_share := max(step.data_share for step in means):
         evidence.append(f"Waiting for data takes {share(data_share)} of a step")
     if checks["straggler"].status == "passed":

@@ -32,6 +32,7 @@ SOURCES = {
     ("start_step", "lr_schedule"): Source("first step number from the learning-rate schedule", inferred=True),
     ("start_step", "optimizer"): Source("first step number from the optimizer's state", inferred=True),
 }
+PREFETCH_WAIT = "prefetch_wait"  # withdrawn where the phase `data` may be only a part of the wait for data
 _OPTION = "option:"
 
 

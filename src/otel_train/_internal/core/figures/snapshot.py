@@ -21,9 +21,10 @@ from otel_train._internal.core.run import Run
 from otel_train._internal.core.saves.best import BestSave
 from otel_train._internal.core.stalls.watchdog import Standstill
 from otel_train._internal.core.steps.trained import Role
-from otel_train._internal.schema.sources import estimates
+from otel_train._internal.schema.sources import PREFETCH_WAIT, estimates
 
 PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, compute type
+_PREFETCHED = "another thread reads a DataLoader; a wait for it counts as other, unless step_iterator times it"
 _DISPROVED = "the backward pass does not match the model calls that were counted"
 
 
@@ -153,6 +154,8 @@ class FigureReader:
         for figure, lacking in ("samples", totals.without_samples), ("tokens", totals.without_tokens):
             if lacking and sources.get(figure, "declared") != "declared":
                 withdrawn[figure] = "some steps' could not be counted"
+        if run.steps.prefetched:
+            withdrawn[PREFETCH_WAIT] = _PREFETCHED
         if tally.flops_disproved:
             withdrawn["flops"] = _DISPROVED
             recent, overall = recent._replace(flops=None), overall._replace(flops=None)

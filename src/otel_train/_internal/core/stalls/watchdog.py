@@ -17,7 +17,6 @@ from otel_train._internal.schema import thresholds
 _TIMED = {
     Emitter.fetch: "data",
     Emitter.pass_end: "data",
-    Emitter.data_wait: "data",
     Emitter.forward: "forward",
     Emitter.backward: "backward",
     Emitter.update: "optimizer",

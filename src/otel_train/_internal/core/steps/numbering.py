@@ -21,7 +21,6 @@ from otel_train._internal.core.steps.tally import LateLoss, Tally
 from otel_train._internal.core.steps.trained import Trained
 
 _REMEMBERED_ENDS = 3
-_MAX_WAITS = 1024
 _LOG_GRACE_SECONDS = 0.2
 
 
@@ -33,6 +32,7 @@ class Steps:
         self.open_marks = 0
         self.rate_is_logged = False  # by the script, in place of the optimizer's
         self.accumulates = False
+        self.prefetched = False  # another thread reads a loader, and no hook can time the steps' wait for that thread
         self.at_once = 1  # the steps that the latest one stood for
         self.profile: str | None = None  # the trace that is being taken
         self.stage: Stage | None = None
@@ -51,7 +51,7 @@ class Steps:
         self._last: Step | None = None
         self._restored = False  # `start_step` is only that of an optimizer that may never step
         self._unconfirmed: Step | None = None  # the work up to the first change of the weights by hand
-        self._waits: deque[tuple[float, float]] = deque(maxlen=_MAX_WAITS)  # for training data, or an evaluation's
+        self._read_elsewhere: Pass | None = None
         self._updated_until = self._trained_until = phase_times.start
 
     @property
@@ -127,8 +127,8 @@ class Steps:
         self.loop.rollouts.seen = True
         self._add_time("rollout", start, end)
 
-    def data_wait(self, start: float, end: float) -> None:
-        self._waits.append((start, end))
+    def fetch_elsewhere(self, data: Pass) -> None:
+        self._read_elsewhere = data
 
     def _add_time(self, phase: str, start: float, end: float) -> None:
         work = self.loop.work
@@ -153,8 +153,6 @@ class Steps:
         loop.micro_step(repeat, found)
         if self._pauses.inferred is not None:
             self._pauses.close_inferred()
-        while self._waits:
-            self._add_time("data", *self._waits.popleft())
         work = loop.work
         if work.began is None:
             work.began = start
@@ -213,6 +211,9 @@ class Steps:
         work, epochs = self.loop.work, self.epochs
         self.loop.work = Step()
         work.end, work.profile = end, self.profile
+        if (data := self._read_elsewhere) is not None:
+            # `step_iterator` times the wait. A thread that has taken the training over has brought its fetches along.
+            self.prefetched, self._read_elsewhere = self.prefetched or not (work.waited or data.fetches), None
         if work.loss is not None and 0 < work.loss_weight < 1 - 1e-6:
             work.loss = divide(work.loss, work.loss_weight)
         if self._restored:

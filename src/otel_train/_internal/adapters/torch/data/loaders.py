@@ -18,7 +18,6 @@ from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.data.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
 from otel_train._internal.adapters.torch.model.inputs import named_tensors
 from otel_train._internal.adapters.torch.training import Training
-from otel_train._internal.compat.prefetching import Prefetching
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hardware.loader_workers import loader_workers
@@ -92,7 +91,6 @@ class LoaderProbe(Probe):
         super().__init__()
         self._samplers = samplers
         self._timer, self._hand = training.timer, training.hand
-        self._prefetching = Prefetching(_waited)
         self._watching_draws = False
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
@@ -204,8 +202,6 @@ class LoaderProbe(Probe):
     @dynamo.private
     def _fetched(self, thread: ThreadState, iterator: Any, batch: Any, start: float, end: float) -> None:
         try:
-            if thread is not runs.training_thread and runs.enabled:
-                self._prefetching.add_this_thread()
             feed = self._feeds.get(id(iterator))
             if feed is None:  # made before our hooks were installed, or by a subclass's own `__iter__`
                 feed = _Feed(facts.Pass(next(self._numbers), start), thread)
@@ -214,6 +210,8 @@ class LoaderProbe(Probe):
             if feed.indices is not None:
                 feed.predict_sizes(self._samplers)
             thread.emit.fetch(start, end, feed.data, feed.size_of(batch))
+            if thread is not runs.training_thread and runs.active_run is not None:
+                runs.emit.fetch_elsewhere(feed.data)
             if thread.must_check_in:
                 runs.check_in(thread)
         except Exception as error:
@@ -228,8 +226,3 @@ class LoaderProbe(Probe):
 
 def _single_indices(indices: Any) -> Any:
     return indices.sampler if type(indices) is torch_data.BatchSampler else indices
-
-
-def _waited(start: float, end: float) -> None:
-    if (thread := local.thread) is runs.training_thread and not thread.inside:
-        thread.emit.data_wait(start, end)
