@@ -81,11 +81,6 @@ GARBAGE = Patch(
     "Nothing else times the garbage collector.",
     "It is removed.",
 )
-CONDITIONS = Patch(
-    "`wait` and `notify` of `threading.Condition`, once a second thread has read a `DataLoader`",
-    "The wait for data is then the training thread's wait for that thread.",
-    "The originals are put back.",
-)
 NOTEBOOK = Patch(
     "IPython's `pre_run_cell` and `post_run_cell` events",
     "A kernel keeps running after a training, so a run ends with its cell.",
