@@ -40,6 +40,19 @@ def test_steps_go_on_through_an_outage_and_the_counters_are_whole_after_it(start
     assert (seen.value("training.steps"), seen.value("training.samples"), seen.state) == (510, 1020, "completed")
 
 
+@both_protocols
+def test_the_ending_reaches_a_collector_that_comes_back_between_two_retries(start_script, receiver):
+    variables = {"OTEL_TRACES_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none", "OTEL_EXPORTER_OTLP_TIMEOUT": "600"}
+    variables |= {"OTEL_METRIC_EXPORT_INTERVAL": "200", **receiver.variables}
+    receiver.become("unavailable")
+    running = start_script(SCRIPT, OTEL_TRAIN_EXIT_TIMEOUT="5s", **variables)
+    train(running, 10)
+    receiver.wait_for(lambda _: receiver.refused >= 4)  # the exporter now waits for 6.4 s or more
+    receiver.become("up")
+    running.outcome()
+    assert (receiver.telemetry.value("training.steps"), receiver.telemetry.state) == (10, "completed")
+
+
 def test_a_hung_collector_grows_no_queue_and_does_not_stop_sigterm(start_script, receiver):
     receiver.become("hung")
     variables = {"OTEL_TRAIN_STEP_SPANS": "all", "OTEL_EXPORTER_OTLP_TIMEOUT": "3600", **receiver.variables}
