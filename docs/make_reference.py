@@ -33,9 +33,13 @@ culprit by setting the ranks' side by side."""
 SPANS = """`training.run` holds the epochs, which hold the steps. Evaluations and checkpoints sit where they happened.
 Where a span has a figure that is also a metric, the attribute has the metric's name."""
 
-PATCHING = """What is changed in the interpreter and the OpenTelemetry SDK. `uninstrument()` undoes these, on the
-main thread, once no instrumentor is left and no run is going on. Those marked * stay while an export is under way or
-failing."""
+PATCHING = """Besides wrapping the frameworks' functions, the package makes these changes to the interpreter and to
+OpenTelemetry. Each keeps a promise that no public hook could keep.
+
+`uninstrument()` undoes the patches, except where the table says otherwise. Call it on the main thread: it acts once no
+instrumentor is left and no run is going on. A patch marked * stays while an export is under way or failing.
+`uninstrument()` also removes the package's callbacks from two public hooks: `gc.callbacks`, which time the garbage
+collector, and IPython's cell events, which end a run with its cell."""
 
 
 def table(headings: list[str], rows: Iterable[Iterable[str]]) -> str:
@@ -60,7 +64,7 @@ def main() -> None:
         [f"`{each.name}`", each.kind, each.unit and f"`{each.unit}`", each.across_ranks, each.description]
         for each in catalog.METRICS
     )
-    patch_rows = ([each.target + " *" * each.guards_export, each.reason, each.undo] for each in PATCHES)
+    patch_rows = ([each.change + " *" * each.guards_export, each.promise, each.why] for each in PATCHES)
     sections = [
         INTRODUCTION,
         *("## Settings", SETTINGS, table(["Variable", "Meaning", "Accepts", "Default"], setting_rows)),
@@ -70,7 +74,7 @@ def main() -> None:
         *("## Spans", SPANS, described(catalog.SPANS)),
         *("## Events", "Log records with an event name, and `training.step.number`.", described(catalog.EVENTS)),
         *("## Attributes", described(catalog.ATTRIBUTES)),
-        *("## Patches", PATCHING, table(["What", "Why", "Undo"], patch_rows)),
+        *("## Patches", PATCHING, table(["What is changed", "What you get", "Why it takes a patch"], patch_rows)),
     ]
     print("\n\n".join(sections))
 

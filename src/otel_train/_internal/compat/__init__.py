@@ -1,1 +1,1 @@
-"""Every change to the interpreter and the OpenTelemetry SDK. `patches.py` lists them."""
+"""Every change to the interpreter and the OpenTelemetry SDK, which `patches.py` lists, and our callbacks in Python."""

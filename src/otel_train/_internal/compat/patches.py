@@ -1,8 +1,7 @@
-"""Everything that we change in the interpreter and the OpenTelemetry SDK, with its reason and its undo.
+"""Everything that we change in the interpreter and the OpenTelemetry SDK. docs/reference.md prints this table.
 
-A framework's own functions are not here: each `Probe` undoes its own. `uninstrument()` runs the undos below once no
-instrumentor is attached and no run is going on, if it is called on the main thread.
-The next run applies the patches again.
+A patch must buy a promise to users that no public hook can keep. One figure more is not enough: withdraw the figure.
+A framework's own functions are not here, since each `Probe` undoes its own.
 """
 
 from __future__ import annotations
@@ -12,14 +11,17 @@ from collections.abc import Callable
 from typing import Any
 
 PATCHES: list[Patch] = []
+_UNDOABLE: list[Undoable] = []
 
 
-class Patch:
-    def __init__(self, target: str, reason: str, undo: str, guards_export: bool = False) -> None:
+class Undoable:
+    """Something that `uninstrument()` takes back, and that the next run puts in place again."""
+
+    def __init__(self, guards_export: bool = False) -> None:
         """With `guards_export` it stays while telemetry of ours is still on its way, or its export is failing."""
-        self.target, self.reason, self.undo, self.guards_export = target, reason, undo, guards_export
+        self.guards_export = guards_export
         self._undoing: list[Callable[[], None]] = []
-        PATCHES.append(self)
+        _UNDOABLE.append(self)
 
     @property
     def applied(self) -> bool:
@@ -27,6 +29,14 @@ class Patch:
 
     def on_undo(self, action: Callable[[], None]) -> None:
         self._undoing.append(action)
+
+
+class Patch(Undoable):
+    def __init__(self, change: str, promise: str, why: str, guards_export: bool = False) -> None:
+        """What is changed, the promise that it buys, and why no plainer way would do."""
+        super().__init__(guards_export)
+        self.change, self.promise, self.why = change, promise, why
+        PATCHES.append(self)
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
         # Weakly: a sweep may give each run a provider of its own.
@@ -45,89 +55,95 @@ class Patch:
 
 
 def undo_all(export_is_idle: bool) -> None:
-    for patch in PATCHES:
-        while patch._undoing and (export_is_idle or not patch.guards_export):
-            patch._undoing.pop()()
+    for each in _UNDOABLE:
+        while each._undoing and (export_is_idle or not each.guards_export):
+            each._undoing.pop()()
 
 
-EXITS = Patch(
-    "`sys.exit`, `exit`, `quit` and `os._exit`",
-    "`atexit` cannot see an exit code, and `os._exit` skips it. "
-    "Wrapped at import, since `sys.exit(main())` looks the function up first.",
-    "The originals are put back.",
-)
-EXIT_CODE = Patch(
-    "The attribute `code` of `SystemExit`, from the first sign of a training",
-    "Nothing else shows whether `raise SystemExit(main())` ends in success or in failure.",
-    "The original is put back.",
+SIGNALS = Patch(
+    change="SIGTERM, SIGINT, SIGHUP, SIGUSR1 and SIGUSR2 get a handler wherever they would kill the process outright. "
+    "`signal.getsignal` and `signal.signal` still show the default action.",
+    promise="A preempted job reports its last steps and its ending. It then dies of the same signal.",
+    why="The default action sends nothing. The handler is hidden since Lightning, for one, calls any handler that it "
+    "finds, and ours would end the process before the checkpoint is saved.",
 )
 WAKE_UP = Patch(
-    "`signal.set_wakeup_fd`",
-    "The script must not see our wake-up descriptor. Wrapped at import, since scripts import it by name.",
-    "The original is put back.",
+    change="A thread reads signals from Python's wake-up descriptor. `signal.set_wakeup_fd` is wrapped, "
+    "to hand that descriptor to a script that asks for it.",
+    promise="A rank that is blocked in a collective still reports its ending, and dies on SIGTERM. "
+    "The signal handlers of `asyncio` work as before.",
+    why="A Python handler does not run during a collective. A process has only one wake-up descriptor, "
+    "and Python does not tell its owner when another takes it.",
 )
-SIGNALS = Patch(
-    "The wake-up descriptor, `signal.signal`, `signal.getsignal`, and handlers where the default would kill",
-    "SIGTERM would end the process with nothing flushed, and a Python handler does not run during a collective.",
-    "The originals and the default actions are put back, and our thread ends.",
+EXITS = Patch(
+    change="`sys.exit`, `exit`, `quit` and `os._exit` are wrapped.",
+    promise="A script that leaves by `os._exit` still reports its ending and its last checkpoint. "
+    "A script that exits in the middle of its loop is seen to have stopped early.",
+    why="`os._exit` skips `atexit`. By the time that `atexit` runs, the stack no longer shows where the script left.",
+)
+EXIT_CODE = Patch(
+    change="From the first sign of a training, reading the `code` of a `SystemExit` goes through a property of ours.",
+    promise="A script that ends with `raise SystemExit(1)` is reported as failed, and not as completed.",
+    why="Python gives the exit code neither to `atexit` nor to `sys.excepthook`.",
 )
 CRASHES = Patch(
-    "`faulthandler`, unless it is on or a native library handles crashes; and its `enable`, `disable` and `is_enabled`",
-    "A rank that crashes can't report it, so its Python stack goes to a file. The script sees it as off.",
-    "It is switched off, and the originals are put back.",
+    change="`faulthandler` is switched on, unless the script or a native library already handles crashes. "
+    "Its `is_enabled` and `disable` act as if it were off, and its `enable` hands it to the script.",
+    promise="After a segmentation fault or an abort, the report shows the Python line on which the rank crashed.",
+    why="No Python code runs after a crash. `faulthandler` is shown as off since Ray, for one, would otherwise not "
+    "switch it on, and the stack would be missing from Ray's log.",
 )
-GARBAGE = Patch(
-    "A callback in `gc.callbacks`, from the first step",
-    "Nothing else times the garbage collector.",
-    "It is removed.",
-)
-NOTEBOOK = Patch(
-    "IPython's `pre_run_cell` and `post_run_cell` events",
-    "A kernel keeps running after a training, so a run ends with its cell.",
-    "Our callbacks are unregistered.",
+LAUNCHER = Patch(
+    change="In the process of `opentelemetry-instrument`, its parser is not shown the script's arguments. "
+    "The script then replaces that process, and the patch with it.",
+    promise="A script starts with its command line unchanged.",
+    why="The parser would refuse a script's `--config` or `--log` as an ambiguous short form of its own flags, "
+    "unless the user knew to put `--` before `python`.",
 )
 CHILDREN = Patch(
-    "`PYTHONPATH`",
-    "Older releases of `opentelemetry-instrument` take themselves off it, and so miss torchrun's workers.",
-    "The folder is taken off again.",
+    change="With `opentelemetry-instrumentation` before 0.63b0, its start-up folder is put back on `PYTHONPATH`.",
+    promise="`opentelemetry-instrument torchrun ...` instruments every worker.",
+    why="Those releases take the folder off, so that no child process is instrumented. Later releases need no patch.",
 )
 SDK_START = Patch(
-    "The SDK's set-up under `opentelemetry-instrument`",
-    "Its threads would take signals that the script blocks. "
-    "Its check of a package's requirements is also made once, not for each instrumentor.",
-    "It undoes itself when the set-up is over. That check is not made again.",
+    change="Signals are blocked while `opentelemetry-instrument` sets up the SDK. The patch then removes itself.",
+    promise="A script that blocks SIGTERM while it saves a checkpoint is not killed halfway.",
+    why="The SDK's threads would take the signal. A thread gets its mask of signals when it starts, "
+    "and these threads start before any instrumentor is loaded.",
+)
+SDK_REQUIREMENTS = Patch(
+    change="`opentelemetry-instrument` remembers its latest check of a package's requirements. This is never undone.",
+    promise="This package's share of a program's [start-up](performance.md#start-up) stays within its limit.",
+    why="The same metadata would be parsed again for each of this package's ten instrumentors.",
+)
+GRPC = Patch(
+    change="A gRPC exporter that `opentelemetry-instrument` or this package makes gets a channel written in Python, "
+    "whose debug messages are kept out of `hpack`'s log. This is never undone.",
+    promise="Forked loader workers don't crash, and can use gRPC themselves.",
+    why="gRPC's native library does not survive a fork, and the exporters take no channel as an argument.",
 )
 SDK_RANDOM = Patch(
-    "`random` in the SDK's and the exporters' modules",
-    "They draw ids and retry jitter from the generator that the script has seeded.",
-    "The originals are put back.",
+    change="The SDK and its exporters get a random generator of their own, in place of the `random` module.",
+    promise="A seeded script draws the same random numbers with telemetry as without.",
+    why="The SDK draws span ids, exemplars and the waits between retries from the script's generator. "
+    "It has no setting for the waits.",
     guards_export=True,
 )
 SDK_LOGGERS = Patch(
-    "A filter on the exporters' loggers",
-    "They log every retry of every signal.",
-    "The filter is removed.",
+    change="A filter on the exporters' loggers turns their warnings into one line, unless they log at DEBUG.",
+    promise="A collector that is down gets one warning. With no collector on the default address, exit is not delayed.",
+    why="The exporters log every retry of every export, and a provider's flush does not say why it failed.",
     guards_export=True,
 )
 SDK_RETRIES = Patch(
-    "The OTLP exporters' wait between retries",
-    "At exit they would wait past our deadline, though the collector is back.",
-    "The originals are put back.",
+    change="At exit, the OTLP exporters wait only 0.3 s between retries.",
+    promise="A run's ending reaches a collector that has just come back from an outage.",
+    why="The wait doubles with each retry, so it soon outlasts `OTEL_TRAIN_EXIT_TIMEOUT`. It has no setting.",
     guards_export=True,
 )
 SDK_EXIT = Patch(
-    "The providers' `atexit` handlers",
-    "A dead collector would delay exit by 12 to 40 s. We shut the providers down ourselves, against a deadline.",
-    "They are registered again.",
+    change="The providers' `atexit` handlers are unregistered, and this package shuts the providers down.",
+    promise="A dead collector delays exit by `OTEL_TRAIN_EXIT_TIMEOUT` at most.",
+    why="The SDK's own shutdown would wait for 12 to 40 s, since its timeouts don't hold.",
     guards_export=True,
-)
-GRPC = Patch(
-    "The channel of the gRPC exporters that `opentelemetry-instrument` or we make, and a filter on `hpack`'s log",
-    "gRPC's native library can crash a forked loader worker, so they get a channel that is written in Python.",
-    "None: the exporters keep it.",
-)
-LAUNCHER = Patch(
-    "`sys.argv` and `execl`, in the process of `opentelemetry-instrument` itself",
-    "Its parser would refuse a script's `--config` or `--log` as an ambiguous flag of its own.",
-    "None is needed: the script replaces that process.",
 )

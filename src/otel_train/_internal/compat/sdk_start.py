@@ -2,7 +2,7 @@
 
 Its threads would take the signals that the script blocks, and its exporters would start gRPC's native library.
 Instrumentors are loaded too late to prevent either, so `otel_train.pth` imports this module.
-This is `patches.SDK_START`.
+These are `patches.SDK_START`, `patches.SDK_REQUIREMENTS` and a part of `patches.GRPC`.
 """
 
 from __future__ import annotations

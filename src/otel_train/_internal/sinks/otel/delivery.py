@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_train._internal.compat import patches
-from otel_train._internal.compat.parts import parts_of
-from otel_train._internal.compat.recovery import Recovery
+from otel_train._internal.compat.sdk import Retries, exports_synchronously, wants_shutdown
 from otel_train._internal.util import background, own_time
 from otel_train._internal.util.diagnostics import warn_once
 
@@ -26,14 +25,14 @@ _MAX_UNSENT = 10_000
 class _Flusher:
     def __init__(self, provider: Any) -> None:
         self.provider = provider
-        self.synchronous = _exports_synchronously(provider)
+        self.synchronous = exports_synchronously(provider)
         self.unsent: deque[Callable[[], None]] = deque()
         self.earlier: list[Any] = []  # providers of finished runs, to be shut down after this one
         self._asked = self._done = 0
         self._closing = self._leaving = False
         self._wake = background.Event()
-        self._recovery = Recovery(provider)
-        if _wants_shutdown(provider):
+        self._retries = Retries(provider)
+        if wants_shutdown(provider):
             atexit.unregister(provider.shutdown)  # done here instead, against our deadline
         # Started now: from Python 3.12, no thread can be started at exit.
         background.start(self._serve, "otel-train-flush")
@@ -54,7 +53,7 @@ class _Flusher:
             return
         if closing:
             self._closing = True
-            self._recovery.hurry()
+            self._retries.hurry()
         self._asked += 1
         self._wake.set()
 
@@ -76,7 +75,7 @@ class _Flusher:
                     _quietly(self.provider.force_flush)
                     # Under gevent, `shutdown` waits for greenlets that cannot run, or prints errors as threads end.
                     if closing and not background.gevent_has_patched("threading"):
-                        for provider in filter(_wants_shutdown, [self.provider, *self.earlier]):
+                        for provider in filter(wants_shutdown, [self.provider, *self.earlier]):
                             _quietly(provider.shutdown)
             self._done = asked
 
@@ -103,7 +102,7 @@ class Delivery:
         for flusher in before.values():
             flusher.earlier = []
         keeper = next(iter(self._flushers.values()))
-        keeper.earlier = [each for each in earlier if id(each) not in wanted and _wants_shutdown(each)]
+        keeper.earlier = [each for each in earlier if id(each) not in wanted and wants_shutdown(each)]
         unwanted = [flusher for key, flusher in before.items() if key not in wanted]
         for flusher in unwanted:
             flusher.leave()
@@ -136,21 +135,10 @@ class Delivery:
         while self._flushers:
             flusher = self._flushers.popitem()[1]
             flusher.leave()
-            for provider in filter(_wants_shutdown, [flusher.provider, *flusher.earlier]):
+            for provider in filter(wants_shutdown, [flusher.provider, *flusher.earlier]):
                 atexit.register(provider.shutdown)
 
 
 def _quietly(action: Callable[[], object]) -> None:
     with contextlib.suppress(Exception):  # the exporters have logged the cause
         action()
-
-
-def _wants_shutdown(provider: Any) -> bool:
-    return any(getattr(provider, name, None) for name in ("_atexit_handler", "_at_exit_handler"))
-
-
-def _exports_synchronously(provider: Any) -> bool:
-    """Any processor but the SDK's batching ones may."""
-    names = "_span_processors", "_log_record_processors"
-    processors = [each for part in parts_of(provider) for name in names for each in vars(part).get(name, ())]
-    return any(type(each).__name__ not in ("BatchSpanProcessor", "BatchLogRecordProcessor") for each in processors)

@@ -1,4 +1,7 @@
-"""Keeps the OpenTelemetry SDK away from the script's random state and its log."""
+"""Reaches into the OpenTelemetry SDK where it has no public way: its parts, random numbers, log and retries.
+
+What must happen before the SDK starts is in `sdk_start.py`. Nothing here imports the SDK.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,10 @@ import logging
 import os
 import random
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from otel_train._internal.compat import patches
 from otel_train._internal.schema.settings import endpoint_named
@@ -22,6 +28,39 @@ _EXPORT_LOGGERS = (
     "opentelemetry.sdk.metrics._internal.export",
 )
 _RECENT_SECONDS = 15.0
+_HURRIED_SECONDS = 0.3
+_MAX_DEPTH = 6
+
+
+def parts_of(provider: Any) -> list[Any]:
+    """The processors, readers and exporters inside a provider."""
+    return list(_parts(provider, set(), _MAX_DEPTH))
+
+
+def _parts(whole: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    if id(whole) in seen or not depth:
+        return
+    seen.add(id(whole))
+    if isinstance(whole, list | tuple):
+        inner = list(whole[:64])
+    elif type(whole).__module__.startswith("opentelemetry.") and hasattr(whole, "__dict__"):
+        yield whole
+        inner = list(vars(whole).values())
+    else:
+        return
+    for each in inner:
+        yield from _parts(each, seen, depth - 1)
+
+
+def wants_shutdown(provider: Any) -> bool:
+    return any(getattr(provider, name, None) for name in ("_atexit_handler", "_at_exit_handler"))
+
+
+def exports_synchronously(provider: Any) -> bool:
+    """Any processor but the SDK's batching ones may."""
+    names = "_span_processors", "_log_record_processors"
+    processors = [each for part in parts_of(provider) for name in names for each in vars(part).get(name, ())]
+    return any(type(each).__name__ not in ("BatchSpanProcessor", "BatchLogRecordProcessor") for each in processors)
 
 
 def isolate_random() -> None:
@@ -73,3 +112,35 @@ def export_is_failing() -> bool:
 
 def there_is_no_collector() -> bool:
     return _errors.default_endpoint and export_is_failing()
+
+
+class _Backoff(threading.Event):
+    """The event on which an exporter waits between its tries."""
+
+    hurried = False
+
+    def wait(self, timeout: float | None = None) -> bool:
+        until = time.monotonic() + (timeout or 0.0)
+        while not super().wait(min(_HURRIED_SECONDS, until - time.monotonic())):
+            if self.hurried or time.monotonic() >= until:
+                return False
+        return True
+
+
+class Retries:
+    """Those of a provider's OTLP exporters. An exporter that is built otherwise is left alone."""
+
+    def __init__(self, provider: Any) -> None:
+        self._backoffs: list[_Backoff] = []
+        for part in parts_of(provider):
+            if not type(part).__module__.startswith("opentelemetry.exporter.otlp."):
+                continue
+            for name in ("_shutdown_in_progress", "_shutdown_event"):
+                if isinstance(event := vars(part).get(name), threading.Event) and not event.is_set():
+                    self._backoffs.append(_Backoff())
+                    patches.SDK_RETRIES.replace(part, name, self._backoffs[-1])
+
+    def hurry(self) -> None:
+        """Shorten the waits between retries, since the process is exiting."""
+        for backoff in self._backoffs:
+            backoff.hurried = True
