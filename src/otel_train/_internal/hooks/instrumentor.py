@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from wrapt import register_post_import_hook
 
-from otel_train._internal.compat.sdk_guards import isolate_random
+from otel_train._internal.compat.sdk import isolate_random
 from otel_train._internal.hooks.installed import installed
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import attach, detach, runs

@@ -7,7 +7,7 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from otel_train._internal.compat import sdk_guards
+from otel_train._internal.compat import sdk
 from otel_train._internal.schema.settings import Settings, variable
 from otel_train._internal.sinks.otel import providers
 from otel_train._internal.sinks.otel.delivery import Delivery
@@ -36,8 +36,8 @@ class Exports:
         """The providers for the next run, made safe to use beside a training."""
         chosen = providers.choose(Providers(*given), self._own_providers)
         if any(chosen):
-            sdk_guards.isolate_random()
-            sdk_guards.condense_export_errors()
+            sdk.isolate_random()
+            sdk.condense_export_errors()
             self.delivery.adopt(chosen)
         return chosen
 
@@ -79,13 +79,13 @@ class Exports:
     def wait_for_flush(self, seconds: float) -> None:
         """While export is failing, the script is not kept waiting for it."""
         deadline = time.monotonic() + seconds
-        self.delivery.wait(seconds, give_up=sdk_guards.export_is_failing)
+        self.delivery.wait(seconds, give_up=sdk.export_is_failing)
         self._wait_for_records(deadline)
 
     def shut_down(self, seconds: float) -> None:
         began = time.monotonic()
         self.delivery.flush(closing=True)
-        if not self.delivery.wait(seconds, give_up=sdk_guards.there_is_no_collector):
+        if not self.delivery.wait(seconds, give_up=sdk.there_is_no_collector):
             warn_once(f"the collector did not take the last telemetry within {variable('exit_timeout')}", key="export")
         for endpoint in self._endpoints.values():
             endpoint.wait_for_last_scrape(began, began + seconds)
@@ -95,7 +95,7 @@ class Exports:
 
     def release(self) -> bool:
         """Stop exporting finished runs' last values. Does nothing and gives False while an export runs or fails."""
-        if self.delivery.busy or sdk_guards.export_is_failing():
+        if self.delivery.busy or sdk.export_is_failing():
             return False
         self._clear_instruments()
         return True

@@ -8,9 +8,9 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from otel_train._internal.compat import crashes, garbage, notebook, patches
-from otel_train._internal.compat.children import instrument_children
-from otel_train._internal.compat.sdk_guards import isolate_random
+from otel_train._internal.compat import callbacks, crashes, patches
+from otel_train._internal.compat.launcher import instrument_children
+from otel_train._internal.compat.sdk import isolate_random
 from otel_train._internal.host import endings, stacks
 from otel_train._internal.host.job import process_group
 from otel_train._internal.runtime.exiting import Exiting
@@ -76,7 +76,7 @@ class Session:
     def run_activated(self, run: Run, reporting: Reporting) -> None:
         settings, profiler = run.tally.settings, self.runs.options and self.runs.options.profiler
         self.training_expected()
-        garbage.watch()
+        callbacks.watch_garbage()
         if settings.profile or profiler is not None:
             from otel_train._internal.runtime.profiles import director_of
 
@@ -94,7 +94,7 @@ class Session:
 
     def _patch(self) -> None:
         self._exiting.patch(self.runs.exit_called)
-        notebook.watch_cells(self.runs.cell_began, self.runs.cell_ended)
+        callbacks.watch_cells(self.runs.cell_began, self.runs.cell_ended)
 
     def _work(self) -> None:
         while not self._exiting.dying.wait(TICK_SECONDS):

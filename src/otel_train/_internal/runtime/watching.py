@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import perf_counter
 from types import FrameType
 
-from otel_train._internal.compat import garbage
+from otel_train._internal.compat import callbacks
 from otel_train._internal.core.figures.windows import Delays
 from otel_train._internal.core.health.memory_growth import MemoryUse, MemoryWatch
 from otel_train._internal.core.run import Run
@@ -42,7 +42,7 @@ class Watcher:
         now, earlier = perf_counter(), self._earlier
         if earlier is not None and now - earlier[0] < _SHORTEST_SECONDS:
             return
-        times, collecting = thread_times(thread.native_id), garbage.seconds()
+        times, collecting = thread_times(thread.native_id), callbacks.garbage_seconds()
         self._earlier = now, thread.native_id, times, collecting
         if earlier is None:
             return

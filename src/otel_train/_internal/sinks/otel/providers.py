@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from opentelemetry import metrics, trace
 
 from otel_train._internal.compat.grpc_export.exporters import give_our_channel, made_with_our_channel
-from otel_train._internal.compat.parts import parts_of
+from otel_train._internal.compat.sdk import parts_of
 from otel_train._internal.schema.settings import endpoint_named, exports_otlp, otlp_variable
 from otel_train._internal.util.background import signals_blocked
 from otel_train._internal.util.diagnostics import described, warn_once

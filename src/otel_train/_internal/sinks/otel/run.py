@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from otel_train._internal.compat.parts import parts_of
+from otel_train._internal.compat.sdk import parts_of
 from otel_train._internal.core.facts import Attribute
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Interval, Step
 from otel_train._internal.schema import catalog
