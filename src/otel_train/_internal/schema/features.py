@@ -35,7 +35,7 @@ def _feature(lost: str, names: dict[str, str], *needs: Feature) -> Feature:
 # PyTorch. Counting steps takes only public names.
 
 COMPILED_SCRIPTS = _feature(
-    "every PyTorch hook, from when the script calls torch.compile",
+    "all the PyTorch hooks, once the script calls torch.compile",
     {
         "torch._C": "_dynamo.eval_frame.set_eval_frame"
         " _dynamo.eval_frame.skip_code|_dynamo.eval_frame.set_code_exec_strategy"
@@ -93,7 +93,7 @@ FLOPS = _feature(
     MODEL_CALLS,
 )
 FLOPS_BESIDE_DYNAMO = _feature(
-    "counted FLOPs, once the script has imported Dynamo, as making an optimizer does",
+    "counted FLOPs, once Dynamo is imported (creating an optimizer imports it)",
     {"torch._dynamo.eval_frame": "set_eval_frame|_maybe_set_eval_frame"},
 )
 COMPILED_GRAPHS = _feature(
@@ -107,7 +107,7 @@ COMPILED_GRAPHS = _feature(
     COMPILED_SCRIPTS,
 )
 COMPILED_WRAPPERS = _feature(
-    "compilation of a function that we wrap, such as clip_grad_norm_, when given straight to torch.compile",
+    "passing a function that otel-train wraps, such as clip_grad_norm_, directly to torch.compile",
     {"torch._dynamo.trace_rules": "check"},
 )
 _feature(
@@ -119,7 +119,7 @@ LOSS_SCALE = _feature(
     {"torch.amp": "GradScaler._enabled GradScaler._scale GradScaler._per_optimizer_states"},
 )
 SCHEDULES = _feature(
-    "the planned and resumed steps that a learning-rate schedule gives",
+    "reading the planned steps and the resumed step from a learning-rate schedule",
     {"torch.optim.lr_scheduler": "SequentialLR._schedulers SequentialLR._milestones ChainedScheduler._schedulers"},
 )
 PIPELINES = _feature(
@@ -132,7 +132,7 @@ PIPELINES = _feature(
     BACKWARD,
 )
 PEER_WAITS = _feature(
-    "the wait for other ranks, and the culprits that it shows",
+    "timing the wait for other ranks, and finding the rank at fault from that wait",
     {
         "torch.distributed": "_broadcast_coalesced _verify_params_across_processes"
         " ProcessGroup._get_sequence_number_for_group distributed_c10d._new_process_group_helper",
@@ -170,7 +170,10 @@ for _package in "lightning.pytorch", "pytorch_lightning":
 _feature("the Trainer's evaluations, where a subclass replaces evaluate", {"transformers": "Trainer._evaluate"})
 _feature("the Trainer's saves", {"transformers": "Trainer._save_checkpoint Trainer._get_output_dir"})
 _feature("the Trainer's checkpoint loads", {"transformers": "Trainer._load_from_checkpoint"})
-_feature("the whole of GRPO's rollouts", {"trl.trainer.grpo_trainer": "GRPOTrainer._generate_and_score_completions"})
+_feature(
+    "the exact start and end of GRPO's rollouts",
+    {"trl.trainer.grpo_trainer": "GRPOTrainer._generate_and_score_completions"},
+)
 _feature("leaving out the model call with which Keras builds a model", {"keras": "Model._symbolic_build"})
 _feature(
     "reports from Ray Train's workers",

@@ -13,16 +13,16 @@ class Phase(NamedTuple):
 
 
 PHASES = (
-    Phase("startup", "derived", "From the run's beginning to its first step."),
+    Phase("startup", "derived", "From the start of the run to its first step: imports, loading and set-up."),
     Phase("data", "step", "Waiting for a training batch."),
     Phase("forward", "step", "Model calls, and computing the loss.", on_device=True),
-    Phase("backward", "step", "Backward passes, with any wait for other ranks inside them.", on_device=True),
+    Phase("backward", "step", "Backward passes, including any wait for other ranks in them.", on_device=True),
     Phase("optimizer", "step", "Optimizer updates.", on_device=True),
-    Phase("rollout", "step", "Acting or generating: model calls with no gradient whose results are then trained on."),
-    Phase("evaluation", "pause", "Evaluations on the training thread."),
-    Phase("checkpoint", "pause", "Saves and loads, while they block the training thread."),
-    Phase("stalled", "derived", "Time with no progress that made a stall."),
-    Phase("other", "derived", "All the rest, such as logging."),
+    Phase("rollout", "step", "Acting or generating, to produce the data that the next steps train on."),
+    Phase("evaluation", "pause", "Evaluations that run on the training thread."),
+    Phase("checkpoint", "pause", "Saving and loading, for as long as training has to wait."),
+    Phase("stalled", "derived", "Stalls: times when training made no progress for too long."),
+    Phase("other", "derived", "Everything else, such as logging and gradient clipping."),
 )
 
 NAMES = tuple(phase.name for phase in PHASES)

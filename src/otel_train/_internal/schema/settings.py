@@ -90,68 +90,98 @@ SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
 
 TABLE = {
     "run_name": Setting(
-        TEXT, "The run's name, stable across restarts. By default the Slurm job's name, else the script's."
+        TEXT,
+        "The run's name, which stays the same across restarts. The default is the Slurm job's name, or else the name "
+        "that the trainer gives, or else the script's name.",
     ),
     "run_id": Setting(
         TEXT,
-        "The run's id: give all ranks the same, and each launch another. By default found through the launcher. "
-        "Later runs in one process get `-2`, `-3` and so on appended.",
+        "The run's id. Give all ranks the same id, and use a new id for each launch. By default the ranks "
+        "[agree on an id](ranks.md#the-run-id). Later runs in the same process get `-2`, `-3` and so on appended.",
     ),
     "job_id": Setting(
-        TEXT, "The job's identity: the same for its restarts, and for no other job. By default the Slurm job's id."
+        TEXT,
+        "Marks runs as restarts of one job. Use the same value for every restart, and a different value for each job. "
+        "The default is the Slurm job's id.",
     ),
-    "team": Setting(TEXT, "The team that owns the run, for alerts and accounts."),
-    "total_steps": Setting(COUNT, "The step number at which training will end, in place of the inferred one."),
-    "samples_per_step": Setting(COUNT, "Samples in one step on this rank, in place of the inferred count."),
-    "tokens_per_step": Setting(COUNT, "Tokens in one step on this rank, in place of the inferred count."),
-    "flops_per_step": Setting(FLOPS, "Model FLOPs of one step on this rank, in place of the counted figure."),
-    "flops_per_token": Setting(FLOPS, "Model FLOPs for each token, forward and backward together."),
-    "peak_flops": Setting(PEAK, "The dense peak of one device, in place of the built-in table. Gives MFU."),
+    "team": Setting(TEXT, "The team that owns the run, for routing alerts and adding up costs."),
+    "total_steps": Setting(
+        COUNT, "The step number at which training will end, for the ETA. Replaces the inferred number."
+    ),
+    "samples_per_step": Setting(COUNT, "The samples in one step on this rank. Replaces the inferred count."),
+    "tokens_per_step": Setting(COUNT, "The tokens in one step on this rank. Replaces the inferred count."),
+    "flops_per_step": Setting(FLOPS, "The model FLOPs of one step on this rank. Replaces the counted FLOPs."),
+    "flops_per_token": Setting(
+        FLOPS, "The model FLOPs for one token, forward and backward together. Replaces the counted FLOPs."
+    ),
+    "peak_flops": Setting(
+        PEAK, "One device's dense peak FLOP/s, for MFU. Replaces the value in the built-in table, if there is one."
+    ),
     "price_per_hour": Setting(
         Form(parsing.price, "a number from 0, such as 2.49"),
-        "The price of one device for an hour. A rank with no accelerator counts as one device. Gives the cost.",
+        "The price of one device for one hour, for the run's cost. A rank with no accelerator counts as one device.",
     ),
-    "currency": Setting(Form(parsing.currency, "a code of 2 to 16 letters, such as EUR"), "That price's currency."),
+    "currency": Setting(
+        Form(parsing.currency, "a code of 2 to 16 letters, such as EUR"), "The currency of the price per hour."
+    ),
     "on_nonfinite": Setting(
         Form(parsing.one_of("report", "raise"), "report or raise"),
-        "Whether a NaN or infinite loss, or watched value, also stops the run with `NonFiniteError`.",
+        "What to do when the loss or a watched value is NaN or infinite. `report` sends an event and lets training go "
+        "on. `raise` also stops the run with `NonFiniteError`.",
     ),
     "watch": Setting(
         Form(parsing.names, "names or patterns with commas between, such as gradient_norm,val/*"),
-        "Logged values that must stay finite, as the loss must. Their letter case matters.",
+        "Logged values to check for NaN and infinity, in addition to the loss. The names are case-sensitive.",
     ),
     "spike_window": Setting(
         Form(parsing.count_within(20, 100_000), "a whole number from 20 to 100,000"),
-        "How many recent losses a spike is judged against.",
+        "How many recent losses a new loss is compared with, to detect a spike.",
     ),
     "spike_tolerance": Setting(
         Form(parsing.positive_number, "a number above 0, such as 7"),
-        "How far above the usual loss a spike is, in standard deviations of the noise.",
+        "How far a loss must rise above the recent losses to be a spike, in standard deviations of their noise.",
     ),
-    "stall_timeout": Setting(TIMEOUT, "Time with no progress in a step that makes a stall. By default learnt."),
-    "first_step_timeout": Setting(TIMEOUT, "The same in the first step, and while compiling."),
-    "evaluation_timeout": Setting(TIMEOUT, "The same in an evaluation."),
-    "checkpoint_timeout": Setting(TIMEOUT, "The same in a checkpoint."),
-    "idle_timeout": Setting(TIMEOUT, "How long after the script has left its loop a run with no `init()` is closed."),
+    "stall_timeout": Setting(
+        TIMEOUT,
+        "How long a step may make no progress before a stall is reported. By default the limit "
+        "[follows the run's usual step time](trouble.md#stalls).",
+    ),
+    "first_step_timeout": Setting(
+        TIMEOUT, "How long the first step, or a compilation, may make no progress before a stall is reported."
+    ),
+    "evaluation_timeout": Setting(TIMEOUT, "How long an evaluation may make no progress before a stall is reported."),
+    "checkpoint_timeout": Setting(TIMEOUT, "How long a save or a load may take before a stall is reported."),
+    "idle_timeout": Setting(
+        TIMEOUT,
+        "How long to wait, after the script has left its training loop, before closing the run. A run that `init()` "
+        "began stays open.",
+    ),
     "end_hung_after": Setting(
         Form(parsing.or_off(parsing.positive_duration), f"{TIMEOUT.accepted}; or off"),
         f"[End a job](acting.md#ending-a-hung-job) that has hung for this long, with exit code {HUNG_EXIT_CODE}.",
     ),
     "webhook_url": Setting(
         Form(parsing.or_off(parsing.web_address), "a URL that begins with https:// or http://; or off", is_secret=True),
-        "[Post](acting.md#a-webhook) each finding and the run's end there, as Slack and Discord accept it.",
+        "A [webhook](acting.md#a-webhook), such as Slack's or Discord's, that gets a message for each finding and when "
+        "the run ends.",
     ),
     "capture_config": Setting(
-        SWITCH, "Whether to note [what was run](learning.md#what-was-run): options, git commit and versions."
+        SWITCH,
+        "Whether to record [what was run](learning.md#what-was-run): the script's options, the git commit and the "
+        "packages' versions.",
     ),
     "allow": Setting(
         Form(parsing.names, "names or patterns with commas between, such as notes,prompt.*"),
-        "Hyperparameters that are no secret, and are [not to be withheld](secrets.md).",
+        "Hyperparameters to report even though they would be [withheld as possible secrets](secrets.md).",
     ),
-    "step_spans": Setting(Form(parsing.one_of("auto", "all", "none"), "auto, all or none"), "Which steps get a span."),
+    "step_spans": Setting(
+        Form(parsing.one_of("auto", "all", "none"), "auto, all or none"),
+        "Which steps get a span. `auto` keeps [a sample of the steps, and the unusual steps](measuring.md#spans).",
+    ),
     "dir": Setting(
         Form(parsing.folder, "a path, or none"),
-        "The folder for run records. A relative path starts from where the process did.",
+        "The folder for the runs' records, or `none` to write no record. A relative path is taken from the folder "
+        "that the process started in.",
     ),
     "profile": Setting(
         Form(
@@ -159,23 +189,28 @@ TABLE = {
             "step numbers, ranges, signal, SIGUSR1, SIGUSR2 or slow, such as 100,500-509,slow",
             parsing.doubt_about_steps,
         ),
-        "When to capture a few steps with `torch.profiler`.",
+        "When to [profile a few steps](profiling.md) with `torch.profiler`.",
     ),
     "profile_steps": Setting(
-        Form(parsing.count_within(1, 1000), "a whole number from 1 to 1,000"), "Steps in a capture."
+        Form(parsing.count_within(1, 1000), "a whole number from 1 to 1,000"), "How many steps each profile covers."
     ),
     "profile_ranks": Setting(
         Form(parsing.ranks, "all, or ranks with commas between"),
-        "The ranks that capture. By default rank 0, and any that gets the signal.",
+        "Which ranks are profiled. The default is rank 0, and any rank that receives the profiling signal.",
     ),
     "prometheus_port": Setting(
         Form(parsing.count_within(1, 65_535), "a port from 1 to 65535"),
-        "Serve the metrics for Prometheus to scrape, on this port plus the local rank.",
+        "Serve the metrics for Prometheus to scrape. Each rank adds its local rank to this port: with 9400, local "
+        "rank 3 listens on 9403.",
     ),
-    "prometheus_host": Setting(TEXT, "The address to serve them on. 0.0.0.0 lets anyone on the network read them."),
+    "prometheus_host": Setting(
+        TEXT, "The address on which the metrics are served. 0.0.0.0 lets anyone on the network read them."
+    ),
     "summary": Setting(SWITCH, "Whether rank 0 prints a summary on stderr at the end of a run."),
-    "exit_timeout": Setting(DURATION, "The longest that telemetry may delay `finish()` and exit together."),
-    "strict": Setting(SWITCH, "Raise this package's internal errors, for debugging it."),
+    "exit_timeout": Setting(
+        DURATION, "The longest time to wait for the last telemetry to be sent. `finish()` and exit share this time."
+    ),
+    "strict": Setting(SWITCH, "Raise otel-train's internal errors instead of warning about them. For debugging."),
 }
 
 

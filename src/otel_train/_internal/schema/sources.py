@@ -15,8 +15,8 @@ class Source(NamedTuple):
 # By the figure, and the value of `training.source.<figure>`.
 SOURCES = {
     ("loss", "backward"): Source("as passed to backward()"),
-    ("loss", "returned"): Source("as the step gave it"),
-    ("loss", "trainer"): Source("as the trainer had it"),
+    ("loss", "returned"): Source("as returned by the step"),
+    ("loss", "trainer"): Source("as reported by the trainer"),
     ("loss", "log"): Source("as logged"),
     ("flops", "counted"): Source("counted"),
     ("flops", "flops_per_step"): Source("declared per step"),
