@@ -18,10 +18,10 @@ LARGE_MODELS, EARLY_STEPS = ("frozen-600", "transformer"), range(150, 500)
 
 def by_part() -> None:
     import tiny_step
+    from otel_train._internal.runtime.ticks import WatchedRuns
 
     from otel_train._internal.core.figures.snapshot import FigureReader
     from otel_train._internal.core.run import Run
-    from otel_train._internal.runtime.ticks import WatchedRuns
     from otel_train._internal.sinks.otel.run import OtelSink
     from otel_train._internal.sinks.record.file import RecordFile
     from otel_train._internal.sinks.record.recorder import Recorder

@@ -33,7 +33,7 @@ def train() -> None:
         optimizer.step()
         print(time.thread_time() - began, flush=True)
     time.sleep(1.5)
-    print(runs._run.tally.totals.flops)
+    print(runs.current.core.tally.totals.flops)
 
 
 def main() -> int:

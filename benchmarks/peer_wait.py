@@ -28,7 +28,7 @@ def switch_for_the_timing():
     (probe,) = (each for each in gc.get_objects() if type(each) is PeerProbe)
 
     def switch(on: bool) -> None:
-        probe.on = runs.times_peer_waits = on
+        probe.on = runs.from_hooks.times_peer_waits = on
         probe._replicas.active = on and bool(probe._replicas._wrappers)
 
     return switch

@@ -54,9 +54,7 @@ def finish(shared_receiver, monkeypatch, tmp_path_factory):
         monkeypatch.setenv(variable, value)
     monkeypatch.setattr(diagnostics, "_said", set())
     monkeypatch.setattr(diagnostics, "strict", True)
-    # As in a fresh process: nothing left over from the test before.
-    runs.started = 0
-    runs.cell_began()
+    runs.start_afresh()
     for group in vars(shared_receiver.telemetry).values():
         group.clear()
     gc.freeze()  # the hooks look among all objects for optimizers and profilers, and would find earlier tests'
@@ -156,10 +154,8 @@ def live():
     from otel_train._internal.runtime import runs
 
     def read():
-        with runs._guarded():
-            runs._take_facts()
-            now = time.perf_counter()
-            runs._run.tick(now + 1)
-            return runs.reporting._read(now)
+        with runs.caught_up(run := runs.current) as core:
+            core.tick((now := time.perf_counter()) + 1)
+            return run.reporting.read(now)
 
     return read

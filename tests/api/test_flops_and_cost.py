@@ -60,9 +60,7 @@ def test_there_is_one_warning_if_the_eta_passes_slurms_limit(finish, live, monke
     for _ in otel_train.step_iterator(range(30)):
         time.sleep(0.002)
         left = live().time_to_limit
-        with runs._guarded():
-            runs.reporting.post_figures(time.perf_counter())
-        runs._outbox.send()
+        runs.tick()
     assert 3500 < left <= 3600
     assert capsys.readouterr().err.count("but the Slurm job ends in") == warnings
 

@@ -219,14 +219,13 @@ def test_an_older_runs_figures_are_read_less_often_but_at_once_for_an_anomaly(fi
     def steps_shown(loss, seconds_later):
         with otel_train.step():
             otel_train.log(loss=loss)
-        with runs._guarded():
-            runs._take_facts()
-            runs._run.tick(began + seconds_later)
-            runs.reporting.post_figures(began + seconds_later)
-        runs._outbox.send()
-        return runs.reporting._gauges.figures.steps
+        with runs.caught_up(run := runs.current) as core:
+            core.tick(began + seconds_later)
+            run.reporting.post_if_due(began + seconds_later)
+        runs.shared.outbox.send()
+        return run.reporting.gauges.figures.steps
 
     began = time.perf_counter()
-    with runs._lock:  # keeps the background thread out
-        shown = [steps_shown(*each) for each in [(1.0, 60), (1.0, 60.5), (1.0, 61), (float("nan"), 61.5)]]
+    with runs.shared.facts.guard.lock:  # keeps the background thread out
+        shown = [steps_shown(*each) for each in [(1.0, 60), (1.0, 63.5), (1.0, 64), (float("nan"), 64.5)]]
     assert shown == [1, 1, 3, 4]

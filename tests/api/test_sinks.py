@@ -4,7 +4,6 @@ import threading
 
 import otel_train
 from otel_train._internal.runtime import runs
-from otel_train._internal.runtime.intake import _WAIT_SECONDS
 from otel_train._internal.util import diagnostics
 
 
@@ -24,11 +23,11 @@ def test_the_core_is_free_while_a_sink_hangs(finish, live):
             released.wait(60)
 
     train(2)
-    runs.reporting._sinks.append(Hanging())
+    runs.current.reporting.sinks.append(Hanging())
     try:
         assert entered.wait(60)
-        assert runs._lock.acquire(timeout=10 * _WAIT_SECONDS)
-        runs._lock.release()
+        with runs.shared.facts.guard.held(5) as free:
+            assert free
         train(3)
         assert live().steps == 5
     finally:
@@ -49,7 +48,7 @@ def test_a_sink_that_raises_is_dropped_with_one_warning(finish, monkeypatch, cap
     train(2)
     monkeypatch.setattr(diagnostics, "strict", False)
     monkeypatch.setenv("OTEL_TRAIN_STRICT", "0")
-    runs.reporting._sinks.insert(1, Broken())
+    runs.current.reporting.sinks.insert(1, Broken())
     train(3)
     telemetry = finish()
     assert (len(telemetry.spans("training.step")), telemetry.state, len(updates)) == (5, "completed", 1)

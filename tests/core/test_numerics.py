@@ -9,7 +9,6 @@ from support.fake_run import FakeRun
 from otel_train._internal.core.health.anomalies import BURST, NonFinite, Spike
 from otel_train._internal.core.health.spikes import SpikeDetector
 from otel_train._internal.core.pending import Pending
-from otel_train._internal.sinks.good_checkpoints import find_last_good
 
 NAN, INF = math.nan, math.inf
 
@@ -98,7 +97,7 @@ def test_the_last_good_checkpoint_succeeded_after_a_finite_step_and_is_still_the
             finite = {"?": None, "*": False}.get(word[-1], True)
             fake.save_file(tmp_path / word[0], 0.01, finite, error="OSError" if "!" in word else None)
     fake.finish()
-    find_last_good(found := fake.anomalies(NonFinite)[-1])
+    (found := fake.anomalies(NonFinite)[-1]).look_for_last_good()
     good = found.last_good
     assert (good and (good.path.removeprefix(f"{tmp_path}/"), good.step_number)) == expected
 

@@ -225,7 +225,7 @@ def test_a_rank_that_makes_progress_refuses_an_order_to_end(start_script, tmp_pa
     script = """
         import os, time, otel_train
         from otel_train._internal.runtime import runs
-        while runs._refused_order is None:
+        while runs.refused_order is None:
             with otel_train.step():
                 time.sleep(0.01)
     """

@@ -17,7 +17,7 @@ POLLED = """
     gpus.POLL_SECONDS, gpus.HUNG_SECONDS = 0.05, 0.2
     for _ in otel_train.step_iterator(range(600)):
         time.sleep(0.1)
-        points = runs.reporting._gauges.points()
+        points = runs.current.reporting.gauges.points()
         if any(value and own.get("hw.state") == "degraded" for _, value, own in points):
             time.sleep(0.2)
             break

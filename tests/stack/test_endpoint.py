@@ -22,13 +22,13 @@ EVERY_METRIC = """
     from otel_train._internal.schema import catalog
     from otel_train._internal.runtime import runs
     otel_train.traced_step(float)(1)
-    sink = runs.reporting._otel
+    sink = runs.current.reporting.otel
     points = [(each, 1, {"x.y": 1}) for each in catalog.METRICS if each.kind != "histogram"]
-    for meter in sink._meters:
-        meter.add(lambda: points, sink._common)
+    for meter in sink.meters:
+        meter.add(lambda: points, sink.common)
         for each in catalog.METRICS:
             if each.kind == "histogram":
-                meter.record(each, 0.2, sink._common)
+                meter.record(each, 0.2, sink.common)
     input()
 """
 

@@ -12,11 +12,10 @@ from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.job.attempts import Job
 from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.sinks.gauges import Gauges
-from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
 from otel_train._internal.sinks.otel.spans import WallClock
 from otel_train._internal.sinks.record.file import folder_name
 from otel_train._internal.sinks.record.recorder import Recorder
-from otel_train._internal.sinks.sink import RunEnd, Update
+from otel_train._internal.sinks.sink import GoodCheckpoints, RunEnd, Update
 
 LONG_AGO = 1_700_000_000
 ON_REQUEST = """

@@ -33,5 +33,5 @@ for epoch in range(500):
             model(batch)
     torch.save(model.state_dict(), "model.pt")
     torch.load("model.pt", weights_only=True)
-    if epoch > 5 and any(len(gpu.values) >= 17 for gpu in runs.reporting._gauges.gpus()):
+    if epoch > 5 and any(len(gpu.values) >= 17 for gpu in runs.current.reporting.gauges.gpus()):
         break

@@ -55,11 +55,11 @@ class OpenStep:
         if outer is None:
             local.thread.steps += 1
             if outcome is None and (readers.latest_device or isinstance(loss, Pending)):
-                runs.device_steps.end_step(loss, runs.emit)
+                runs.current.device_steps.end_step(loss, runs.emit)
             runs.emit.step_end(perf_counter(), loss, samples, tokens, outcome, self.count)
-            if runs.profiling is not None:
-                runs.profiling.step_ended(self.count, in_update=False)
-            if runs.raising and outcome is None:
+            if runs.current.profiling is not None:
+                runs.current.profiling.step_ended(self.count, in_update=False)
+            if runs.current.raising and outcome is None:
                 runs.stop_if_nonfinite(loss)
         elif outcome is None:
             outer._inner_loss = add(outer._inner_loss, loss)

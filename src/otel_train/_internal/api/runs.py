@@ -27,7 +27,7 @@ class _RunScope(AbstractContextManager[None]):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if runs.options is self._options:
+        if runs.current.options is self._options:
             forget_open_steps()
             runs.finish(error)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from otel_train._internal.core.facts import UNCOUNTABLE, DeviceTimes
 from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
@@ -135,6 +136,19 @@ class Step(Interval):
             self.loss_source = later.loss_source
         self.device_times += later.device_times
         self.found_operations = add_found(self.found_operations, later.found_operations)
+
+
+class Block(NamedTuple):
+    """Steady steps, as columns with one entry for each step. `steps/steady.py` says which steps are steady."""
+
+    ends: Sequence[float]
+    durations: list[float]
+    seconds: dict[str, list[float]]  # by phase
+    peer_waits: dict[str, list[float]] | None
+    losses: list[float]
+    tokens: Sequence[float]  # empty where the steps have none, as are the next two
+    learning_rates: Sequence[float]
+    gradient_norms: Sequence[float]
 
 
 def did_its_work(abandoned: Step, previous: Step | None, long_enough: bool) -> bool:

@@ -10,6 +10,7 @@ from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.figures.phase_times import PhaseTimes
 from otel_train._internal.core.health.anomalies import Anomalies, NonFinite, OutOfMemory
+from otel_train._internal.core.health.detectors import Detectors
 from otel_train._internal.core.health.numerics import Numerics
 from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Scope, Stage
 from otel_train._internal.core.pending import Value, add
@@ -20,6 +21,7 @@ from otel_train._internal.core.stalls.watchdog import Activity, Watchdog
 from otel_train._internal.core.steps.device_time import DeviceTimeline
 from otel_train._internal.core.steps.numbering import Steps
 from otel_train._internal.core.steps.pauses import Pauses
+from otel_train._internal.core.steps.steady import SteadySteps
 from otel_train._internal.core.steps.tally import Logged, Tally, Watched
 from otel_train._internal.core.steps.trained import Trained
 from otel_train._internal.schema import curve_names
@@ -55,7 +57,8 @@ class Run:
         self.trained = Trained()
         self.phase_times = PhaseTimes(start)
         self.anomalies = Anomalies()
-        self.numerics = Numerics(settings, self.anomalies, self.trained)
+        self.detectors = Detectors()
+        self.numerics = Numerics(settings, self.anomalies, self.trained, self.detectors)
         self._device = DeviceTimeline(self.phase_times)
         self.tally = Tally(settings, self.trained, self._device, self.numerics)
         self.plans = Plans()
@@ -67,6 +70,8 @@ class Run:
         self.steps = steps = Steps(self.phase_times, self.trained, self.plans, self.pauses, self.tally)
         self.epochs, self._loop, self.peer_waits = steps.epochs, steps.loop, steps.peer_waits
         self.watchdog = Watchdog(self.phase_times, self.tally, self.anomalies, self.peer_waits)
+        self.detectors.stalls.take_back = self.watchdog.take_back
+        self._steady = SteadySteps(steps, self.tally, self.plans)
         self._rollouts: list[float] = []  # when each of those that are open began
         self._ignored: frozenset[object] = frozenset()
         self._handlers: dict[object, Callable[..., None]] = {}
@@ -153,13 +158,18 @@ class Run:
         self.numerics.configure(settings)
 
     def take(self, batch: Sequence[Fact]) -> None:
-        handlers = self._handlers
-        smooth = self.watchdog.note_progress(batch)
-        for fact in batch:
+        handlers, stalls = self._handlers, self.detectors.stalls
+        smooth = stalls.run(self.watchdog.note_progress, batch) is not False
+        at, after_update = 0, True
+        while at < len(batch):
+            if after_update and smooth and not self._ignored:
+                at = self._steady.take(batch, at)
+            fact, at = batch[at], at + 1
             if not smooth:
-                self.watchdog.follow(fact, self.activity)
+                stalls.run(self.watchdog.follow, fact, self.activity)
             if fact[0] not in self._ignored:
                 handlers[fact[0]](*fact[1:])
+            after_update = fact[0] is Emitter.update
         self.tally.advance()
 
     def tick(self, now: float) -> None:
@@ -170,7 +180,7 @@ class Run:
         self._check_unclosed_work(now)
 
     def finish(self, now: float, state: str, error: str | None = None) -> None:
-        self.watchdog.close(now)
+        self.detectors.stalls.run(self.watchdog.close, now)
         self.pauses.close_declared(now)
         if self._rollouts:
             self.steps.rolled_out(self._rollouts[0], now)
@@ -302,7 +312,7 @@ class Run:
         if not placed:
             self._place(pause)
         self.interruptions.add(pause, pause.step_number - (self.steps.start_step or 0))
-        self.watchdog.paused(pause)
+        self.detectors.stalls.run(self.watchdog.paused, pause)
         self.tally.waiting.append(pause)
 
     def _scaled_update(self, scale: Value, skipped: Value | None) -> None:

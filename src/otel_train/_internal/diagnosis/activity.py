@@ -11,8 +11,7 @@ from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
 from otel_train._internal.records.runs import RecordedRun, numbers_in_words
 from otel_train._internal.schema import catalog, thresholds
-from otel_train._internal.schema.record_format import Event, Standstill
-from otel_train._internal.sinks.record.recorder import progress_interval
+from otel_train._internal.schema.record_format import Event, Standstill, report_interval
 
 State = Literal["waiting", "stalled", "idle", "busy", "silent", "completed"]
 _LATE_SECONDS = 2.5  # a line may come this much after it is due
@@ -107,7 +106,7 @@ def groups(found: list[Activity]) -> list[RankGroup]:
 def wrote_until(rank: Rank, other: Rank) -> float:
     """The latest that a rank can have been alive without writing again, by the other's clock."""
     skew = 0.0 if rank.header.host == other.header.host else CLOCK_SKEW_SECONDS
-    return rank.ended + progress_interval(rank.elapsed) + _LATE_SECONDS + skew
+    return rank.ended + report_interval(rank.elapsed) + _LATE_SECONDS + skew
 
 
 def _activity(rank: Rank, last_to_write: Rank) -> Activity:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 
@@ -12,8 +13,11 @@ class ThreadTimes(NamedTuple):
 
 def thread_times(native_id: int) -> ThreadTimes | None:
     try:
-        with open(f"/proc/self/task/{native_id}/schedstat", "rb", buffering=0) as file:
-            running, waiting, turns = map(int, file.read().split())
+        descriptor = os.open(f"/proc/self/task/{native_id}/schedstat", os.O_RDONLY)
+        try:
+            running, waiting, turns = map(int, os.read(descriptor, 256).split())
+        finally:
+            os.close(descriptor)
     except (OSError, ValueError):
         return None
     return ThreadTimes(running / 1e9, waiting / 1e9) if turns else None  # all 0 where the kernel does not count

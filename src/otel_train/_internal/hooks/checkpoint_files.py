@@ -71,8 +71,13 @@ def note_result(checkpoint: Checkpoint, path: str | None, size: int | None, is_c
     is_save = checkpoint.operation == "save"
     checkpoint.size, checkpoint.stamp = size, stamp_of(path, is_closed or not is_save)
     # The weights may have moved on since a save in the background began.
-    if is_save and not checkpoint.background and checkpoint.blocked_until is None and runs.weights_are_finite:
-        checkpoint.finite = runs.weights_are_finite(size or 0)
+    if (
+        is_save
+        and not checkpoint.background
+        and checkpoint.blocked_until is None
+        and runs.from_hooks.weights_are_finite
+    ):
+        checkpoint.finite = runs.from_hooks.weights_are_finite(size or 0)
 
 
 def at(operation: str, argument: str) -> Callable[[dict[str, Any]], AbstractContextManager[None]]:
@@ -89,7 +94,7 @@ def size_of(path: str | None) -> int | None:
         if stat.S_ISREG(status.st_mode):
             return status.st_size
         # Thousands of ranks must not all list one shared folder.
-        if not stat.S_ISDIR(status.st_mode) or runs.rank:
+        if not stat.S_ISDIR(status.st_mode) or ((reporting := runs.current.reporting) and reporting.rank):
             return None
         return folder_size(path)
     except (OSError, ValueError):

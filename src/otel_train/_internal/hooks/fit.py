@@ -137,12 +137,12 @@ class Fit:
         self.in_step, loss = False, self._loss
         if not self.has_updated:  # otherwise the optimizer's hook has done this
             local.thread.steps += 1
-            runs.device_steps.end_step(loss, runs.emit)
+            runs.current.device_steps.end_step(loss, runs.emit)
         rows = None if samples is None else read(samples)
         runs.emit.fit_step_end(perf_counter(), loss, rows, None, count, flops)
-        if runs.profiling is not None:
-            runs.profiling.step_ended(count, in_update=False)
-        if runs.raising:
+        if runs.current.profiling is not None:
+            runs.current.profiling.step_ended(count, in_update=False)
+        if runs.current.raising:
             runs.stop_if_nonfinite(loss)
 
     def drop_step(self, error: BaseException | None = None) -> None:

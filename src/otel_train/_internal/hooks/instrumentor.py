@@ -94,7 +94,7 @@ class Instrumentor(BaseInstrumentor):
             isolate_random()
             given = kwargs.get("tracer_provider"), kwargs.get("meter_provider"), kwargs.get("logger_provider")
             if any(given):
-                runs.providers = given
+                runs.from_hooks.providers = given
                 self._removals.append(lambda: setattr(runs, "providers", (None, None, None)))
             self._wait_for_imports()
 
@@ -130,7 +130,7 @@ class Instrumentor(BaseInstrumentor):
 
 
 def _end_inferred_run() -> None:
-    if runs.options is None:
+    if runs.current.options is None:
         runs.finish()
 
 

@@ -28,6 +28,6 @@ def emit_values(
             skipped.append((name, value))
             continue
         emit(name, number, reduction)
-        if runs.raising:
+        if runs.current.raising:
             runs.stop_if_nonfinite(number)
     return skipped

@@ -31,7 +31,7 @@ def marked(scope: Scope) -> Iterator[None]:
 
 def evaluation() -> AbstractContextManager[None]:
     """Report the block as an evaluation. Any inside it are part of it."""
-    background = runs.active_run is not None and local.thread is not runs.training_thread
+    background = runs.current.number is not None and local.thread is not runs.training_thread
     return marked(Evaluation(perf_counter(), background=background))
 
 

@@ -1,21 +1,35 @@
-"""The arguments of `init`, for the next run."""
+"""What `init` and the hooks tell the runtime about the runs to come."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from otel_train._internal.schema.settings import Settings, from_environment
 
 if TYPE_CHECKING:
-    from otel_train._internal.core.facts import Attribute, Parameter
+    from otel_train._internal.core.emitter import Emitter
+    from otel_train._internal.core.facts import Attribute, Parameter, Script
     from otel_train._internal.core.run import Run
+    from otel_train._internal.host.job.identity import Assignment
 
 Providers: TypeAlias = tuple[Any, Any, Any]  # tracer, meter, logger
 
 
+class FromHooks:
+    providers: Providers = (None, None, None)  # an instrumentor's, for runs with none of their own
+    assignment: Assignment | None = None  # a driver's, for this worker
+    unseen_steps: str | None = None  # what to add to the script, said at exit if no run has begun
+    times_peer_waits = False  # they set `ThreadState.waiting`
+    weights_are_finite: Callable[[int], bool | None] | None = None  # given the size of the save that has just ended
+    describe_script: Callable[[], tuple[Script, Callable[[Emitter], None] | None]] | None = None  # with `before_update`
+    before_end: Callable[[], None] | None = None  # emits what only a later hook would have seen
+
+
 class RunOptions(NamedTuple):
+    """The arguments of `init`."""
+
     settings: Mapping[str, Any] = {}  # these override the environment's
     start_step: int | None = None
     rank: int | None = None

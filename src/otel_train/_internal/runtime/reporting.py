@@ -1,10 +1,11 @@
-"""A run's sinks, and the updates that they get. Imported only once a run has reached its first step."""
+"""A run's sinks, and the updates that they get. Imported only at a sign of training."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 from opentelemetry.trace import Span
 
@@ -19,27 +20,28 @@ from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.host.job.time_limit import time_limit
 from otel_train._internal.runtime.exports import Exports
 from otel_train._internal.runtime.options import Providers
-from otel_train._internal.runtime.outbox import Outbox
+from otel_train._internal.runtime.queues import Outbox
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.record_format import report_interval
 from otel_train._internal.schema.settings import records_folder
 from otel_train._internal.schema.thresholds import STALL_RECURRING_FACTOR
 from otel_train._internal.sinks.conditions import Condition, standstill_of
 from otel_train._internal.sinks.console import Console
 from otel_train._internal.sinks.gauges import Gauges
-from otel_train._internal.sinks.good_checkpoints import GoodCheckpoints
 from otel_train._internal.sinks.otel.context import MovingSpan
 from otel_train._internal.sinks.otel.run import OtelSink
 from otel_train._internal.sinks.otel.spans import WallClock
 from otel_train._internal.sinks.points import common_attributes
 from otel_train._internal.sinks.record.file import RecordFile
 from otel_train._internal.sinks.record.recorder import Recorder
-from otel_train._internal.sinks.sink import Event, RunEnd, Sink, Update, peer_wait_event
+from otel_train._internal.sinks.sink import Event, GoodCheckpoints, RunEnd, Sink, Update, peer_wait_event
 from otel_train._internal.sinks.thinning import QUIET_CURVE_DETAIL, is_quiet
 from otel_train._internal.util.diagnostics import fault
 
-_YOUNG_SECONDS = 10.0
 _REPEAT_SECONDS = 4.0, 8.0, 13.0, 18.0, 25.0
-_FIGURES_SECONDS = 0.75  # so every other tick: on cold caches a reading costs as much as a dozen steps' hooks
+_MANY_INTERVALS = 128
+# For the script's own spans, the span around them; and for an export, the figures of this moment.
+LookUps: TypeAlias = tuple[Callable[[], Span | None], Callable[[], Figures | None]]
 
 
 class Reporting:
@@ -54,22 +56,23 @@ class Reporting:
         self._flushed_as = False, False, False  # with a step, stalled, waiting for peers
         self._standstill: Condition | None = None
         self._repeats_due: list[float] = []
-        self._provisional = self._exports_opened = False
+        self._provisional = self._exports_opened = self._was_still = False
         self._announced_wait: float | None = None  # when it began
         self._longest_wait = 0.0
         self._figures_due = now
         self._clock = WallClock()
-        self._gauges = Gauges(identity, self._read(now))
-        self._sinks: list[Sink] = [self._gauges, GoodCheckpoints()]
-        self._otel: OtelSink | None = None
+        self.gauges = Gauges(identity, self.read(now))
+        self.sinks: list[Sink] = [self.gauges, GoodCheckpoints()]
+        self.otel: OtelSink | None = None
         self._moving_span: MovingSpan | None = None
 
-    def open_sinks(self, exports: Exports, given: Providers, look_up: Callable[[], Span | None], now: float) -> None:
+    def open_sinks(self, exports: Exports, given: Providers, look_ups: LookUps, now: float) -> None:
+        look_up, self.gauges.look_up = look_ups
         began = self._run.work_began or now
         if is_quiet(self.rank, self.world_size):
             self._run.tally.curves.detail = QUIET_CURVE_DETAIL
         if self._settings.capture_config and self.rank == 0:
-            self._gauges.code = RunningCode.of_this_process()
+            self.gauges.code = RunningCode.of_this_process()
         self._open(exports, given, look_up, began)
         self.post_event(Event(catalog.START_EVENT, began, self._run.steps.number))
 
@@ -86,8 +89,8 @@ class Reporting:
 
     def withdraw(self, now: float, successor: Identity | None) -> None:
         """Series that no successor takes over must end, or an alert would take them for a lost run's."""
-        goes_on = successor is not None and common_attributes(successor) == common_attributes(self._gauges.identity)
-        last = None if goes_on else dataclasses.replace(self._gauges.figures, state="completed")
+        goes_on = successor is not None and common_attributes(successor) == common_attributes(self.gauges.identity)
+        last = None if goes_on else dataclasses.replace(self.gauges.figures, state="completed")
         self._post(Update(now, figures=last, withdrawn=True))
 
     def _open(
@@ -101,7 +104,7 @@ class Reporting:
         if given is not None:
             self._export(exports, given, look_up, began)
         # Last, since stderr may be blocked.
-        self._sinks.append(Console(self._gauges.identity, self._settings, self.record))
+        self.sinks.append(Console(self.gauges.identity, self._settings, self.record))
 
     def _export(
         self, exports: Exports, given: Providers, look_up: Callable[[], Span | None] | None, began: float
@@ -111,16 +114,16 @@ class Reporting:
             chosen = exports.adopt(given)
             if any(chosen) or self._settings.prometheus_port is not None:
                 chosen = chosen if look_up else chosen._replace(tracer=None)
-                meters = exports.meters(chosen.meter, self._settings, self._gauges.identity.local_rank or 0)
-                self._otel = OtelSink(
-                    chosen, exports.delivery, meters, self._settings, self._gauges, self._clock, run.start, began
+                meters = exports.meters(chosen.meter, self._settings, self.gauges.identity.local_rank or 0)
+                self.otel = OtelSink(
+                    chosen, exports.delivery, meters, self._settings, self.gauges, self._clock, run.start, began
                 )
-                self._sinks.append(self._otel)
-                self._moving_span = MovingSpan(look_up, self._otel.outer_span) if look_up and chosen.tracer else None
+                self.sinks.append(self.otel)
+                self._moving_span = MovingSpan(look_up, self.otel.outer_span) if look_up and chosen.tracer else None
         except Exception as error:
             fault(OtelSink.name, error)
 
-    def _read(self, now: float) -> Figures:
+    def read(self, now: float) -> Figures:
         return self._reader.read(now, time_limit.seconds_left(may_ask=self.rank == 0))
 
     def _is_standstill_due(self, figures: Figures, now: float) -> bool:
@@ -135,21 +138,24 @@ class Reporting:
     def post_event(self, event: Event) -> None:
         self._post(Update(event.at, events=[event]))
 
-    def post_intervals(self) -> None:
+    def post_intervals(self, if_many: bool = False) -> None:
         tally = self._run.tally
-        if tally.finished:
-            self._post(Update(tally.finished[-1].end, intervals=tally.finished))
-            tally.finished = []
+        if max(len(tally.finished), len(tally.steady) / _MANY_INTERVALS) > _MANY_INTERVALS * if_many:
+            self._post(Update(self._run.watchdog.last_progress, intervals=tally.finished, durations=tally.steady))
+            tally.finished, tally.steady = [], []
 
-    def post_figures(self, now: float) -> None:
-        run = self._run
-        outwardly = run.steps.count > 0, run.watchdog.stall is not None, self._announce_long_wait(now)
+    def post_if_due(self, now: float) -> None:
+        """Trouble is reported at once. A run that is moving is reported every few seconds."""
+        run, watchdog = self._run, self._run.watchdog
+        outwardly = run.steps.count > 0, watchdog.stall is not None, self._announce_long_wait(now)
         urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent)
-        if urgent or now >= self._figures_due:
-            figures = self._read(now)
+        is_still = bool(watchdog.standstill or watchdog.long_pause)
+        if urgent or is_still or self._was_still or run.replicas or now >= self._figures_due:
+            self.post_intervals()
+            figures = self.read(now)
             urgent = self._is_standstill_due(figures, now) or urgent
-            self._flushed_as = outwardly
-            self._figures_due = now + _FIGURES_SECONDS * (figures.elapsed > _YOUNG_SECONDS)
+            self._flushed_as, self._was_still = outwardly, is_still
+            self._figures_due = now + report_interval(figures.elapsed)
             self._clock.resync()
             self._post_snapshot(now, figures, urgent, None)
 
@@ -158,15 +164,15 @@ class Reporting:
         self.post_intervals()
         was_stopped = self._run.state == "interrupted" or (self._run.state == "failed" and ending.by_peer)
         ending = ending._replace(timed_out=was_stopped and time_limit.is_reached())
-        self._post_snapshot(now, self._read(now), True, RunEnd(ending, process_exits))
+        self._post_snapshot(now, self.read(now), True, RunEnd(ending, process_exits))
 
     def post_end_alone(self, now: float, ending: Ending, process_exits: bool) -> None:
         """After an error in the core. With no final state, an alert would take the run for a lost one."""
         self.leave_context()
-        last = dataclasses.replace(self._gauges.figures, state=ending.state, error=ending.error)
+        last = dataclasses.replace(self.gauges.figures, state=ending.state, error=ending.error)
         # Its steps were counted only until the error, so they make no summary and can't be held against its plan.
         last = dataclasses.replace(last, elapsed=now - self._run.start, planned_steps=None, remaining_time=None)
-        self._sinks[:] = [each for each in self._sinks if not isinstance(each, Console)]
+        self.sinks[:] = [each for each in self.sinks if not isinstance(each, Console)]
         self._post(Update(now, figures=last, urgent=True, end=RunEnd(ending, process_exits)))
 
     def make_current(self) -> bool:
@@ -177,26 +183,26 @@ class Reporting:
             self._moving_span.look_up = None
 
     def enclosing_span(self, interval: Interval | None) -> Span | None:
-        """Call it inside `Outbox.held`."""
-        if self._otel is None or self._otel not in self._sinks:
+        """Call it with the outbox's guard held."""
+        if self.otel is None or self.otel not in self.sinks:
             return None
         try:
-            return self._otel.enclosing_span(interval)
+            return self.otel.enclosing_span(interval)
         except Exception as error:
-            self._sinks.remove(self._otel)
+            self.sinks.remove(self.otel)
             fault(OtelSink.name, error)
             return None
 
     def _open_record(self, exports: Exports) -> RecordFile | None:
         if (folder := records_folder(self._settings)) is None:
             return None
-        self._gauges.watch_hardware()
-        file = exports.open_record(folder, self._gauges.identity.run_id, self.rank, self._provisional)
+        self.gauges.watch_hardware()
+        file = exports.open_record(folder, self.gauges.identity.run_id, self.rank, self._provisional)
         self.folder = file.folder
-        recorder = Recorder(file, self._gauges, self._run.start, self._clock)
+        recorder = Recorder(file, self.gauges, self._run.start, self._clock)
         file.new_beginning, file.unwritten_saves = recorder.new_beginning, recorder.unwritten_saves
         file.takes_orders = self._settings.end_hung_after is not None
-        self._sinks.append(recorder)
+        self.sinks.append(recorder)
         return file
 
     def _post_snapshot(self, now: float, figures: Figures, urgent: bool, end: RunEnd | None) -> None:
@@ -227,4 +233,4 @@ class Reporting:
         return True
 
     def _post(self, update: Update) -> None:
-        self._outbox.waiting.append((self._sinks, update))
+        self._outbox.waiting.append((self.sinks, update))

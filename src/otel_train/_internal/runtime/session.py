@@ -13,13 +13,13 @@ from otel_train._internal.compat.launcher import instrument_children
 from otel_train._internal.compat.sdk import isolate_random
 from otel_train._internal.host import endings, stacks
 from otel_train._internal.host.job import process_group
+from otel_train._internal.runtime.control import RunControl
 from otel_train._internal.runtime.exiting import Exiting
-from otel_train._internal.runtime.ticks import WatchedRuns
+from otel_train._internal.runtime.live_run import LiveRun
 from otel_train._internal.util import background, diagnostics, own_time
 
 if TYPE_CHECKING:
     from otel_train._internal.core.run import Run
-    from otel_train._internal.runtime.reporting import Reporting
 
 TICK_SECONDS = 0.5
 _FOR_THE_FIRST_STEP = "runtime.reporting", "runtime.watching", "hooks.plan.script", "compat.grpc_export.connection"
@@ -27,7 +27,7 @@ _FOR_THE_FIRST_STEP = "runtime.reporting", "runtime.watching", "hooks.plan.scrip
 
 class Session:
     def __init__(self) -> None:
-        self.runs = WatchedRuns(self)
+        self.runs = RunControl(self)
         self._exiting = Exiting(self.runs.close_at_exit, self.runs.flushing.shut_down)
         self._has_worker = self._has_pulse = False
         self._instrumentors: set[object] = set()  # those whose framework has been imported
@@ -73,24 +73,24 @@ class Session:
             endings.at_child_exit(self._exiting.at_exit)
             endings.before_threads_end(lambda: self.runs.record_failed_start(self._exiting.ending()))
 
-    def run_activated(self, run: Run, reporting: Reporting) -> None:
-        settings, profiler = run.tally.settings, self.runs.options and self.runs.options.profiler
+    def run_activated(self, run: LiveRun) -> None:
+        settings, profiler = run.core.tally.settings, run.options and run.options.profiler
         self.training_expected()
         callbacks.watch_garbage()
         if settings.profile or profiler is not None:
             from otel_train._internal.runtime.profiles import director_of
 
-            self.runs.profiling = director_of(self.runs, reporting, settings, profiler, self._exiting.signals)
+            run.profiling = director_of(self.runs, run, profiler, self._exiting.signals)
 
     def run_finished(self, run: Run, ending: endings.Ending, now: float) -> None:
         self._exiting.settle_state(run, ending, now)
 
     def run_delivered(self) -> None:
-        runs = self.runs
+        run = self.runs.current
         # Only the main thread may set signal handlers.
-        if self._uninstrumented and runs.active_run is None and runs.options is None and background.on_main_thread():
+        if self._uninstrumented and run.is_waiting and run.options is None and background.on_main_thread():
             self._uninstrumented = False
-            patches.undo_all(export_is_idle=runs.flushing.release())
+            patches.undo_all(export_is_idle=self.runs.flushing.release())
 
     def _patch(self) -> None:
         self._exiting.patch(self.runs.exit_called)

@@ -27,7 +27,7 @@ class ThreadState:
     def __init__(self) -> None:
         self.backlog: deque[Fact] = deque(maxlen=_BACKLOG)
         self.emit = Emitter(self.backlog.append)
-        self.must_check_in = True  # the next hook must call `RunControl.check_in`
+        self.must_check_in = True  # the next hook must call `runs.check_in`
         self.inside: object = False  # the model call that is being timed, or else the name of the phase
         self.module_calls = 0  # through our wrapper, that have not returned yet
         self.ignored = False  # what it does is no part of the run

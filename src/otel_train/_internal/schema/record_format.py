@@ -323,3 +323,8 @@ Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint
 Line: TypeAlias = (
     Progress | Reading | Span | Event | Repeats | Window | Standstill | Replica | Hyperparameters | Curves | Code | End
 )
+
+
+def report_interval(elapsed: float) -> float:
+    """The seconds between two reports of a run that is moving. With a tick's delay, a kill loses under five."""
+    return min(elapsed / 10, 3.75)

@@ -33,6 +33,9 @@ SOURCES = {
     ("start_step", "optimizer"): Source("first step number from the optimizer's state", inferred=True),
 }
 PREFETCH_WAIT = "prefetch_wait"  # withdrawn where the phase `data` may be only a part of the wait for data
+# The detectors, by their keys among the withdrawn figures.
+NONFINITE_CHECK, SPIKE_CHECK, DIVERGENCE_CHECK = "nonfinite_check", "spike_check", "divergence_check"
+STALL_CHECK, MEMORY_CHECK, FORECAST = "stall_check", "memory_check", "forecast"
 _OPTION = "option:"
 
 

@@ -77,3 +77,5 @@ FIRST_CHECKPOINT_MINUTES = 360  # a shorter run may have no need to save
 GPU_HOT_CELSIUS = 85  # close to where data-centre GPUs lower their clocks
 
 OVERFITTING_SHARE = 0.02  # by which validation must have worsened, and the training loss have fallen
+
+FIRST_STEPS = 100  # each is reported by itself, with a span. Later steps are sampled

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.hardware.gpus import GpuMonitor, GpuSample
@@ -32,6 +32,8 @@ class Gauges:
 
     def __init__(self, identity: Identity, figures: Figures) -> None:
         self.identity, self.figures = identity, figures
+        self.look_up: Callable[[], Figures | None] = lambda: None  # gives newer ones, while the run goes on
+        self._exported = figures
         self.export_interval: int | None = None
         self.code: RunningCode | None = None
         self._conditions = Conditions(identity, figures)
@@ -76,8 +78,8 @@ class Gauges:
     def gpus(self) -> list[GpuSample]:
         return self._gpus.readings() if self._gpus else []
 
-    def rank_points(self) -> Iterable[Point]:
-        yield from points(self.figures)
+    def rank_points(self, figures: Figures) -> Iterable[Point]:
+        yield from points(figures)
         yield catalog.RUN_INFO, 1, self.info()
         yield from self._conditions.points()
         yield catalog.TELEMETRY_TIME, self._spent, {}
@@ -86,6 +88,9 @@ class Gauges:
             yield metric, value, {}
 
     def points(self) -> Iterable[Point]:
-        yield from self.rank_points()
+        """For an export or a scrape. A counter never goes back, even if the newest figures can't be had."""
+        newest = self.look_up() or self._exported
+        self._exported = max(self.figures, newest, key=lambda each: (each.state != "running", each.elapsed))
+        yield from self.rank_points(self._exported)
         for gpu in self.gpus():
             yield from gpu_points(gpu, gpu_attributes(gpu.uuid, gpu.name))

@@ -12,7 +12,7 @@ from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
 from otel_train._internal.schema.record_format import Code
-from otel_train._internal.schema.sources import estimates
+from otel_train._internal.schema.sources import STALL_CHECK, estimates
 
 if TYPE_CHECKING:
     from otel_train._internal.hardware.gpus import GpuSample
@@ -108,7 +108,7 @@ def points(figures: Figures) -> Iterator[Point]:
         (catalog.RUN_STEP, figures.step_number if figures.steps else None),
         (catalog.PLANNED_STEPS, figures.planned_steps),
         (catalog.ELAPSED_TIME, figures.elapsed),
-        (catalog.IDLE_TIME, health.idle_time if running else None),
+        (catalog.IDLE_TIME, health.idle_time if running and STALL_CHECK not in figures.withdrawn else None),
         (catalog.STALL_THRESHOLD, health.stall_threshold if running else None),
         (catalog.REMAINING_TIME, figures.remaining_time if running else None),
         (catalog.EPOCH_REMAINING_TIME, figures.epoch_remaining_time if running else None),

@@ -9,7 +9,7 @@ from otel_train._internal.core.facts import Attribute, Replica
 from otel_train._internal.core.figures.curves import Point
 from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.core.figures.windows import Window
-from otel_train._internal.core.health.anomalies import Anomaly, OutOfMemory
+from otel_train._internal.core.health.anomalies import Anomaly, NonFinite, OutOfMemory
 from otel_train._internal.core.intervals import AnyInterval
 from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.core.stalls.watchdog import Standstill
@@ -51,6 +51,7 @@ class Update(NamedTuple):
     replicas: Sequence[Replica] = ()
     curves: Mapping[str, Sequence[Point]] = {}  # their new points
     withdrawn: bool = False  # a slow start is over, and its sinks get no more. With figures, these are their last
+    durations: Sequence[float] = ()  # of the steady steps, which are not among the intervals
 
 
 class Sink(Protocol):
@@ -60,6 +61,18 @@ class Sink(Protocol):
 
     def write(self, update: Update) -> None:
         """Called by one thread at a time, in order, and never under the core's lock. One that raises is dropped."""
+
+
+class GoodCheckpoints:
+    """Comes before the sinks that report a non-finite value. At the end it looks on the disk again, for the summary."""
+
+    name = "finding the last good checkpoint"
+
+    def write(self, update: Update) -> None:
+        at_end = update.figures.health.first_anomalies if update.end and update.figures else ()
+        for anomaly in *update.announced, *at_end:
+            if isinstance(anomaly, NonFinite):
+                anomaly.look_for_last_good()
 
 
 def peer_wait_event(still: Standstill, waited: float, now: float, rank: int) -> Event:

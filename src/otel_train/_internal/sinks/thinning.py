@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from otel_train._internal.core.intervals import Step
+from otel_train._internal.schema.thresholds import FIRST_STEPS
 from otel_train._internal.util.rate_limit import RateLimit
 
-FIRST_STEPS = 100
 STEP_SPACING_SECONDS = 10.0
 BURST = 500
 PER_SECOND = 5.0

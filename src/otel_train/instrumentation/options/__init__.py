@@ -20,7 +20,7 @@ class OptionsInstrumentor(Instrumentor):
     def _wait_for_imports(self) -> None:
         if not runs.settings().capture_config:
             return
-        probe, runs.describe_script = OptionsProbe(), _describe
+        probe, runs.from_hooks.describe_script = OptionsProbe(), _describe
         self._removals += probe.remove, functools.partial(setattr, runs, "describe_script", None)
         watchers: dict[str, Callable[[ModuleType], None]] = {
             "argparse": probe.watch_argparse,

@@ -132,6 +132,6 @@ class _Jitted:
                 calls.on = False
                 fault(f"watching the jitted {getattr(jitted, '__name__', 'function')}", error)
             else:
-                if runs.raising and loss is not None:
+                if runs.current.raising and loss is not None:
                     runs.stop_if_nonfinite(loss)
         return result

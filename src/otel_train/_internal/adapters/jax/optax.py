@@ -35,7 +35,7 @@ class OptaxProbe(FrameworkProbe):
             if local.thread.inside:  # a jitted function that we see is being traced
                 return
             if is_inside_jit():
-                runs.unseen_steps = UNSEEN
+                runs.from_hooks.unseen_steps = UNSEEN
             else:
                 training.updated(updater)
 

@@ -56,7 +56,7 @@ class Training:
         if thread.must_check_in:
             runs.check_in(thread, training=updates)
         if not updates and not in_fit:
-            runs.unseen_steps = UNSEEN if looped else _NO_UPDATE
+            runs.from_hooks.unseen_steps = UNSEEN if looped else _NO_UPDATE
         leaves = jax.tree_util.tree_leaves(result)
         loss = None
         if program.gradients:
@@ -90,12 +90,12 @@ class Training:
             awaited = jax.device_put(leaves[signature.smallest], may_alias=False)
         else:
             return
-        if (times := runs.device_steps.jax_clock.end_step(awaited)) is not None:
+        if (times := runs.current.device_steps.jax_clock.end_step(awaited)) is not None:
             local.thread.emit.device_times(times)
 
 
 def _time_on_device(result: Any) -> None:
     """Or the script's wait for an evaluation's result would count as a part of the next step."""
     array = next((each for each in jax.tree_util.tree_leaves(result) if isinstance(each, jax.Array)), None)
-    if array is not None and (times := runs.device_steps.jax_clock.end_call(array)) is not None:
+    if array is not None and (times := runs.current.device_steps.jax_clock.end_call(array)) is not None:
         local.thread.emit.call_lasts(times)

@@ -60,7 +60,7 @@ class DriverProbe(FrameworkProbe):
         name = chosen.run_name or identity.default_name(None if experiment.startswith(_UNNAMED) else experiment)
         with runs.launch_span(name) as parent:
             variables = {key: value for key, value in os.environ.items() if _is_passed_on(key)}
-            variables.update(_as_variables(runs.options.settings if runs.options else {}))
+            variables.update(_as_variables(runs.current.options.settings if runs.current.options else {}))
             variables[settings.variable("dir")] = str(settings.records_folder(chosen) or settings.NOWHERE)
             self._launching.launch = {
                 "id": identity.random_id(),

@@ -47,7 +47,7 @@ def _begin(launch: dict[str, Any]) -> None:
     place = Place(context.get_world_rank(), context.get_world_size(), context.get_local_rank(), context.get_node_rank())
     # Each restart of the workers has a new placement group, and is a new run.
     attempt = hashlib.sha256(str(runtime.get_placement_group_id()).encode()).hexdigest()[:6]
-    runs.assignment = identity.Assignment(f"{launch['id']}-{attempt}", launch["name"], place, launch["id"])
+    runs.from_hooks.assignment = identity.Assignment(f"{launch['id']}-{attempt}", launch["name"], place, launch["id"])
     runs.train_on_this_thread()
     runs.emit.stage_saves()
     for name in INSTRUMENTORS:

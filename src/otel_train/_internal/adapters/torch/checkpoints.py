@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
-from otel_train._internal.adapters.torch.training import Training, parameters_of
+from otel_train._internal.adapters.torch.optim.registry import Optimizers, parameters_of
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
@@ -59,14 +59,14 @@ class _Transfer:
 class CheckpointProbe(Probe):
     name = "watching checkpoints"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, optimizers: Optimizers) -> None:
         super().__init__()
-        self._training, self._hand = training, training.hand
+        self._optimizers, self._hand = optimizers, optimizers.by_hand
         self._saving: dict[str | None, _Transfer] = {}  # asynchronous saves, by path
 
     def install(self) -> None:
-        runs.weights_are_finite = functools.partial(weights_are_finite, self._training)
-        self._undo.append(lambda: setattr(runs, "weights_are_finite", None))
+        runs.from_hooks.weights_are_finite = functools.partial(weights_are_finite, self._optimizers)
+        self._undo.append(lambda: setattr(runs.from_hooks, "weights_are_finite", None))
         for operation in ("save", "load"):
             self._watch([torch, torch.serialization], operation, operation, lambda given: given["f"])
 
@@ -211,10 +211,9 @@ def _position(file: Any) -> int | None:
 
 
 @dynamo.hidden
-def weights_are_finite(training: Training, saved_bytes: int) -> bool | None:
+def weights_are_finite(optimizers: Optimizers, saved_bytes: int) -> bool | None:
     """None where that can't be told cheaply: on a device, in shards, or for a file too small to hold them."""
-    optimizers = [known.reference() for known in list(training.optimizers.values()) if known.run == runs.active_run]
-    weights = [each for optimizer in optimizers for each in parameters_of(optimizer)]
+    weights = [each for known in optimizers.of_run(runs.current.number) for each in parameters_of(known.reference())]
     with tensors.unseen_by_modes(), torch.no_grad():
         if not all(map(_is_readable, weights)) or not 0 < sum(map(torch.numel, weights)) <= max(saved_bytes, _FEW):
             return None

@@ -24,7 +24,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 CAN_SKIP_FRAMES = features.missing_name(features.COMPILED_SCRIPTS) is None
 _frames: Any = torch._C._dynamo.eval_frame if CAN_SKIP_FRAMES else None
 _HAS_STRATEGIES = all(hasattr(_frames, name) for name in ("set_code_exec_strategy", "_FrameExecStrategy"))
-_no_torch_function = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
+no_torch_function = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
 
 is_tracing = torch.compiler.is_dynamo_compiling
 
@@ -64,7 +64,7 @@ def private(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def unseen(*args: Any, **kwargs: Any) -> Any:
-        with _no_torch_function():
+        with no_torch_function():
             return function(*args, **kwargs)
 
     return cast(_Function, hidden(unseen))

@@ -16,6 +16,8 @@ from otel_train._internal.adapters.torch.data.loaders import LoaderProbe
 from otel_train._internal.adapters.torch.data.samplers import SamplerProbe
 from otel_train._internal.adapters.torch.distributed.peers import PeerProbe
 from otel_train._internal.adapters.torch.distributed.pipelines import PipelineProbe
+from otel_train._internal.adapters.torch.distributed.replicas import Replicas
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.model.compiled import CompiledProbe
 from otel_train._internal.adapters.torch.model.generation import GenerationProbe
@@ -23,9 +25,10 @@ from otel_train._internal.adapters.torch.optim.backward import BackwardProbe
 from otel_train._internal.adapters.torch.optim.clipping import ClippingProbe
 from otel_train._internal.adapters.torch.optim.engines import EngineProbe
 from otel_train._internal.adapters.torch.optim.optimizers import OptimizerProbe
+from otel_train._internal.adapters.torch.optim.registry import BackwardPass, Optimizers
 from otel_train._internal.adapters.torch.optim.scalers import ScalerProbe
 from otel_train._internal.adapters.torch.optim.schedules import ScheduleProbe
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.hooks.plan.progress_bars import ProgressBarProbe
 from otel_train._internal.hooks.probe import Arguments, Probe
@@ -38,25 +41,28 @@ class Hooks:
         for method in filter(inspect.isfunction, vars(Emitter).values()):  # hooks call them between compiled regions
             dynamo.transparent(method)
         dynamo.transparent(ThreadState.phase)
-        training = Training()
-        schedules, samplers = ScheduleProbe(), SamplerProbe()
-        optimizers = OptimizerProbe(training, schedules)
-        self._compiled = CompiledProbe(training)
+        known, backward, supervisor, timer = Optimizers(), BackwardPass(), Supervisor(), PhaseTimer()
+        schedules, samplers, replicas = ScheduleProbe(), SamplerProbe(), Replicas(timer)
+        models = ModelProbe(known, backward, supervisor, timer)
+        optimizers = OptimizerProbe(known, backward, models, schedules, supervisor, timer)
+        self._compiled = CompiledProbe(known, backward, models, supervisor, timer)
         self._bars = ProgressBarProbe(dynamo.hidden)
-        self._scalers = ScalerProbe(training, optimizers)
-        self._checkpoints = CheckpointProbe(training)
-        self._engines = EngineProbe(training, optimizers)
-        self._peers = PeerProbe(training.replicas)
-        self._pipelines, self._generation = PipelineProbe(training), GenerationProbe(training)
+        self._scalers = ScalerProbe(known, optimizers)
+        self._checkpoints = CheckpointProbe(known)
+        self._engines = EngineProbe(known, optimizers, self._scalers)
+        self._peers = PeerProbe(replicas)
+        self._pipelines, self._generation = PipelineProbe(backward, models, supervisor, timer), GenerationProbe(known)
         # Each with the feature whose private names it needs, if any.
         self._probes: dict[Probe, features.Feature | None] = {
             samplers: features.BATCHES,
-            LoaderProbe(training, samplers): features.BATCHES,
-            ModelProbe(training): features.MODEL_CALLS,
-            BackwardProbe(training, optimizers): features.BACKWARD,
+            LoaderProbe(samplers, known.by_hand, timer): features.BATCHES,
+            models: features.MODEL_CALLS,
+            BackwardProbe(
+                backward, known, optimizers, self._scalers, models, replicas, supervisor, timer
+            ): features.BACKWARD,
             optimizers: None,
             self._scalers: None,
-            ClippingProbe(training): None,
+            ClippingProbe(self._scalers): None,
             self._checkpoints: None,
             schedules: features.SCHEDULES,
             self._compiled: None,
@@ -94,7 +100,7 @@ class Hooks:
     def remove(self) -> None:
         for probe in self._probes:
             probe.remove()
-        runs.before_end = None
+        runs.from_hooks.before_end = None
 
 
 def _unless_removed(probe: Probe, watch: Callable[[ModuleType], None], module: ModuleType) -> None:

@@ -54,12 +54,12 @@ class PhaseTimer:
         self._listener, self.on = listener, True
 
     def updated(self, thread: ThreadState, places: list[torch.device], updates_in_step: int) -> None:
-        runs.device_steps.end_torch_step(places, thread.emit, self._marks if self.timing else None)
+        runs.current.device_steps.end_torch_step(places, thread.emit, self._marks if self.timing else None)
         if self._marks:
             self._marks = []
         self._updates += 1
-        if self._run != runs.active_run:
-            self._run, self._timed_from = runs.active_run, self._updates
+        if self._run != runs.current.number:
+            self._run, self._timed_from = runs.current.number, self._updates
             self._timed_until = self._updates + _FIRST_UPDATES * updates_in_step
             self._planned_at = self._updates, perf_counter()
         elif self._updates >= self._timed_until:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from otel_train._internal.schema.curve_names import GRADIENT_NORM, LEARNING_RATE, LOSS, OWN
@@ -16,6 +19,7 @@ _FINEST, _COARSEST = 500, 4
 _SHARED = 2000  # among the logged names that have more points than are always kept
 _BUDGET = 2_000_000, 1.0  # for the logged names: bytes, and bytes a second
 _POINT_BYTES = 36
+_lowest, _highest = partial(min, key=itemgetter(2)), partial(max, key=itemgetter(2))
 
 
 class Extremes(NamedTuple):
@@ -50,6 +54,28 @@ class _Curve:
         if not self._left:
             self.close()
 
+    def extend(self, points: list[Point]) -> None:
+        """As `add`, for finite points of one of our own curves. Whole stretches of one size are thinned together."""
+        while points:
+            size = self._size
+            if self._left < size or len(points) < size:
+                part, points = points[: self._left], points[self._left :]
+                self._left, self.last = self._left - len(part), part[-1]
+                self._widen(_lowest(part))
+                self._widen(_highest(part))
+                if not self._left:
+                    self.close()
+                continue
+            whole = min(len(points) // size, self._owner.stretches_of_this_size(self.count, size)) * size
+            part, points = points[:whole], points[whole:]
+            stretches = list(zip(*[iter(part)] * size, strict=True)) if size > 1 else ()
+            kept = sorted({*map(_lowest, stretches), *map(_highest, stretches)}) or part
+            self._widen(_lowest(kept))
+            self._widen(_highest(kept))
+            self.kept += kept
+            self.count, self.last = self.count + whole, part[-1]
+            self._open(self._owner.next_stretch(self, kept))
+
     def _widen(self, point: Point) -> None:
         if not math.isfinite(value := point[2]):
             self._bad = self._bad or point
@@ -64,7 +90,7 @@ class _Curve:
                 self.highest = point
 
     def close(self) -> None:
-        points = sorted({each for each in (self._low, self._high, self._bad) if each is not None})
+        points = sorted(filter(None, {self._low, self._high, self._bad}))
         self.kept += points
         self.count += self._size - self._left
         self._open(self._owner.next_stretch(self, points))
@@ -87,6 +113,14 @@ class Curves:
         if (curve := self._curves.get(name)) is None:
             curve = self._curves[name] = _Curve(name, self)
         curve.add(point)
+
+    def extend(self, name: str, points: Iterable[Point]) -> None:
+        self._curves[name].extend(list(points))
+
+    def stretches_of_this_size(self, count: int, size: int) -> int:
+        """Of one of our own curves that has that many points: how many follow before `next_stretch` gives more."""
+        grows_at = max(ALWAYS_KEPT, (size + 1) * max(_COARSEST, _FINEST * self.detail))
+        return max(1, math.ceil((grows_at - count) / size))
 
     def next_stretch(self, curve: _Curve, kept: list[Point]) -> int:
         """How many points it is to have."""

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from otel_train._internal.core.figures.windows import Windows
-from otel_train._internal.core.intervals import Step
+from otel_train._internal.core.intervals import Block, Step
 from otel_train._internal.schema import phases
 
 _MAX_PAUSES = 1024
@@ -140,7 +140,25 @@ class PhaseTimes:
             totals[phase] += each
         totals["other"] += seconds - named
         if step.number and step.error is None:  # not the work after the last step
-            self.windows.add(step, seconds)
+            self.windows.add(step.count, seconds, own, step.peer_waits)
+
+    def is_settled_at(self, step_end: float) -> bool:
+        """Whether no pause or stall has come since that step."""
+        return self.accounted_until == step_end and not (self._pauses or self._stalls)
+
+    def add_steady(self, block: Block, steps: int) -> None:
+        """The block's first so many."""
+        totals, waited, start = self._totals, block.peer_waits, 0
+        self._last_step_end = block.ends[steps - 1]
+        totals["other"] += sum(block.durations[:steps])
+        for phase, column in block.seconds.items():
+            totals[phase] += (seconds := sum(column[:steps]))
+            totals["other"] -= seconds
+        while start < steps:
+            part = slice(start, start := min(steps, start + self.windows.room))
+            work = {phase: sum(column[part]) for phase, column in block.seconds.items()}
+            waits = None if waited is None else {phase: sum(column[part]) for phase, column in waited.items()}
+            self.windows.add(part.stop - part.start, sum(block.durations[part]), work, waits)
 
     def _take_stalls(self, start: float, end: float) -> float:
         seconds = 0.0

@@ -28,9 +28,9 @@ _PREFETCHED = "another thread reads a DataLoader; a wait for it counts as other,
 _DISPROVED = "the backward pass does not match the model calls that were counted"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Health:
-    nonfinite_steps: int
+    nonfinite_steps: int | None
     first_nonfinite_step: int | None
     nonfinite_values: dict[str, int]
     rise: Rise | None
@@ -47,7 +47,7 @@ class Health:
     logged_names: list[str]  # the names that the patterns were matched against
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Figures:
     state: str
     error: str | None
@@ -150,7 +150,7 @@ class FigureReader:
         if sources.get("loss") == "backward":
             sources["loss"] = trained.loss_source
         why_no_flops, peak = trained.why_no_flops, self._peak()
-        withdrawn = {}
+        withdrawn: dict[str, str] = {}
         for figure, lacking in ("samples", totals.without_samples), ("tokens", totals.without_tokens):
             if lacking and sources.get(figure, "declared") != "declared":
                 withdrawn[figure] = "some steps' could not be counted"
@@ -166,7 +166,11 @@ class FigureReader:
             withdrawn["mfu"] = IMPOSSIBLE
         all_flops_known = "flops" in sources and totals.steps_with_flops == totals.steps
 
-        plan, remaining_time, epoch_remaining_time = self._forecast(now, withdrawn)
+        plan, remaining_time, epoch_remaining_time = (
+            run.detectors.forecast.run(self._forecast, now, withdrawn) or Forecast()
+        )
+        health = self._health(now)
+        withdrawn |= run.detectors.failures()
         if plan is not None:
             sources["planned_steps"] = plan.source
         waits, watchdog = run.peer_waits, run.watchdog
@@ -201,7 +205,7 @@ class FigureReader:
             generated_tokens=None if totals.generated_tokens is None else self._whole(totals.generated_tokens),
             flops=totals.flops if all_flops_known else None,
             why_no_flops=why_no_flops,
-            health=self._health(now),
+            health=health,
             loss=_finite(tally.loss),
             loss_scale=_finite(self._arrived("loss_scale", run.loss_scale)),
             gradient_norm=_finite(norm),
@@ -258,21 +262,23 @@ class FigureReader:
     def _health(self, now: float) -> Health:
         run = self._run
         numerics, watchdog, counts = run.numerics, run.watchdog, run.anomalies.counts
-        has_loss = "loss" in run.tally.sources
+        has_loss, detectors = "loss" in run.tally.sources, run.detectors
+        failed = detectors.failures()
+        detected = {kind: (has_loss or not kind.needs_loss) and kind.detector not in failed for kind in KINDS}
         return Health(
-            nonfinite_steps=numerics.nonfinite_steps,
+            nonfinite_steps=None if detectors.nonfinite.failure else numerics.nonfinite_steps,
             first_nonfinite_step=numerics.first_nonfinite_step,
             nonfinite_values=dict(numerics.nonfinite_values),
             rise=numerics.rise(),
             skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
             stalled=watchdog.stall is not None,
             inert_steps=dict(run.steps.inert),
-            idle_time=max(0.0, now - watchdog.last_progress),
+            idle_time=0.0 if detectors.stalls.failure else max(0.0, now - watchdog.last_progress),
             standstill=watchdog.standstill,
             long_pause=watchdog.long_pause,
             stall_threshold=watchdog.threshold,
             first_anomalies=tuple(run.anomalies.first.values()),
-            anomaly_counts={kind: counts[kind] if has_loss or not kind.needs_loss else None for kind in KINDS},
+            anomaly_counts={kind: counts.get(kind, 0) if is_known else None for kind, is_known in detected.items()},
             unmatched_patterns=numerics.watched.unmatched(),
             logged_names=list(numerics.watched.seen),
         )

@@ -5,10 +5,10 @@ The edges depend on the step count alone, and so are the same on every rank with
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from otel_train._internal.core.intervals import Step
 from otel_train._internal.schema import phases
 
 _PER_DOUBLING = 64  # windows, each time that the step count doubles
@@ -33,18 +33,24 @@ class Window:
     garbage_collection: float | None = None
 
     def plus(self, other: Window, times: int = 1) -> Window:
-        def summed(mine: float | None, theirs: float | None) -> float | None:
-            return mine if theirs is None else (mine or 0.0) + times * theirs
+        summed = dataclasses.replace(self, work=self.work.copy())
+        summed.add(other, times)
+        return summed
 
-        return Window(
-            max(self.until, other.until),
-            self.steps + times * other.steps,
-            self.seconds + times * other.seconds,
-            {phase: each + times * other.work[phase] for phase, each in self.work.items()},
-            summed(self.peer_wait, other.peer_wait),
-            summed(self.cpu_wait, other.cpu_wait),
-            summed(self.garbage_collection, other.garbage_collection),
-        )
+    def add(self, other: Window, times: int = 1) -> None:
+        self.steps += times * other.steps
+        self.seconds += times * other.seconds
+        for phase, each in other.work.items():
+            self.work[phase] += times * each
+        if other.peer_wait is not None:
+            self.peer_wait = (self.peer_wait or 0.0) + times * other.peer_wait
+        self.add_delays(times, other.cpu_wait, other.garbage_collection)
+
+    def add_delays(self, times: float, cpu_wait: float | None, garbage_collection: float | None) -> None:
+        if cpu_wait is not None:
+            self.cpu_wait = (self.cpu_wait or 0.0) + times * cpu_wait
+        if garbage_collection is not None:
+            self.garbage_collection = (self.garbage_collection or 0.0) + times * garbage_collection
 
 
 class Windows:
@@ -58,17 +64,22 @@ class Windows:
         self._count_delays()
         return self._closed.plus(self._open)
 
-    def add(self, step: Step, seconds: float) -> None:
+    @property
+    def room(self) -> int:
+        """The steps that the open window still takes."""
+        return self._edge - self._steps - self._open.steps
+
+    def add(self, steps: int, seconds: float, by_phase: dict[str, float], waits: dict[str, float] | None) -> None:
         window = self._open
-        window.steps += step.count
+        window.steps += steps
         window.seconds += seconds
         work = window.work
-        for phase, each in step.seconds.items():
+        for phase, each in by_phase.items():
             work[phase] += each
-        if step.peer_waits is not None:
-            window.peer_wait = (window.peer_wait or 0.0) + min(seconds, sum(step.peer_waits.values()))
-            for phase in step.peer_waits.keys() & work.keys():
-                work[phase] -= min(step.peer_waits[phase], step.seconds[phase])
+        if waits is not None:
+            window.peer_wait = (window.peer_wait or 0.0) + min(seconds, sum(waits.values()))
+            for phase in waits.keys() & by_phase.keys():
+                work[phase] -= min(waits[phase], by_phase[phase])
         if self._steps + window.steps >= self._edge:
             self.close()
 
@@ -82,13 +93,11 @@ class Windows:
             self._count_delays()
             window.until = self._steps = self._steps + window.steps
             self.finished.append(window)
-            self._closed = self._closed.plus(window)
+            self._closed.add(window)
             size = max(_FEWEST_STEPS, 2 ** (self._steps.bit_length() - 1) // _PER_DOUBLING)
             self._open, self._edge, self._delays_counted = Window(), (self._steps // size + 1) * size, 0.0
 
     def _count_delays(self) -> None:
         window = self._open
-        seconds, self._delays_counted = window.seconds - self._delays_counted, window.seconds
-        for name, part in self._delays._asdict().items():
-            if part is not None:
-                setattr(window, name, (getattr(window, name) or 0.0) + part * seconds)
+        window.add_delays(window.seconds - self._delays_counted, *self._delays)
+        self._delays_counted = window.seconds

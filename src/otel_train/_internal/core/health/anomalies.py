@@ -12,7 +12,8 @@ from typing import ClassVar
 
 from otel_train._internal.core.facts import Attribute, Memory
 from otel_train._internal.core.intervals import Checkpoint
-from otel_train._internal.schema import catalog
+from otel_train._internal.core.saves.files import last_that_exists
+from otel_train._internal.schema import catalog, sources
 from otel_train._internal.util.rate_limit import RateLimit
 from otel_train._internal.util.wording import counted, duration, size
 
@@ -27,6 +28,7 @@ class Anomaly:
     severity: ClassVar[str] = "WARN"
     counter: ClassVar[catalog.Metric | None] = None  # how many there have been
     needs_loss: ClassVar[bool] = False  # with no loss its count is unknown, rather than 0
+    detector: ClassVar[str | None] = None  # and so it is once this one has failed
 
     step_number: int
     at: float
@@ -53,15 +55,21 @@ class Anomaly:
 
 @dataclass
 class NonFinite(Anomaly):
-    event, severity = catalog.NONFINITE_EVENT, "ERROR"
+    event, severity, detector = catalog.NONFINITE_EVENT, "ERROR", sources.NONFINITE_CHECK
 
     value: float
     name: str | None  # of a watched value; None for the loss
     good_saves: Sequence[Checkpoint]  # oldest first
     saves: deque[Checkpoint]  # the run's latest, which go on coming
     rose_at: int | None  # the step at which the loss left its course, on its way here
-    last_good: Checkpoint | None = None  # that exists, under its present path. A sink looks for it
+    last_good: Checkpoint | None = None  # that exists, under its present path
     none_is_left: bool = False
+
+    def look_for_last_good(self) -> None:
+        """It reads the disk, so call it outside the core's lock."""
+        saves = list(self.saves.copy())
+        self.last_good = last_that_exists(self.good_saves, saves)
+        self.none_is_left = bool(saves) and self.last_good is None
 
     @property
     def rate_limit_key(self) -> object:
@@ -92,6 +100,7 @@ class NonFinite(Anomaly):
 @dataclass
 class Spike(Anomaly):
     event, noun, counter, needs_loss = catalog.SPIKE_EVENT, "loss spike", catalog.LOSS_SPIKES, True
+    detector = sources.SPIKE_CHECK
 
     loss: float
     usual: float
@@ -105,7 +114,7 @@ class Spike(Anomaly):
 
 @dataclass
 class Stall(Anomaly):
-    event, noun, counter = catalog.STALL_EVENT, "stall", catalog.STALLS
+    event, noun, counter, detector = catalog.STALL_EVENT, "stall", catalog.STALLS, sources.STALL_CHECK
 
     phase: str
     idle: float
@@ -147,7 +156,7 @@ class OutOfMemory(Anomaly):
 
 @dataclass
 class MemoryGrowth(Anomaly):
-    event, noun = catalog.MEMORY_GROWTH_EVENT, "warning of growing memory"
+    event, noun, detector = catalog.MEMORY_GROWTH_EVENT, "warning of growing memory", sources.MEMORY_CHECK
 
     available: int
     limit: int

@@ -92,6 +92,19 @@ class Course:
         elif not self._count % _LOOK_EVERY:
             self._look()
 
+    def extend(self, first_step: int, losses: list[float], work: Sequence[float]) -> None:
+        """As `add`, for consecutive steps after a run's first few."""
+        if min(losses) < 0 or not (all(losses) or self._first):
+            self.measures_progress = False
+        rows = list(zip(itertools.count(first_step), map(abs, losses), work))
+        start = 0
+        for end in range(_LOOK_EVERY - self._count % _LOOK_EVERY, len(rows) + 1, _LOOK_EVERY):
+            self._latest.extend(rows[start:end])
+            self._count, start = self._count + end - start, end
+            self._look()
+        self._latest.extend(rows[start:])
+        self._count += len(rows) - start
+
     def restarted(self) -> None:
         """The learning rate has jumped up, so the loss will too."""
         if self._count > _WINDOW:  # not a warm-up
@@ -99,9 +112,9 @@ class Course:
 
     def rise(self, ends_in_nan: bool = False) -> Rise | None:
         """With `ends_in_nan` even one high loss counts, since the next was not finite."""
-        losses = list(map(_Loss._make, self._latest))
-        if len(losses) < 2:
+        if len(self._latest) < 2 or (self._is_on_course() and not ends_in_nan):
             return None
+        losses = list(map(_Loss._make, self._latest))
         lowest = min(each.size for each in losses[-(1 if ends_in_nan else _LAST_LOSSES) :])
         found = self._of_a_measure(losses, lowest) if self._is_a_measure() else self._of_any_loss(losses, lowest)
         if not ends_in_nan:
@@ -109,6 +122,13 @@ class Course:
         if found is None or found.kind == "passing":
             found = _high_tail(losses, 0.0 if self._is_a_measure() else 1.0)
         return found and found._replace(kind="diverged")
+
+    def _is_on_course(self) -> bool:
+        """The usual case, told from the last loss alone: it is under each level at which a rise begins."""
+        if not self._is_a_measure():
+            return self._latest[-1][1] <= thresholds.EXPLODED_ANY_LOSS_FACTOR
+        exploded = max(self._start, self._best) * thresholds.EXPLODED_FACTOR
+        return self._away is None and self._latest[-1][1] <= min(exploded, self._given_back(thresholds.DIVERGED_SHARE))
 
     def _begin(self) -> None:
         step, self._first, self._best_work = self._latest[0]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, deque
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import repeat
 from math import inf, isfinite
 
 from otel_train._internal.core.figures.scalars import MAX_NAMES
 from otel_train._internal.core.health.anomalies import Anomalies, NonFinite, Spike
 from otel_train._internal.core.health.course import Course, Rise
+from otel_train._internal.core.health.detectors import Detectors
 from otel_train._internal.core.health.spikes import SpikeDetector
 from otel_train._internal.core.intervals import Checkpoint, Step
 from otel_train._internal.core.pending import value_of
@@ -27,12 +30,12 @@ _MAX_WORDS = 5
 
 
 class Numerics:
-    def __init__(self, settings: Settings, anomalies: Anomalies, trained: Trained) -> None:
+    def __init__(self, settings: Settings, anomalies: Anomalies, trained: Trained, detectors: Detectors) -> None:
         self.nonfinite_steps = self.skipped_steps = 0
         self.first_nonfinite_step: int | None = None
         self.nonfinite_values: Counter[str] = Counter()
         self.unraised: NonFinite | None = None
-        self._anomalies, self._trained = anomalies, trained
+        self._anomalies, self._trained, self._detectors = anomalies, trained, detectors
         self._saves: deque[Checkpoint] = deque(maxlen=_REMEMBERED_SAVES)
         self._bad_stretches: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STRETCHES)  # of non-finite losses
         self._course, self._rate, self._micro_steps = Course(), inf, 1
@@ -49,6 +52,20 @@ class Numerics:
     def finite_loss(self, step: Step, loss: float) -> None:
         if self._still_bad and step.number > self._bad_until:
             self._still_bad = False
+        self._detectors.divergence.run(self._follow_course, step, loss)
+        self._detectors.spikes.run(self._look_for_spike, step, loss)
+
+    def steady_losses(self, first_step: int, losses: list[float], work: Sequence[float], rates: Sequence[float]) -> int:
+        """Takes in the losses up to any spike, or jump of the learning rate. Gives how many those are."""
+        jumps = list(map(operator.gt, rates, map(operator.mul, [self._rate, *rates], repeat(RESTART_FACTOR))))
+        losses = losses[: jumps.index(True)] if True in jumps else losses
+        calm = self._detectors.spikes.run(self._detector.take_calm, losses)
+        if losses := losses[:calm]:
+            self._rate = rates[len(losses) - 1] if rates else self._rate
+            self._detectors.divergence.run(self._course.extend, first_step, losses, work)
+        return len(losses)
+
+    def _follow_course(self, step: Step, loss: float) -> None:
         course = self._course
         if step.sums_losses or step.seconds["rollout"]:
             course.measures_progress = False
@@ -57,6 +74,8 @@ class Numerics:
                 course.restarted()
             self._rate = rate
         course.add(step.number, loss, value_of(step.tokens or step.samples) or step.micro_steps or 1)
+
+    def _look_for_spike(self, step: Step, loss: float) -> None:
         usual = self._detector.usual
         # A loss that sums its micro-batches jumps when a step has more of them.
         growth, self._micro_steps = step.micro_steps / self._micro_steps, step.micro_steps or 1
@@ -72,6 +91,9 @@ class Numerics:
                 self.nonfinite_loss(loss, number, step.end or now)
 
     def nonfinite_loss(self, loss: float, number: int, at: float) -> None:
+        self._detectors.nonfinite.run(self._count_nonfinite, loss, number, at)
+
+    def _count_nonfinite(self, loss: float, number: int, at: float) -> None:
         found = self._found(loss, None, number, at) if self.unraised is None or not self._still_bad else None
         if number == self._bad_until:
             return
@@ -85,7 +107,9 @@ class Numerics:
             self._anomalies.add(found)
 
     def watched_value(self, name: str, value: float, number: int, at: float) -> None:
-        name = printable(name)
+        self._detectors.nonfinite.run(self._count_watched, printable(name), value, number, at)
+
+    def _count_watched(self, name: str, value: float, number: int, at: float) -> None:
         if name not in self.nonfinite_values and len(self.nonfinite_values) >= MAX_NAMES:
             return
         if isfinite(value):
@@ -99,16 +123,18 @@ class Numerics:
             self._anomalies.add(found)
 
     def rise(self) -> Rise | None:
-        return self._rise_to_first_nan or self._course.rise()
+        return self._rise_to_first_nan or self._detectors.divergence.run(self._course.rise)
 
     def saved(self, save: Checkpoint) -> None:
-        save.in_a_rise = (rise := self._course.rise()) is not None and rise.kind != "passing"
+        save.in_a_rise = (
+            rise := self._detectors.divergence.run(self._course.rise)
+        ) is not None and rise.kind != "passing"
         self._saves.append(save)
 
     def _found(self, value: float, name: str | None, number: int, at: float) -> NonFinite:
         optimized = self._trained.framework is not None
         earlier = [stretch for stretch in self._bad_stretches if stretch[0] < number]
-        rise = self._course.rise(ends_in_nan=True)
+        rise = self._detectors.divergence.run(self._course.rise, ends_in_nan=True)
         if NonFinite not in self._anomalies.first:
             self._rise_to_first_nan = rise
         accepted = weights_among(self._saves)

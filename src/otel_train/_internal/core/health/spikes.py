@@ -6,6 +6,7 @@ look noisy. Positive losses are compared as ratios, since their noise has a long
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from typing import NamedTuple
@@ -39,15 +40,28 @@ class SpikeDetector:
         """Take in a finite loss, and say whether a spike begins with it."""
         above = loss > self._limit
         begins, self._above = above and not self._above, above
-        filling = self._filling
-        filling.append(loss)
-        if len(filling) >= self._block_size:
-            filling.sort()
-            size = len(filling)
-            self._blocks.append(_Block(size, filling[size // 2], filling[0] > 0, filling[size * 3 // 4 :]))
-            filling.clear()
-            self._learn()
+        self._filling.append(loss)
+        if len(self._filling) >= self._block_size:
+            self._close_block()
         return begins
+
+    def take_calm(self, losses: list[float]) -> int:
+        """Take in the finite losses before the first that is too high, and say how many those are."""
+        taken = 0
+        while part := losses[taken : taken + self._block_size - len(self._filling)]:
+            calm = part if max(part) <= self._limit else list(itertools.takewhile(self._limit.__ge__, part))
+            taken, self._above = taken + len(calm), self._above and not calm
+            self._filling += calm
+            if len(self._filling) < self._block_size:
+                break
+            self._close_block()
+        return taken
+
+    def _close_block(self) -> None:
+        losses, self._filling = sorted(self._filling), []
+        size = len(losses)
+        self._blocks.append(_Block(size, losses[size // 2], losses[0] > 0, losses[size * 3 // 4 :]))
+        self._learn()
 
     def _learn(self) -> None:
         blocks = self._blocks

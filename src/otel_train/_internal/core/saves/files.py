@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -11,7 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.schema.stamps import FileStamp
+from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.util.redaction import redacted_path
 
 _MAX_FILES = 10_000
 _CLOSED_WITHIN_NANOSECONDS = 60 * 10**9
@@ -80,6 +84,20 @@ class SavedFiles:
         near = [each for top in tops for each in itertools.islice(_entries(top), _MAX_FILES)]
         below = (each for path, status in near if stat.S_ISDIR(status.st_mode) for each in _entries(path))
         return [*near, *itertools.islice(below, _MAX_FILES)]
+
+
+def last_that_exists(good: Sequence[Checkpoint], saves: list[Checkpoint]) -> Checkpoint | None:
+    """The latest of this process's good saves that is still on the disk, under the path that it has now."""
+    working_folder = None
+    with contextlib.suppress(OSError):  # it is gone
+        working_folder = Path.cwd()
+    files = SavedFiles(working_folder)
+    for save in reversed(good):
+        later = saves[saves.index(save) + 1 :] if save in saves else saves
+        if (path := files.place_of(save, later)) is not None or save.path is None:
+            shown = path if path is None or path == save.path else printable(redacted_path(path), 1024)
+            return dataclasses.replace(save, path=shown)
+    return None
 
 
 def _entries(folder: Path | str) -> Iterator[tuple[str, os.stat_result]]:

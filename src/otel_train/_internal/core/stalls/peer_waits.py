@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from otel_train._internal.core.figures.phase_times import PhaseTimes
@@ -60,6 +62,15 @@ class PeerWaits:
         self.unplaced.append((start, end))
         if len(self.unplaced) >= _MAX_UNSETTLED:
             self.place("other", start)
+
+    def add_up(self, starts: Sequence[float], ends: Sequence[float]) -> None:
+        """Those of steady steps, which have their phases already."""
+        self._seconds += sum(map(operator.sub, ends, starts))
+
+    def is_settled(self, latest: Step) -> bool:
+        """Whether the latest step has all the waits so far, and no later one has been counted while it went on."""
+        is_alike = self.are_timed == (latest.peer_waits is not None)
+        return is_alike and not (self.unplaced or self._placed) and self._counted_until <= latest.end
 
     def place(self, phase: str, since: float) -> None:
         """The time since then has turned out to be in this phase."""

@@ -116,6 +116,11 @@ class Watchdog:
         if self.stall is None:
             self.last_progress = self._looked_at = now
 
+    def take_back(self) -> None:
+        """It has been switched off, and would never notice the run moving again."""
+        self.stand_by()
+        self.stall, self.long_pause, self.left_loop = None, None, False
+
     def stand_by(self) -> None:
         """In place of `look`, while nothing says that this process trains."""
         self.threshold = self.standstill = None

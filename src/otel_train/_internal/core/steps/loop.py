@@ -190,6 +190,16 @@ class Loop:
         self._micro_step += 1
         self.fetched = False
 
+    def knows(self, call: Call) -> bool:
+        """Whether it is the call that was last trained on, and `micro_step` would have nothing to decide about it."""
+        is_plain = call.grad and call.train_mode and not call.graph_operations and not self.rollouts.seen
+        return call is self._last_known and is_plain and self._input is None and self._lasting is None
+
+    def add_steady(self, steps: int, data: Pass | None) -> None:
+        self._micro_step += steps
+        if data is not None:
+            data.fetches += steps
+
     def close(self) -> None:
         """The run is ending: decide all that is still undecided."""
         for data in list(self.feeding):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from math import inf
 
 from otel_train._internal.core import facts
 from otel_train._internal.core.facts import Call, Optimizer, Pass
 from otel_train._internal.core.figures.phase_times import PhaseTimes
-from otel_train._internal.core.intervals import Epoch, Stage, Step, add_found, did_its_work
+from otel_train._internal.core.intervals import Block, Epoch, Stage, Step, add_found, did_its_work
 from otel_train._internal.core.pending import Value, add, divide, replace_unless_nonfinite
 from otel_train._internal.core.plan.counters import Plans
 from otel_train._internal.core.plan.fits import TRAINER
@@ -19,6 +20,7 @@ from otel_train._internal.core.steps.loop import Loop
 from otel_train._internal.core.steps.pauses import Pauses
 from otel_train._internal.core.steps.tally import LateLoss, Tally
 from otel_train._internal.core.steps.trained import Trained
+from otel_train._internal.schema.thresholds import FIRST_STEPS
 
 _REMEMBERED_ENDS = 3
 _LOG_GRACE_SECONDS = 0.2
@@ -47,7 +49,7 @@ class Steps:
         self._explicit = False  # the API or a trainer marks the steps, so updates don't
         self._by_api = self._trainer_mark = False
         self._mark_began = 0.0
-        self._shortest_body = float("inf")
+        self._shortest_body = inf
         self._last: Step | None = None
         self._restored = False  # `start_step` is only that of an optimizer that may never step
         self._unconfirmed: Step | None = None  # the work up to the first change of the weights by hand
@@ -112,7 +114,7 @@ class Steps:
     def drop_nonfinite_work(self, now: float, error: str) -> None:
         """`NonFiniteError` is about to be raised. If the script catches it, the next step starts clean."""
         if self.loop.work.nonfinite and not self._explicit:
-            self._groups.close_if_settled(float("inf"), self.loop.work.fetched)
+            self._groups.close_if_settled(inf, self.loop.work.fetched)
             self._fail(self.loop.work, now, error)
             self.loop.work = Step()
 
@@ -200,6 +202,39 @@ class Steps:
                 self._unconfirmed, self._tally.sources["steps"] = None, "weights"
             self._groups.add(work, optimizer, existing, first_update)
             self.epochs.updated(work.parent, end)
+
+    def is_between_steps(self) -> bool:
+        """Whether an update has just ended a step, past the first ones, and nothing is open or undecided."""
+        loop = self.loop
+        is_open = loop.work.began is not None or loop.calls or loop.feeding or self._pauses.inferred or self._explicit
+        return not (is_open or self.profile or self._read_elsewhere) and self.count >= FIRST_STEPS
+
+    def close_lone_update(self, optimizer: Optimizer) -> Step | None:
+        """The latest step, closed and tallied, if it was one update by the optimizer that is about to make the next."""
+        if not self._groups.holds_only(optimizer) or optimizer.by_hand:
+            return None
+        self._groups.close()
+        self._tally.advance()
+        return self._last
+
+    def would_count_as(self, like: Step, call: Call, data: Pass | None) -> bool:
+        """For steps that follow that one, each with this call on a batch of this pass."""
+        epochs, work = self.epochs, self.loop.work
+        is_fed_alike = data is None or (data.training and not data.batches and (epochs.declared or data is epochs.lead))
+        in_same_scope = like.parent is (epochs.at(inf) or self.stage) and not work.parent
+        is_untouched = not (work.device_times or work.loss_weight or work.gradient_norm or work.reported_loss)
+        is_accounted = self._phase_times.is_settled_at(like.end) and self.peer_waits.is_settled(like)
+        is_plain = like.micro_steps == 1 and not (like.inert or self._trained.inert or self._trained.accelerated)
+        return bool(is_fed_alike and in_same_scope and is_untouched and is_accounted and is_plain) and self.loop.knows(
+            call
+        )
+
+    def add_steady(self, block: Block, steps: int, data: Pass | None) -> None:
+        """The block's first so many."""
+        self.count += steps
+        self.latest_ends.extend(block.ends[:steps][-_REMEMBERED_ENDS:])
+        self.loop.add_steady(steps, data)
+        self._phase_times.add_steady(block, steps)
 
     def _settle(self) -> None:
         """For a step that ends with no backward pass that the hooks saw."""
@@ -409,6 +444,9 @@ class UpdateGroups:
         self.close()
         self.parts.append(step)
         self._existing, self.usual_parts, self._newcomer = 1, 1, False
+
+    def holds_only(self, optimizer: Optimizer) -> bool:
+        return self._optimizers == [optimizer] and self.usual_parts == 1
 
     def looks_complete(self, next_batch_used: bool) -> bool:
         """Whether the work under way belongs to the step after the open one."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import deque
+from itertools import takewhile
 from typing import NamedTuple
 
-from otel_train._internal.core.facts import UNCOUNTABLE
+from otel_train._internal.core.facts import UNCOUNTABLE, Call
 from otel_train._internal.core.figures.curves import Curves
 from otel_train._internal.core.figures.rates import Totals
 from otel_train._internal.core.figures.scalars import Scalars
 from otel_train._internal.core.health.numerics import Numerics
-from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Step
+from otel_train._internal.core.intervals import AnyInterval, Block, Checkpoint, Epoch, Step
 from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
 from otel_train._internal.core.steps.device_time import DeviceTimeline
 from otel_train._internal.core.steps.trained import Trained
+from otel_train._internal.schema.curve_names import GRADIENT_NORM, LEARNING_RATE, LOSS
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.schema.thresholds import SLOW_STEP_FACTOR, SLOW_STEP_MIN_SECONDS, WARM_UP_STEPS
 
@@ -53,6 +56,7 @@ class Tally:
         # None closes the open reductions.
         self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = deque()
         self.finished: list[AnyInterval] = []
+        self.steady: list[float] = []  # the durations of finished steps that are not in that list
         self.totals = Totals()
         self.curves = Curves()
         self.scalars = Scalars(self.curves)
@@ -188,11 +192,56 @@ class Tally:
         if self.totals.calls <= WARM_UP_STEPS:
             self.typical_duration = max(0.0, duration - step.stalled)
         else:
-            if duration > typical * SLOW_STEP_FACTOR and duration > typical + SLOW_STEP_MIN_SECONDS:
-                step.slow = duration - rollout > max(typical * SLOW_STEP_FACTOR, typical + SLOW_STEP_MIN_SECONDS)
-                duration = typical * SLOW_STEP_FACTOR
-            self.typical_duration = typical + (duration - typical) * 0.05
+            if duration > (limit := _slow_above(typical)):
+                step.slow, duration = duration - rollout > limit, typical * SLOW_STEP_FACTOR
+            self.typical_duration = _smoothed(typical, duration)
         return True
+
+    def would_count_as(self, like: Step, call: Call, has_norms: bool) -> bool:
+        """Whether steps with this call would have the amounts, and the sources, of that one, which was the last."""
+        settings, sources = self.settings, self.sources
+        declared = settings.samples_per_step or settings.tokens_per_step or settings.flops_per_token
+        is_special = declared or settings.flops_per_step or self._trained.share or self._trained.stages
+        is_counted = (
+            type(call.flops) is float and call.flops == like.flops and not (self.mismatches or self._by_trainer)
+        )
+        is_usual = like.samples == call.rows and call.rows and like.loss_source == sources.get("loss") == "backward"
+        has_plain_norms = has_norms == (like.gradient_norm is not None) and not (has_norms and settings.watch)
+        is_sampled = settings.step_spans != "all" and not (self.waiting or like.nonfinite or like.loss is None)
+        return bool(is_counted and is_usual and has_plain_norms and is_sampled and not is_special)
+
+    def add_steady(self, like: Step, block: Block) -> int:
+        """Takes the steps up to the first that may be slow or a spike. Gives how many those are."""
+        samples, durations = value_of(like.samples) or 0, block.durations
+        if max(durations) > (limit := _slow_above(min(self.typical_duration, min(durations)))):
+            durations = list(takewhile(limit.__ge__, durations))
+        work = block.tokens or [samples] * len(durations)
+        losses = block.losses[: len(durations)]
+        if not (
+            steps := self._numerics.steady_losses(like.number + 1, losses, work, block.learning_rates[: len(losses)])
+        ):
+            return 0
+        durations, losses = durations[:steps], losses[:steps]
+        numbers = range(self.totals.steps + 1, self.totals.steps + 1 + steps)
+        for name, values in (
+            (LOSS, losses),
+            (LEARNING_RATE, block.learning_rates),
+            (GRADIENT_NORM, block.gradient_norms),
+        ):
+            if values:
+                self.curves.extend(name, zip(numbers, block.ends, values, strict=False))
+        if isinstance(epoch := like.parent, Epoch):
+            epoch.steps, epoch.losses, epoch.loss_sum = (
+                epoch.steps + steps,
+                epoch.losses + steps,
+                epoch.loss_sum + sum(losses),
+            )
+        flops = (value_of(like.flops) or 0) * steps or None
+        self.totals.add(steps, sum(durations), samples * steps, sum(block.tokens[:steps]), flops)
+        self.typical_duration = functools.reduce(_smoothed, durations, self.typical_duration)
+        self.loss = losses[-1]
+        self.steady += durations
+        return steps
 
     def _add_to_curves(self, step: Step, loss: float | None) -> None:
         """A rate or a norm that is still on the device is not waited for: that could hold up the check of a loss."""
@@ -234,6 +283,14 @@ class Tally:
             return None
         self.sources["flops"] = "counted"
         return flops
+
+
+def _slow_above(typical: float) -> float:
+    return max(typical * SLOW_STEP_FACTOR, typical + SLOW_STEP_MIN_SECONDS)
+
+
+def _smoothed(typical: float, duration: float) -> float:
+    return typical + (duration - typical) * 0.05
 
 
 def _has_arrived(step: Step) -> bool:

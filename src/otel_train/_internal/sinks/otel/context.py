@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opentelemetry import context, trace
+from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from otel_train._internal.host.endings import error_name
+from otel_train._internal.schema import catalog
+from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.version import __version__
 
 
 class MovingSpan(Span):
@@ -79,4 +86,26 @@ def parent_span(outer: Span) -> Span:
         return outer
     carrier = {name: os.environ.get(name.upper(), "").strip() for name in ("traceparent", "tracestate")}
     carrier = {name: value for name, value in carrier.items() if value}
-    return trace.get_current_span(TraceContextTextMapPropagator().extract(carrier, context.Context()))
+    return trace.get_current_span(TraceContextTextMapPropagator().extract(carrier, Context()))
+
+
+@contextlib.contextmanager
+def launch_span(provider: Any, name: str) -> Iterator[dict[str, str]]:
+    """For a driver that trains nothing itself. Gives the variables that make its span the parent of a worker's run."""
+    if provider is None:
+        yield {}
+        return
+    parent = trace.set_span_in_context(parent_span(trace.get_current_span()), Context())
+    tracer = provider.get_tracer("otel_train", __version__)
+    span = tracer.start_span(catalog.LAUNCH_SPAN, parent, attributes={catalog.RUN_NAME: printable(name)})
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier, trace.set_span_in_context(span, Context()))
+    try:
+        yield {key.upper(): value for key, value in carrier.items()}
+    except BaseException as error:
+        if cause := error_name(error):
+            span.set_attribute(catalog.ERROR_TYPE, cause)
+            span.set_status(trace.StatusCode.ERROR, cause)
+        raise
+    finally:
+        span.end()

@@ -17,6 +17,7 @@ from otel_train._internal.core.facts import Attribute
 from otel_train._internal.core.intervals import AnyInterval, Checkpoint, Epoch, Interval, Step
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.settings import Settings
+from otel_train._internal.schema.thresholds import FIRST_STEPS
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.otel import context
 from otel_train._internal.sinks.otel.delivery import Delivery
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from otel_train._internal.sinks.otel.metrics import Instruments
     from otel_train._internal.sinks.otel.prometheus import Endpoint
 
-ALL_DURATIONS_UP_TO_STEP = 1000
 DURATIONS_PER_SECOND = 5.0
 
 
@@ -49,16 +49,16 @@ class OtelSink:
         run_start: float,
         work_began: float,
     ) -> None:
-        self._delivery, self._meters = delivery, meters
+        self._delivery, self.meters = delivery, meters
         self._send_event = functools.partial(delivery.send, providers.logger)
         self._identity, self._gauges, self._clock = gauges.identity, gauges, clock
-        self._common = common_attributes(gauges.identity)
+        self.common = common_attributes(gauges.identity)
         self._chance = random.Random().random
         self._steps = 0
         gauges.export_interval = _export_interval(providers.meter)
-        for meter in self._meters:
+        for meter in self.meters:
             gauges.watch_hardware()
-            meter.add(gauges.points, self._common)
+            meter.add(gauges.points, self.common)
         self._logger = providers.logger.get_logger("otel_train", __version__) if providers.logger else None
         self.outer_span = context.outer_span(self._clock.nanoseconds(work_began))
         self._trace = None
@@ -66,16 +66,17 @@ class OtelSink:
             parent, step_spans = context.parent_span(self.outer_span), settings.step_spans
             quiet = step_spans != "all" and is_quiet(self._identity.rank, self._identity.world_size)
             send = functools.partial(delivery.send, providers.tracer)
-            self._trace = RunTrace(providers.tracer, self._common, clock, run_start, parent, step_spans, quiet, send)
+            self._trace = RunTrace(providers.tracer, self.common, clock, run_start, parent, step_spans, quiet, send)
 
     def write(self, update: Update) -> None:
         for event in update.events:
             self._emit(event)
-        self._add(update.intervals)
+        if update.intervals or update.durations:
+            self._add(update.intervals, update.durations)
         for anomaly in update.announced:
             self._emit(event_of(anomaly, self._identity.rank))
         if update.withdrawn:
-            for meter in self._meters:
+            for meter in self.meters:
                 meter.retire(self._gauges.points)
             self._delivery.flush()
         elif update.end is not None:
@@ -87,17 +88,20 @@ class OtelSink:
     def enclosing_span(self, interval: Interval | None) -> Span | None:
         return self._trace.enclosing(interval) if self._trace else None
 
-    def _add(self, intervals: Iterable[AnyInterval]) -> None:
-        run_trace, common, figures = self._trace, self._common, self._gauges.figures
+    def _add(self, intervals: Iterable[AnyInterval], steady: Sequence[float]) -> None:
+        run_trace, common, figures = self._trace, self.common, self._gauges.figures
         share = DURATIONS_PER_SECOND / (figures.recent.steps or figures.overall.steps or 1e4)
+        chance = self._chance
+        for duration in [each for each in steady if chance() < share]:
+            self._observe(catalog.STEP_DURATION, duration, common)
         for interval in intervals:
             if run_trace:
                 run_trace.add(interval)
-            if not self._meters or interval.error:
+            if not self.meters or interval.error:
                 continue
             if isinstance(interval, Step):
                 self._steps += 1
-                if self._steps <= ALL_DURATIONS_UP_TO_STEP or interval.stalled or self._chance() < share:
+                if self._steps <= FIRST_STEPS or interval.stalled or chance() < share:
                     self._observe(catalog.STEP_DURATION, interval.duration / interval.count, common)
             elif isinstance(interval, Epoch):
                 self._observe(catalog.EPOCH_DURATION, interval.end - interval.start, common)
@@ -108,7 +112,7 @@ class OtelSink:
     def _close(self, end: float, exit_code: int | None) -> None:
         figures = self._gauges.figures
         failed = figures.state == "failed"
-        for meter in self._meters:
+        for meter in self.meters:
             meter.retire(self._gauges.points)
         ending = known(
             {
@@ -139,12 +143,12 @@ class OtelSink:
             self._trace.close(end, attributes, figures.error if failed else None)
 
     def _observe(self, histogram: catalog.Metric, value: float, attributes: Attributes) -> None:
-        for meter in self._meters:
+        for meter in self.meters:
             meter.record(histogram, value, attributes)
 
     def _emit(self, event: Event) -> None:
         if self._logger:
-            attributes = {**self._common, **event.attributes, catalog.STEP_NUMBER: event.step_number}
+            attributes = {**self.common, **event.attributes, catalog.STEP_NUMBER: event.step_number}
             if (at_once := self._gauges.figures.steps_at_once) > 1:
                 attributes[catalog.STEP_COUNT] = at_once
             span = self._trace.run_span if self._trace else trace.INVALID_SPAN

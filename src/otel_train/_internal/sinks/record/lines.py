@@ -54,7 +54,8 @@ def rounded(seconds: float) -> float:
     """About seven digits. Whole numbers are written with no point."""
     if seconds <= 0:
         return 0
-    return round(min(seconds, _MAX_SECONDS), 6 if seconds < 10 else 4 if seconds < 1000 else 2)
+    parts = 1e6 if seconds < 10 else 1e4 if seconds < 1000 else 1e2
+    return (seconds * parts + 0.5) // 1 / parts if seconds < _MAX_SECONDS else _MAX_SECONDS  # `round` is far slower
 
 
 def header(identity: Identity, started: float) -> lines.Header:
@@ -109,7 +110,7 @@ def reading(
         info={**gauges.info()},
         devices=figures.device_count,
         throughput=lines.Rates(*(_digits(rate, 7) for rate in figures.overall)),
-        points=_points(point for point in gauges.rank_points() if point[0] not in _NOT_IN_READINGS),
+        points=_points(point for point in gauges.rank_points(figures) if point[0] not in _NOT_IN_READINGS),
         histograms=[
             lines.Histogram(
                 name,

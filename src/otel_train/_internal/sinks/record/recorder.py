@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -27,10 +27,7 @@ from otel_train._internal.sinks.sink import Event, Update, event_of
 from otel_train._internal.sinks.thinning import StepThinning
 from otel_train._internal.util.rate_limit import RateLimit
 
-_PROGRESS_SECONDS = 3.75  # so 4 s, or 4.5 s after news, of the five that a kill may lose
 _PROGRESS_LINES = 300  # a short run has them closer, for its plots
-_READING_SECONDS = 2.0, 300.0
-_READINGS = 20
 _MAX_REPEATS_IN_LINE = 10_000
 _MAX_POINTS_IN_LINE = 2000
 _MAX_UNCOUNTED_STEPS = 2000
@@ -85,7 +82,7 @@ class Recorder:
     def _write(self, update: Update) -> None:
         for event in update.events:
             self._event(event)
-        self._add(update.intervals)
+        self._add(update.intervals, update.durations)
         self._report(update.anomalies)
         for window in update.windows:
             self._put(record_lines.window(window))
@@ -119,7 +116,7 @@ class Recorder:
         self._essentials.setdefault(event.name, line)
         self._put(line, budget)
 
-    def _add(self, intervals: Iterable[AnyInterval]) -> None:
+    def _add(self, intervals: Iterable[AnyInterval], steady: Sequence[float]) -> None:
         wants, durations = self._thinning.wants, self._durations
         for interval in intervals:
             if type(interval) is Step:
@@ -137,6 +134,8 @@ class Recorder:
                 if isinstance(interval, Epoch):
                     self._time(interval, catalog.EPOCH_DURATION, None)
                 self._span(interval, "other")
+        durations += steady
+        self._step_seconds += sum(steady)
         if len(durations) >= _MAX_UNCOUNTED_STEPS:
             self._count_steps()
 
@@ -151,7 +150,7 @@ class Recorder:
         figures = self._gauges.figures
         elapsed, health = figures.elapsed, figures.health
         # A change in any of these is written at once.
-        known = figures.planned_steps, figures.sources, figures.peak, figures.overall.steps is None
+        known = figures.planned_steps, figures.sources, figures.withdrawn, figures.peak, figures.overall.steps is None
         rise = health.rise and health.rise.kind
         outline = *known, len(health.first_anomalies), health.stalled, rise, self._started()
         reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
@@ -218,7 +217,9 @@ class Recorder:
 
     def _progress(self) -> None:
         figures = self._gauges.figures
-        self._progress_due = figures.elapsed + progress_interval(figures.elapsed)
+        self._progress_due = figures.elapsed + min(
+            figures.elapsed / _PROGRESS_LINES, lines.report_interval(figures.elapsed)
+        )
         self._count_steps()
         self._put_curves()
         progress = record_lines.progress(figures, self._step_seconds)
@@ -240,8 +241,8 @@ class Recorder:
             self._put(self._essentials["code"])
 
     def _reading(self) -> None:
-        elapsed, (shortest, longest) = self._gauges.figures.elapsed, _READING_SECONDS
-        self._reading_due = elapsed + min(max(shortest, elapsed / _READINGS), longest)
+        elapsed = self._gauges.figures.elapsed
+        self._reading_due = elapsed + min(max(2.0, min(elapsed / 2, 15.0), elapsed / 20), 300.0)
         budget = self._budgets["reading"]
         self._essentials["reading"] = record_lines.reading(
             self._gauges, self._started(), self._run_start, self._step_times, self._buckets
@@ -263,10 +264,6 @@ class Recorder:
         if self._unwritten:
             self._file.append(bytes(self._unwritten))
             self._unwritten.clear()
-
-
-def progress_interval(elapsed: float) -> float:
-    return min(elapsed / _PROGRESS_LINES, _PROGRESS_SECONDS)
 
 
 def _encoded(line: lines.Header | lines.Line) -> bytes:

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader, default_co
 from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.data.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
 from otel_train._internal.adapters.torch.model.inputs import named_tensors
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.hand_updates import HandUpdates
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core import facts
 from otel_train._internal.hardware.loader_workers import loader_workers
@@ -87,10 +88,10 @@ class _Opening(threading.local):
 class LoaderProbe(Probe):
     name = "watching data loaders"
 
-    def __init__(self, training: Training, samplers: SamplerProbe) -> None:
+    def __init__(self, samplers: SamplerProbe, hand: HandUpdates, timer: PhaseTimer) -> None:
         super().__init__()
         self._samplers = samplers
-        self._timer, self._hand = training.timer, training.hand
+        self._timer, self._hand = timer, hand
         self._watching_draws = False
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
@@ -210,7 +211,7 @@ class LoaderProbe(Probe):
             if feed.indices is not None:
                 feed.predict_sizes(self._samplers)
             thread.emit.fetch(start, end, feed.data, feed.size_of(batch))
-            if thread is not runs.training_thread and runs.active_run is not None:
+            if thread is not runs.training_thread and runs.current.number is not None:
                 runs.emit.fetch_elsewhere(feed.data)
             if thread.must_check_in:
                 runs.check_in(thread)

@@ -48,7 +48,7 @@ class PeerProbe(Probe):
         self._replace_method(distributed.ProcessGroup, "monitored_barrier", self._timed)
         for name in "send", "recv":
             self._replace_method(distributed.ProcessGroup, name, self._between_two)
-        runs.times_peer_waits = True
+        runs.from_hooks.times_peer_waits = True
 
     def watch_functional(self, module: ModuleType) -> None:
         """DTensor's collectives, outside compiled code."""
@@ -56,7 +56,7 @@ class PeerProbe(Probe):
             self._replace_method(module.AsyncCollectiveTensor, name, self._timed)
 
     def remove(self) -> None:
-        runs.times_peer_waits = self._replicas.active = False
+        runs.from_hooks.times_peer_waits = self._replicas.active = False
         super().remove()
 
     def _replace_method(self, kind: Any, name: str, wrap: Callable[[Any], Any]) -> None:

@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
+from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.model.parameters import share_in
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import BackwardPass
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value, add, divide
 from otel_train._internal.hooks.probe import Arguments, Probe
@@ -25,9 +28,9 @@ from otel_train._internal.util.own_time import spent
 class PipelineProbe(Probe):
     name = "watching pipelines"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, backward: BackwardPass, models: ModelProbe, supervisor: Supervisor, timer: PhaseTimer) -> None:
         super().__init__()
-        self._training = training
+        self._pass, self._models, self._supervisor, self._timer = backward, models, supervisor, timer
         self._thread: ThreadState | None = None  # that is in a schedule's `step`
         self._loss: Value | None = None
         self._found: int | None = None
@@ -50,7 +53,7 @@ class PipelineProbe(Probe):
     @contextlib.contextmanager
     def _stepping(self, given: Arguments) -> Iterator[None]:
         """The other hooks see only the micro-batches' model calls, and not the one that finds a stage's shapes."""
-        schedule, thread, training = given["self"], local.thread, self._training
+        schedule, thread = given["self"], local.thread
         if thread.inside:
             yield
             return
@@ -58,19 +61,19 @@ class PipelineProbe(Probe):
         first, last = any(each.is_first for each in stages), any(each.is_last for each in stages)
         thread.emit.pipeline(facts.Stages(share_in(stages[0].group), first, last))
         self._thread, self._loss, self._found, self._took_gradients = thread, None, None, False
-        thread.inside, training.in_pipeline = "other", True
+        thread.inside = "other"
         try:
-            yield
+            with self._models.micro_batches():
+                yield
         finally:
-            self._thread, training.unlabelled = None, None
-            thread.inside = training.in_pipeline = False
+            self._thread, thread.inside = None, False
         if self._took_gradients:
             loss = self._loss
             if loss is not None and getattr(schedule, "scale_grads", False):
                 loss = divide(loss, schedule._n_microbatches)
-            now = training.backward_began = perf_counter()
+            now = self._pass.began = perf_counter()
             thread.emit.backward(now, now, loss, self._found, False)
-            if runs.raising:
+            if runs.current.raising:
                 runs.stop_if_nonfinite(loss)
 
     @contextlib.contextmanager
@@ -78,7 +81,7 @@ class PipelineProbe(Probe):
         if (thread := self._thread) is None or not given["self"].has_backward:
             yield
             return
-        start, timer, self._took_gradients = perf_counter(), self._training.timer, True
+        start, timer, self._took_gradients = perf_counter(), self._timer, True
         if timer.on:
             timer.mark("backward")
         with self._in_phase("backward"):
@@ -102,7 +105,7 @@ class PipelineProbe(Probe):
             return
         try:
             began, self._loss = perf_counter(), add(self._loss, read(loss))
-            if self._training.supervisor.check(thread, [loss]) == facts.UNCOUNTABLE:
+            if self._supervisor.check(thread, [loss]) == facts.UNCOUNTABLE:
                 self._found = facts.UNCOUNTABLE
             spent.seconds += perf_counter() - began
         except Exception as error:

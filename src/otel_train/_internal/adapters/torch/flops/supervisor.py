@@ -10,6 +10,7 @@ import torch
 from otel_train._internal.adapters.torch.flops.audit import Audit
 from otel_train._internal.adapters.torch.flops.count import Count
 from otel_train._internal.runtime import ThreadState
+from otel_train._internal.schema.thresholds import FIRST_STEPS
 from otel_train._internal.util import own_time
 
 # Together these stay under 1 s or 1% of the run, whichever is more.
@@ -18,6 +19,7 @@ SHARE_OF_RUN = 0.0045
 _NO_GRAD_SHARE = 0.25  # evaluation and generation must not use up what training needs
 _FIRST_CHECKED_UPDATES = 3
 _MAX_UPDATES_BETWEEN_CHECKS = 2000
+_SECONDS_AN_UPDATE = 4e-6  # for later checks. Each goes through every layer, so a deep model has them further apart
 
 
 class Supervisor:
@@ -29,7 +31,7 @@ class Supervisor:
         self.next_review = 0
         self._check_from, self._check_until = 0, _FIRST_CHECKED_UPDATES
         self._since = perf_counter()
-        self._spent = self._spent_without_grad = 0.0
+        self._spent = self._spent_without_grad = self._spent_before = 0.0
 
     def charge(self, seconds: float, grad: bool = True) -> None:
         """CPU time, so that a busy machine does not cost a run its count."""
@@ -75,12 +77,22 @@ class Supervisor:
         self.checking, self.updates, self.next_review = True, 0, 0
         self._check_from, self._check_until = 0, _FIRST_CHECKED_UPDATES
 
+    def check_soon(self) -> None:
+        """A model may have changed its work."""
+        if not self.checking:
+            self._check_from, self._check_until, self.next_review = self.updates + 1, self.updates + 2, 0
+
     def review(self, updates_in_step: int) -> None:
         """After an update, once `next_review` is reached."""
         updates, step = self.updates, updates_in_step
         if updates >= self._check_until:
-            self._check_from = updates + min(updates, _MAX_UPDATES_BETWEEN_CHECKS)
+            affordable = (
+                0 if 2 * updates < FIRST_STEPS else int((self._spent - self._spent_before) / _SECONDS_AN_UPDATE)
+            )
+            self._check_from = updates + min(max(updates, affordable), _MAX_UPDATES_BETWEEN_CHECKS)
             self._check_until = self._check_from + step
+        if not self.checking or updates <= self._check_from:
+            self._spent_before = self._spent
         self.checking = updates >= self._check_from
         for thread, audit in list(self.audits.items()):
             audit.idle_updates += 1

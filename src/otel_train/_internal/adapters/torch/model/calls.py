@@ -6,10 +6,12 @@ on the model would be saved and copied with it. `module_calls.py` keeps the wrap
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
+from collections.abc import Iterator
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -17,13 +19,16 @@ from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.flops.cache import FlopCache
 from otel_train._internal.adapters.torch.flops.interceptions import watches
 from otel_train._internal.adapters.torch.flops.operators import next_node
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, call_layer, can_watch
 from otel_train._internal.adapters.torch.model import inputs
 from otel_train._internal.adapters.torch.model.info import ModelInfo, Shape, unwrapped
 from otel_train._internal.adapters.torch.model.module_calls import ModuleCall
+from otel_train._internal.adapters.torch.model.parameters import layers_of
 from otel_train._internal.adapters.torch.model.token_paths import TokenPaths
 from otel_train._internal.adapters.torch.model.tokens import Unlabelled, could_be_tokens, count_tokens
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import BackwardPass, Optimizers
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.compat.wrappers import skipped_by_warnings
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
@@ -48,17 +53,63 @@ class _Examined:
         self.first_node = next_node()
 
 
+# The call, its tokens, how it is examined, its model, and its first autograd node if its nodes are to be counted.
+_Seen: TypeAlias = tuple[facts.Call, Value | None, _Examined | None, ModelInfo, int | None]
+
+
 class ModelProbe(Probe):
     name = "watching models"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(
+        self, optimizers: Optimizers, backward: BackwardPass, supervisor: Supervisor, timer: PhaseTimer
+    ) -> None:
         super().__init__()
-        self._training = training
+        self._optimizers, self._backward, self._supervisor, self._timer = optimizers, backward, supervisor, timer
+        self.unlabelled: Unlabelled | None = None  # of the latest call, until its backward pass takes it
         self._models: dict[int, ModelInfo] = {}
+        self._trained: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._module_call: ModuleCall | None = None
+        self._sees_compiled_graphs = self._in_pipeline = self._has_traced = False
+
+    def take_unlabelled(self) -> Unlabelled | None:
+        taken, self.unlabelled = self.unlabelled, None
+        return taken
+
+    def trained_parameters(self) -> Iterator[int]:
+        """The ids of those of each model that has been trained, frozen ones too."""
+        layers = (layer for model in list(self._trained.values()) for layer in layers_of(model))
+        return (id(each) for layer in layers for each in layer._parameters.values())
+
+    def forget_trained(self) -> None:
+        self._trained.clear()
+
+    def expect_compiled_graphs(self) -> None:
+        """From now on each compiled graph reports its own FLOPs."""
+        self._sees_compiled_graphs = True
+
+    @contextlib.contextmanager
+    def micro_batches(self) -> Iterator[None]:
+        """The calls inside are a pipeline's."""
+        self._in_pipeline = True
+        try:
+            yield
+        finally:
+            self._in_pipeline, self.unlabelled = False, None
+
+    def leave_call(self, thread: ThreadState) -> bool:
+        """A module that calls `backward` is a trainer, not a model, so its call is dropped. False outside a module."""
+        if isinstance(thread.inside, OperatorWatch):
+            thread.inside.stop()
+            return True
+        if not isinstance(thread.inside, facts.Call):
+            return False
+        if (ours := self._module_call) is not None:  # the models that it goes on to call are to be seen
+            ours.function.__code__ = ours.own_code
+        return True
 
     def install(self) -> None:
         self._jit_tracing, self._follows_tokens = torch._C._get_tracing_state, features.is_available(features.TOKENS)
-        original, training = torch.nn.Module.__call__, self._training
+        original, backward = torch.nn.Module.__call__, self._backward
 
         @dynamo.transparent
         @skipped_by_warnings
@@ -69,11 +120,12 @@ class ModelProbe(Probe):
                 or (seen := self._before(thread, model, args, kwargs)) is None
             ):
                 return call_layer(original, model, args, kwargs) if watches else original(model, *args, **kwargs)
-            call, tokens, examined, is_eager = seen
+            call, tokens, examined, info, first_node = seen
             watch = examined and examined.watch
             # Dynamo's guards and the profiler both know the function by its code.
             steps_aside = (
-                is_eager
+                info.is_eager
+                and not examined
                 and thread is runs.training_thread
                 and not (watch or watches or torch._C._autograd._profiler_enabled())
             )
@@ -98,60 +150,70 @@ class ModelProbe(Probe):
             if end is not None:
                 if examined:
                     call, tokens = self._learn(thread, model, examined)
-                thread.emit.forward(start, end, call, tokens, training.repeating)
+                elif first_node is not None and (nodes := next_node() - first_node) != info.latest_nodes:
+                    call = self._look_for_a_freeze(info, nodes) or call
+                thread.emit.forward(start, end, call, tokens, backward.is_repeat)
             return result
 
-        ours = training.module_call = ModuleCall(original, observed)
+        ours = self._module_call = ModuleCall(original, observed)
         function, own_code, stock_code = ours.function, ours.own_code, ours.stock_code
         self.replace(torch.nn.Module, "__call__", function)
 
-    @dynamo.private
+    @dynamo.hidden
     def _before(
         self, thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[facts.Call, Value | None, _Examined | None, bool] | None:
+    ) -> _Seen | None:
         """None if this is not a model call, but a loss, a transform, tracing or recomputation in a backward pass."""
         if not self.on:
             return None
         try:
-            entered, training = perf_counter(), self._training
-            if training.hand.weights:
-                training.hand.look()
-            info = self._models.get(id(model))
-            if info is None or info.generation != training.generation:
-                info = self._inspect(model)
-            if info is None or not info.parameter_tables:
-                return None
-            if (self._jit_tracing() or training.has_traced) and self._is_for_a_trace():
-                return None
-            if training.in_backward and torch._C._current_graph_task_id() != -1:
-                return None
-            if len(args) == 1 and not kwargs and type(only := args[0]) is _Tensor and not only.is_nested:
-                tensors, key = [only], [only.shape, only.requires_grad, _grad_enabled(), model.training]
-            else:
-                tensors, key = inputs.flat_inputs(args, kwargs)
-                key += _grad_enabled(), model.training
-            supervisor = training.supervisor
-            key.append(info.trainable())
-            shape = info.latest
-            if shape is None or key != shape.key:
-                shape = info.latest = info.shapes.get(tuple(key))
-            if _in_flight and thread is runs.training_thread:
-                tensor_readings.collect()
-            if thread.must_check_in:
-                self._check_in(thread)
-            if shape is None or not shape.settled or supervisor.checking or supervisor.audits:
-                if _transformed():
+            with dynamo.no_torch_function():
+                entered, optimizers, supervisor = perf_counter(), self._optimizers, self._supervisor
+                if optimizers.by_hand.weights:
+                    optimizers.by_hand.look()
+                info = self._models.get(id(model))
+                if info is None or info.generation != optimizers.generation:
+                    info = self._inspect(model)
+                if info is None or not info.parameter_tables:
                     return None
-                shape = shape or self._new_shape(info, model, key, args, kwargs, tensors)
-                examined = self._examine(thread, info, shape, tensors)
-            else:
-                examined = None
-            spent.seconds += perf_counter() - entered
-            if training.timer.on:
-                training.timer.mark("forward")
-            if examined:
-                return shape.call, None, examined, False
-            return shape.call, self._tokens(shape, tensors) if shape.token_inputs else None, None, bool(info.is_eager)
+                if (self._jit_tracing() or self._has_traced) and self._is_for_a_trace():
+                    return None
+                if self._backward.running and self._backward.is_on_this_thread():
+                    return None
+                if len(args) == 1 and not kwargs and type(only := args[0]) is _Tensor and not only.is_nested:
+                    tensors, key = [only], [only.shape, only.requires_grad, _grad_enabled(), model.training]
+                else:
+                    tensors, key = inputs.flat_inputs(args, kwargs)
+                    key += _grad_enabled(), model.training
+                key.append(info.freezing.state())
+                shape, examined = info.latest, None
+                if shape is None or key != shape.key:
+                    shape = info.choose_shape(key)
+                if _in_flight and thread is runs.training_thread:
+                    tensor_readings.collect()
+                if thread.must_check_in:
+                    self._check_in(thread)
+                if shape is None or not shape.settled or supervisor.checking or supervisor.audits:
+                    if _transformed():
+                        return None
+                    if info.freezing.is_assumed:
+                        key[-1] = info.freezing.read()
+                        shape = info.choose_shape(key)
+                    shape = shape or self._new_shape(info, model, key, args, kwargs, tensors)
+                    examined = self._examine(thread, info, shape, tensors)
+                spent.seconds += perf_counter() - entered
+                if self._timer.on:
+                    self._timer.mark("forward")
+                tokens = self._tokens(shape, tensors) if shape.token_inputs and not examined else None
+                return shape.call, tokens, examined, info, next_node() if info.freezing.is_assumed else None
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    @dynamo.private
+    def _look_for_a_freeze(self, info: ModelInfo, nodes: int) -> facts.Call | None:
+        try:
+            return info.after_other_nodes(nodes, self._supervisor.check_soon)
         except Exception as error:
             self.fail(error)
             return None
@@ -159,7 +221,7 @@ class ModelProbe(Probe):
     def _is_for_a_trace(self) -> bool:
         """`torch.jit.trace` also calls the model with no gradients, to check what it has traced."""
         if self._jit_tracing():
-            self._training.has_traced = True
+            self._has_traced = True
             return True
         frames = () if _grad_enabled() else frames_up_to(sys._getframe())
         return any(frame.f_globals.get("__name__") == "torch.jit._trace" for frame in frames)
@@ -167,8 +229,8 @@ class ModelProbe(Probe):
     def _tokens(self, shape: Shape, tensors: list[torch.Tensor]) -> Value | None:
         if not shape.call.grad:
             return None
-        if self._training.optimizers:
-            self._training.unlabelled = Unlabelled.of(shape.token_inputs, tensors)
+        if self._optimizers.known:
+            self.unlabelled = Unlabelled.of(shape.token_inputs, tensors)
         return count_tokens(shape.token_inputs, tensors)
 
     def _inspect(self, model: torch.nn.Module) -> ModelInfo | None:
@@ -182,16 +244,14 @@ class ModelProbe(Probe):
             same: ModelInfo | None = self._models[key]
         else:
             same = None if inner is model else self._inspect(inner)
-        info = ModelInfo(
-            model, same.number if same else None, self._training.generation, FlopCache(self._training.supervisor)
-        )
+        info = ModelInfo(model, same.number if same else None, self._optimizers.generation, FlopCache(self._supervisor))
         info.reference = weakref.ref(model, lambda _: self._models.pop(key, None))
-        self._models[key], self._training.hand.saw_model = info, True
+        self._models[key], self._optimizers.by_hand.saw_model = info, True
         return info
 
     def _check_in(self, thread: ThreadState) -> None:
-        if runs.active_run is None:
-            self._training.supervisor.restart_checks()
+        if runs.current.number is None:
+            self._supervisor.restart_checks()
         runs.check_in(thread)
 
     def _new_shape(
@@ -205,23 +265,23 @@ class ModelProbe(Probe):
     ) -> Shape:
         inner = unwrapped(model)
         arguments = inputs.named_arguments(inner, args, kwargs)
-        shape = info.new_shape(model, key, inputs.tensor_names(arguments), tensors, self._training.optimized_among)
+        shape = info.new_shape(model, key, inputs.tensor_names(arguments), tensors, self._optimizers.optimized_among)
         call = shape.call
         call.rows = inputs.rows(shape.names, tensors, arguments, info.batch_first)
         call.sizes, call.chained = inputs.possible_batch_sizes(tensors), any(each.requires_grad for each in tensors)
-        call.micro_batch = self._training.in_pipeline
+        call.micro_batch = self._in_pipeline
         if call.grad and call.optimized:
-            self._training.trained_models[info.number] = inner
+            self._trained[info.number] = inner
         return shape
 
     def _examine(
         self, thread: ThreadState, info: ModelInfo, shape: Shape, tensors: list[torch.Tensor]
     ) -> _Examined | None:
-        call, supervisor = shape.call, self._training.supervisor
+        call, supervisor = shape.call, self._supervisor
         if (reason := self._why_unwatchable(call)) is not None:
             if call.flops is None:
                 call.why_no_flops, shape.settled = reason, not tensor_readings.capturing()
-                if not self._training.optimizers:  # a look at the model before training adds nothing to step 1
+                if not self._optimizers.known:  # a look at the model before training adds nothing to step 1
                     call.flops = 0.0
         elif info.flop_cache.wants_count(shape):
             named = enumerate(zip(shape.names, tensors, strict=True))
@@ -233,7 +293,7 @@ class ModelProbe(Probe):
 
     def _why_unwatchable(self, call: facts.Call) -> str | None:
         # Keras has optimizers of its own.
-        if not (self._training.optimizers or self._training.hand.active) and current.fit is None:
+        if not (self._optimizers.known or self._optimizers.by_hand.active) and current.fit is None:
             return "no optimizer was seen"
         if call.devices is None or call.devices.name in ("xla", "lazy", "hpu") or tensor_readings.capturing():
             return "operators can't be watched on this device"
@@ -243,12 +303,12 @@ class ModelProbe(Probe):
     def _learn(
         self, thread: ThreadState, model: torch.nn.Module, examined: _Examined
     ) -> tuple[facts.Call, Value | None]:
-        shape, supervisor = examined.shape, self._training.supervisor
+        shape, supervisor = examined.shape, self._supervisor
         try:
             call = shape.call
             if examined.watch is not None:
                 began = thread_time()
-                if examined.watch.met_compiled_code and not self._training.sees_compiled_graphs:
+                if examined.watch.met_compiled_code and not self._sees_compiled_graphs:
                     examined.watch.count.unknown = UNWATCHABLE_RELEASE
                 call = examined.info.learn(model, shape, examined.watch, examined.tensors)
                 supervisor.charge(thread_time() - began, call.grad)
@@ -258,18 +318,6 @@ class ModelProbe(Probe):
         except Exception as error:
             self.fail(error)
             return shape.call, None
-
-
-def leave_model_call(thread: ThreadState, ours: ModuleCall | None) -> bool:
-    """A module that calls `backward` is a trainer, not a model, so its call is dropped. False outside a module."""
-    if isinstance(thread.inside, OperatorWatch):
-        thread.inside.stop()
-        return True
-    if not isinstance(thread.inside, facts.Call):
-        return False
-    if ours is not None:  # the models that it goes on to call are to be seen
-        ours.function.__code__ = ours.own_code
-    return True
 
 
 def _transformed() -> bool:

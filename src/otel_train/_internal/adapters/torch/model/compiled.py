@@ -15,9 +15,12 @@ from otel_train._internal.adapters.torch.flops import operators
 from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
 from otel_train._internal.adapters.torch.flops.count import Count
 from otel_train._internal.adapters.torch.flops.graphs import Graph
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.flops.watch import UNWATCHABLE_RELEASE, OperatorWatch, can_watch
+from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.model.info import MAX_SHAPES, described_call, model_numbers
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import BackwardPass, Optimizers
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.compat.wrappers import behind_wrappers, skipped_by_warnings, stands_for
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import ThreadState, local, runs
@@ -25,11 +28,11 @@ from otel_train._internal.schema import features
 
 
 class _Compiled:
-    def __init__(self, module: torch.fx.GraphModule, training: Training) -> None:
+    def __init__(self, module: torch.fx.GraphModule, generation: int, supervisor: Supervisor) -> None:
         self.graph = Graph(module)
         self.number = next(model_numbers)
-        self.generation = training.generation
-        self.flop_cache = FlopCache(training.supervisor)
+        self.generation = generation
+        self.flop_cache = FlopCache(supervisor)
         self.entries: dict[tuple[int, ...], Entry] = {}
         self.counts: dict[tuple[int, ...], Count] = {}
 
@@ -41,9 +44,17 @@ class _Compiling(threading.local):
 class CompiledProbe(Probe):
     name = "watching compiled graphs"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(
+        self,
+        optimizers: Optimizers,
+        backward: BackwardPass,
+        models: ModelProbe,
+        supervisor: Supervisor,
+        timer: PhaseTimer,
+    ) -> None:
         super().__init__()
-        self._training = training
+        self._optimizers, self._backward, self._models = optimizers, backward, models
+        self._supervisor, self._timer = supervisor, timer
         self._compiling = _Compiling()
 
     def install(self) -> None:
@@ -52,7 +63,7 @@ class CompiledProbe(Probe):
     def watch_dynamo(self, module: ModuleType) -> None:
         if not features.is_available(features.COMPILED_GRAPHS):
             return
-        self._training.sees_compiled_graphs = True
+        self._models.expect_compiled_graphs()
         output_graph, compiling = module.OutputGraph, self._compiling
         compile_graph, install = output_graph.call_user_compiler, output_graph.install_global_unsafe
 
@@ -87,22 +98,21 @@ class CompiledProbe(Probe):
     def _read(self, graph: torch.fx.GraphModule) -> _Compiled | None:
         try:
             began = thread_time()
-            compiled = _Compiled(graph, self._training)
-            self._training.supervisor.charge(thread_time() - began)
+            compiled = _Compiled(graph, self._optimizers.generation, self._supervisor)
+            self._supervisor.charge(thread_time() - began)
             return compiled
         except Exception as error:
             self.fail(error)
             return None
 
     def _reporting(self, function: Callable[..., Any], compiled: _Compiled) -> Callable[..., Any]:
-        watching, training = operators.watching, self._training
-        graph = compiled.graph
+        watching, graph = operators.watching, compiled.graph
 
         @dynamo.transparent
         @skipped_by_warnings
         def run_graph(*args: Any, **kwargs: Any) -> Any:
             watch, thread = watching.observer, local.thread
-            if not self.on or (watch is None and (thread.inside or training.in_backward)):
+            if not self.on or (watch is None and (thread.inside or self._backward.running)):
                 try:
                     return function(*args, **kwargs)
                 except BaseException as error:
@@ -110,8 +120,8 @@ class CompiledProbe(Probe):
                     raise
             # With neither gradients nor weights it is not a model, but a loss or an optimizer's own arithmetic.
             is_model = graph.has_weights or graph.grad or (graph.unknown and torch.is_grad_enabled())
-            if watch is None and is_model and training.timer.on:
-                training.timer.mark("forward")
+            if watch is None and is_model and self._timer.on:
+                self._timer.mark("forward")
             first_node, start = operators.next_node(), perf_counter()
             try:
                 result = function(*args, **kwargs)
@@ -120,7 +130,7 @@ class CompiledProbe(Probe):
                 raise
             if watch is not None or is_model:
                 self._ran(compiled, args, thread, first_node, start, perf_counter())
-            elif training.supervisor.audits:
+            elif self._supervisor.audits:
                 self._exempt(thread, first_node)
             return result
 
@@ -129,7 +139,7 @@ class CompiledProbe(Probe):
     @dynamo.hidden
     def _exempt(self, thread: ThreadState, first_node: int) -> None:
         """A compiled loss leaves the same kind of autograd node as a compiled model, and must not fail an audit."""
-        self._training.supervisor.exempt(thread, first_node)
+        self._supervisor.exempt(thread, first_node)
 
     @dynamo.private
     def _ran(
@@ -140,13 +150,13 @@ class CompiledProbe(Probe):
             if isinstance(watch := operators.watching.observer, OperatorWatch):
                 watch.add_compiled(self._count(compiled, sizes), first_node)
                 return
-            training, supervisor = self._training, self._training.supervisor
+            supervisor = self._supervisor
             call = self._entry(compiled, sizes, args).call
-            if runs.active_run is None:
+            if runs.current.number is None:
                 supervisor.restart_checks()
             if call.grad and (supervisor.checking or thread in supervisor.audits) and can_watch():
                 supervisor.audit_for(thread).cover(first_node, expected=False)
-            thread.emit.forward(start, end, call, None, training.repeating)
+            thread.emit.forward(start, end, call, None, self._backward.is_repeat)
             if thread.must_check_in:
                 runs.check_in(thread)
         except Exception as error:
@@ -154,13 +164,13 @@ class CompiledProbe(Probe):
 
     def _entry(self, compiled: _Compiled, sizes: tuple[int, ...], args: tuple[Any, ...]) -> Entry:
         """A graph that runs outside any model call is reported as a model call itself."""
-        training, graph = self._training, compiled.graph
+        optimizers, graph = self._optimizers, compiled.graph
         grad = graph.grad or bool(graph.unknown and torch.is_grad_enabled())
-        if compiled.generation != training.generation or len(compiled.entries) >= MAX_SHAPES:
-            compiled.generation, compiled.entries = training.generation, {}
+        if compiled.generation != optimizers.generation or len(compiled.entries) >= MAX_SHAPES:
+            compiled.generation, compiled.entries = optimizers.generation, {}
         if (entry := compiled.entries.get(sizes)) is None:
             parameters = [each for each in args if isinstance(each, torch.nn.Parameter)]
-            call = described_call(compiled.number, grad, grad, parameters, training.optimized_among)
+            call = described_call(compiled.number, grad, grad, parameters, optimizers.optimized_among)
             entry = compiled.entries[sizes] = Entry(call, None, sizes)
         if not entry.settled and compiled.flop_cache.wants_count(entry):
             count = self._count(compiled, sizes)
@@ -180,5 +190,5 @@ class CompiledProbe(Probe):
                 count.unknown, count.closed = UNWATCHABLE_RELEASE, True
             if len(compiled.counts) < MAX_SHAPES:
                 compiled.counts[sizes] = count
-            self._training.supervisor.charge(thread_time() - began, compiled.graph.grad)
+            self._supervisor.charge(thread_time() - began, compiled.graph.grad)
         return count

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import Optimizers
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers.tensors import computed
@@ -19,9 +19,9 @@ from otel_train._internal.runtime import local
 class GenerationProbe(Probe):
     name = "watching generate"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, optimizers: Optimizers) -> None:
         super().__init__()
-        self._training = training
+        self._optimizers = optimizers
 
     def install(self) -> None:
         """There is nothing to wrap until the script imports Transformers."""
@@ -33,7 +33,7 @@ class GenerationProbe(Probe):
         @stands_for(original)
         def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             # A draft model generates inside the main one's call.
-            watched = not dynamo.is_tracing() and self.on and self._training.optimizers and not self._depth
+            watched = not dynamo.is_tracing() and self.on and self._optimizers.known and not self._depth
             if not watched:
                 try:
                     return original(model, *args, **kwargs)

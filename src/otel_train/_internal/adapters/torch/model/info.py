@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import operator
 import re
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,12 +16,13 @@ from otel_train._internal.adapters.torch import devices
 from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
 from otel_train._internal.adapters.torch.flops.watch import OperatorWatch
 from otel_train._internal.adapters.torch.model import tokens
+from otel_train._internal.adapters.torch.model.freezing import Freezing
 from otel_train._internal.adapters.torch.model.parameters import as_sharded, batch_share, layers_of, sizes
 from otel_train._internal.adapters.torch.model.tokens import PaddingId
 from otel_train._internal.core.facts import Call
+from otel_train._internal.core.pending import value_of
 
 MAX_SHAPES = 1024
-_needs_gradient, _is_there = operator.attrgetter("requires_grad"), functools.partial(operator.is_not, None)
 model_numbers = itertools.count(1)
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 _COPY_NAME = re.compile(r"(^|_)(ema|swa|avg|average[ds]?|target|teacher|momentum|shadow|ref|reference|old)(_|$)|_[km]$")
@@ -69,6 +68,7 @@ class Shape(Entry):
         self.key = key
         self.names = names
         self.token_inputs: list[tokens.TokenInput] = []
+        self.nodes: int | None = None  # that a call adds to the autograd graph
 
 
 class ModelInfo:
@@ -83,15 +83,16 @@ class ModelInfo:
         self.generation = generation
         self.shapes: dict[Any, Shape] = {}
         self.latest: Shape | None = None
+        self.latest_nodes: int | None = None  # of that shape
+        self._forward_shares: dict[Any, float] = {}  # of a call's FLOPs, by mode
+        self._owed = 0.0  # the forward FLOPs of a call whose backward pass is yet to be counted
         self.embedded: dict[tuple[str, ...], dict[int, int | None]] = {}  # by the inputs' names
         layers = layers_of(unwrapped(model))
         # The dictionaries, not their contents, since sharding and lazy layers replace parameters.
         self.parameter_tables = [layer._parameters for layer in layers if layer._parameters]
         self._layers = [weakref.ref(layer, self._layer_gone) for layer in layers if layer._parameters]
         self.is_eager: bool | None = None  # no counted call has run compiled code
-        # A view follows its dictionary. A scripted layer's table is no dictionary, and gives a list.
-        self._held = [table.values() for table in self.parameter_tables if type(table) in (dict, OrderedDict)]
-        self._scripted = [table for table in self.parameter_tables if type(table) not in (dict, OrderedDict)]
+        self.freezing = Freezing([layer for layer in layers if layer._parameters])
         self.batch_first = _batch_first(layers)
         embeddings = [layer for layer in layers if isinstance(layer, torch.nn.Embedding)]
         self._searched = False  # for copies
@@ -102,12 +103,28 @@ class ModelInfo:
         self._padding_id = embeddings[0].padding_idx if embeddings else None
 
     def _layer_gone(self, _: object) -> None:
-        self.generation, self.parameter_tables, self._held, self._scripted = -1, [], [], []
+        self.generation, self.parameter_tables, self.freezing = -1, [], Freezing([])
 
-    def trainable(self) -> bytes:
-        """Which parameters need a gradient. Nothing tells us of a freeze, so each call looks at all of them."""
-        tables = [*self._held, *(each.values() for each in self._scripted)] if self._scripted else self._held
-        return bytes(map(_needs_gradient, filter(_is_there, itertools.chain.from_iterable(tables))))
+    def choose_shape(self, key: list[Any]) -> Shape | None:
+        shape = self.latest = self.shapes.get(tuple(key))
+        self.latest_nodes = None if shape is None else shape.nodes
+        return shape
+
+    def after_other_nodes(self, nodes: int, recount: Callable[[], None]) -> Call | None:
+        """The latest call's graph was not of the size expected. Gives what to report in place of its shape's call."""
+        if (shape := self.latest) is None:
+            return None
+        if (state := self.freezing.read()) == shape.key[-1]:
+            if shape.nodes is not None:  # the model has taken another path
+                self.freezing.be_careful()
+                recount()
+            shape.nodes = self.latest_nodes = nodes
+            return None
+        if (real := self.choose_shape([*shape.key[:-1], state])) is not None and real.settled:
+            return real.call
+        # A freeze changes only the backward pass. The next call is counted, and makes up for this one's.
+        self._owed = (value_of(shape.call.flops) or 0.0) * self._forward_shares.get(shape.mode, 0.0)
+        return dataclasses.replace(shape.call, flops=self._owed or None)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         found = {id(each): each for table in self.parameter_tables for each in table.values() if each is not None}
@@ -155,7 +172,12 @@ class ModelInfo:
             self._copies = []
             for each in call, self._described.get(shape.mode, call):
                 self._leave_out_copies(each)
+        if watch.met_compiled_code or count.recomputed:
+            self.freezing.distrust_nodes()
         flops = count.value if count.poll() else count
+        if call.grad and count.value and (forward := count.forward.total()):
+            self._forward_shares[shape.mode] = forward / count.value
+            flops, self._owed = count.value + self._owed * (count.value / forward - 1), 0.0
         return dataclasses.replace(
             call, flops=flops, why_no_flops=count.unknown, graph_operations=watch.expected_ranges()
         )

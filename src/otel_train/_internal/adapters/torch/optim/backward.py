@@ -8,17 +8,21 @@ from typing import Any, TypeAlias
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
+from otel_train._internal.adapters.torch.distributed.replicas import Replicas
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.flops.watch import abandon_backward_watches
-from otel_train._internal.adapters.torch.model.calls import leave_model_call
+from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.optim.hand_updates import NO_STEPS
 from otel_train._internal.adapters.torch.optim.optimizers import OptimizerProbe
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import BackwardPass, Optimizers
+from otel_train._internal.adapters.torch.optim.scalers import ScalerProbe
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core.pending import UNKNOWN, Value, add, divide
+from otel_train._internal.core.pending import Value, add
 from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.host.job.process_group import is_loader_worker
-from otel_train._internal.readers.tensors import dispatch_modes, function_mode_is_on, read
+from otel_train._internal.readers.tensors import dispatch_modes, function_mode_is_on
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
@@ -29,16 +33,32 @@ _Tensor = torch.Tensor
 class BackwardProbe(Probe):
     name = "watching backward passes"
 
-    def __init__(self, training: Training, optimizers: OptimizerProbe) -> None:
+    def __init__(
+        self,
+        backward: BackwardPass,
+        optimizers: Optimizers,
+        updates: OptimizerProbe,
+        scalers: ScalerProbe,
+        models: ModelProbe,
+        replicas: Replicas,
+        supervisor: Supervisor,
+        timer: PhaseTimer,
+    ) -> None:
         super().__init__()
-        self._training = training
-        self._optimizers = optimizers
+        self._pass, self._optimizers, self._updates, self._scalers = backward, optimizers, updates, scalers
+        self._models, self._replicas, self._supervisor, self._timer = models, replicas, supervisor, timer
 
     def install(self) -> None:
         # `Tensor.backward` goes through this.
-        original, training, is_tracing = torch.autograd.backward, self._training, dynamo.is_tracing
-        hand, replicas = training.hand, training.replicas
-        timer, audits, running_graph_task = training.timer, training.supervisor.audits, torch._C._current_graph_task_id
+        original, is_tracing, this_pass = torch.autograd.backward, dynamo.is_tracing, self._pass
+        optimizers, hand, updates, scalers = (
+            self._optimizers.known,
+            self._optimizers.by_hand,
+            self._updates,
+            self._scalers,
+        )
+        models, replicas, timer, audits = self._models, self._replicas, self._timer, self._supervisor.audits
+        running_graph_task = torch._C._current_graph_task_id
 
         @dynamo.transparent
         @stands_for(original)
@@ -46,7 +66,7 @@ class BackwardProbe(Probe):
             if is_tracing() or not self.on:
                 return original(tensors, *args, **kwargs)
             # Activation checkpoints and tensor subclasses call it again from within, and DDP may then wait in there.
-            if training.in_backward and running_graph_task() != -1:
+            if this_pass.running and running_graph_task() != -1:
                 wait = replicas.before_backward(local.thread, tensors, nested=True) if replicas.active else None
                 try:
                     return original(tensors, *args, **kwargs)
@@ -58,7 +78,7 @@ class BackwardProbe(Probe):
             if hand.weights and not thread.inside:
                 hand.look(last_chance=True)
             # The usual case on a CPU, inline: each further call costs microseconds on cold caches.
-            unusual = thread.inside or training.scaling or training.unlabelled or audits
+            unusual = thread.inside or scalers.in_use or models.unlabelled or audits
             unusual = unusual or function_mode_is_on() or dispatch_modes()
             if not unusual and type(tensors) is _Tensor and tensors.is_cpu:
                 try:  # noqa: SIM105
@@ -70,25 +90,25 @@ class BackwardProbe(Probe):
             if timer.on:
                 timer.mark("backward")
             wait = replicas.before_backward(thread, tensors) if replicas.active else None
-            start = training.backward_began = perf_counter()
+            start = this_pass.began = perf_counter()
             spent.seconds += start - entered
             try:
-                thread.inside, training.in_backward = "backward", True
+                thread.inside, this_pass.running = "backward", True
                 result = original(tensors, *args, **kwargs)
             except BaseException as error:
                 abandon_backward_watches()
                 wrapping.passing(error)
                 raise
             finally:
-                thread.inside = training.in_backward = False
+                thread.inside = this_pass.running = False
                 if wait:
                     wait.end()
-            thread.emit.backward(start, perf_counter(), seen[0], seen[1], training.repeating)
+            thread.emit.backward(start, perf_counter(), seen[0], seen[1], this_pass.is_repeat)
             if timer.on:
                 timer.mark("other")
-            if thread.must_check_in or training.updated_in_backward or not training.optimizers:
+            if thread.must_check_in or updates.deferred or not optimizers:
                 self._after(thread, tensors)
-            if runs.raising:
+            if runs.current.raising:
                 wrapping.stop_if_nonfinite(seen[0])
             return result
 
@@ -129,40 +149,27 @@ class BackwardProbe(Probe):
     def _before(self, thread: ThreadState, tensors: Any) -> _Seen | None:
         """None for a backward pass that is not training, such as one inside a dataset."""
         try:
-            if thread.inside and not leave_model_call(thread, self._training.module_call):
+            if thread.inside and not self._models.leave_call(thread):
                 return None
-            training = self._training
             loss, roots = None, _roots(tensors)
             for tensor in roots:
-                loss = add(loss, self._unscaled(tensor) if training.scaled_losses else read(tensor))
-            unlabelled, training.unlabelled = training.unlabelled, None
+                loss = add(loss, self._scalers.unscaled(tensor))
+            unlabelled = self._models.take_unlabelled()
             if unlabelled is not None and roots and (tokens := unlabelled.tokens_under(roots[0])) is not None:
                 thread.emit.tokens(tokens)
-            found = training.supervisor.check(thread, roots) if training.supervisor.audits else None
-            return UNKNOWN if training.scale_unknown else loss, found
+            return loss, self._supervisor.check(thread, roots)
         except Exception as error:
             self.fail(error)
             return None
 
-    def _unscaled(self, tensor: torch.Tensor) -> Value | None:
-        training = self._training
-        training.scaled_losses -= 1
-        if training.loss_before_scaling is not None:
-            return training.loss_before_scaling
-        scaled = read(tensor)
-        return None if scaled is None else divide(scaled, training.loss_scale or UNKNOWN)
-
     @dynamo.hidden
     def _after(self, thread: ThreadState, tensors: Any) -> None:
         try:
-            training = self._training
-            known, training.updated_in_backward = training.updated_in_backward, None
-            if known is not None and (optimizer := known.reference()) is not None:
-                now = perf_counter()
-                self._optimizers.report(optimizer, now, now)
+            if self._updates.deferred is not None:
+                self._updates.report_deferred()
                 return
-            if not training.optimizers and current.fit is None and not thread.ignored:
-                training.hand.after_backward(thread, _roots(tensors), perf_counter())
+            if not self._optimizers.known and current.fit is None and not thread.ignored:
+                self._optimizers.by_hand.after_backward(thread, _roots(tensors), perf_counter())
             _expect_steps()
             if thread.must_check_in:
                 runs.check_in(thread)
@@ -171,8 +178,8 @@ class BackwardProbe(Probe):
 
 
 def _expect_steps() -> None:
-    if runs.unseen_steps is None and not is_loader_worker():
-        runs.unseen_steps = NO_STEPS
+    if runs.from_hooks.unseen_steps is None and not is_loader_worker():
+        runs.from_hooks.unseen_steps = NO_STEPS
 
 
 def _roots(tensors: Any) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.scalers import ScalerProbe
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read
@@ -17,9 +17,9 @@ from otel_train._internal.runtime import local, runs
 class ClippingProbe(Probe):
     name = "watching gradient clipping"
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, scalers: ScalerProbe) -> None:
         super().__init__()
-        self._training = training
+        self._scalers = scalers
 
     def install(self) -> None:
         utils: Any = torch.nn.utils
@@ -44,6 +44,6 @@ class ClippingProbe(Probe):
     @dynamo.hidden
     def _report(self, _: Any, norm: Any) -> None:
         if self.on and (value := read(norm)) is not None:
-            local.thread.emit.gradient_norm(value, self._training.scaling)
-            if runs.raising:
+            local.thread.emit.gradient_norm(value, self._scalers.in_use)
+            if runs.current.raising:
                 runs.stop_if_nonfinite(value)

@@ -13,7 +13,8 @@ from typing import Any
 from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.model.parameters import layers_of
 from otel_train._internal.adapters.torch.optim.optimizers import OptimizerProbe
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import Optimizers
+from otel_train._internal.adapters.torch.optim.scalers import ScalerProbe
 from otel_train._internal.core.pending import divide
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Arguments, Probe
@@ -24,9 +25,9 @@ from otel_train._internal.runtime import local
 class EngineProbe(Probe):
     name = "watching Accelerate and DeepSpeed"
 
-    def __init__(self, training: Training, optimizers: OptimizerProbe) -> None:
+    def __init__(self, optimizers: Optimizers, updates: OptimizerProbe, scalers: ScalerProbe) -> None:
         super().__init__()
-        self._training, self._optimizers = training, optimizers
+        self._optimizers, self._updates, self._scalers = optimizers, updates, scalers
 
     def install(self) -> None:
         """There is nothing to wrap until the script imports one."""
@@ -52,17 +53,13 @@ class EngineProbe(Probe):
     @dynamo.hidden
     def _created(self, engine: Any, _: Any) -> None:
         if self.on and getattr(engine, "optimizer", None) is not None:
-            self._training.in_engines |= {
-                id(each) for layer in layers_of(engine) for each in layer._parameters.values()
-            }
-            self._training.generation += 1
+            self._optimizers.add_engine(each for layer in layers_of(engine) for each in layer._parameters.values())
 
     def _backward(self, given: Arguments) -> AbstractContextManager[None]:
-        given, training = _named(given, "self", "loss", "retain_graph", "scale_wrt_gas"), self._training
+        given = _named(given, "self", "loss", "retain_graph", "scale_wrt_gas")
         if (engine := given["self"]).fp16_enabled() and (loss := read(given["loss"])) is not None:
             micro_batches = engine.gradient_accumulation_steps() if given.get("scale_wrt_gas", True) else 1
-            training.scaling, training.scaled_losses = True, 1
-            training.loss_before_scaling = divide(loss, micro_batches)
+            self._scalers.expect_scaled(divide(loss, micro_batches))
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -72,7 +69,7 @@ class EngineProbe(Probe):
         skipped, updates = engine.skipped_steps, thread.steps
         yield
         if engine.skipped_steps > skipped and thread.steps == updates:
-            self._optimizers.report(engine.basic_optimizer, start, perf_counter())
+            self._updates.report(engine.basic_optimizer, start, perf_counter())
         if engine.fp16_enabled() and thread.steps > updates and (scale := read(engine.optimizer.cur_scale)) is not None:
             thread.emit.scaled_update(scale, float(engine.skipped_steps > skipped))
 

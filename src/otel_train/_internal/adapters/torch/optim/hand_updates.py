@@ -82,23 +82,29 @@ class HandUpdates:
                     self.active and self._every_pass and all(each.has_converged() for each in self.weights)
                 )
             self._thread, self._steps, self._backward_ended = thread, thread.steps, ended
-            runs.before_end = self._look_at_the_end
+            runs.from_hooks.before_end = self._look_at_the_end
         except Exception as error:
             self._fail(error)
 
     @dynamo.private
     def look(self, last_chance: bool = False) -> None:
         if (thread := local.thread) is self._thread and self._report(thread, last_chance):
-            if runs.active_run is None and self._first_update_after != runs.started:
+            if runs.current.number is None and self._first_update_after != runs.started:
                 self._first_update_after = runs.started
-            elif thread.must_check_in or runs.active_run is None:
+            elif thread.must_check_in or runs.current.number is None:
                 runs.check_in(thread, training=True)
                 if not self.active:
                     self.active = True
                     self._activated()
 
+    def stop_looking(self) -> None:
+        """An optimizer has been made, so a later change of these weights may be its work."""
+        if self.weights:
+            self.look(last_chance=True)
+            self.weights = []
+
     def _look_at_the_end(self) -> None:
-        if self._thread is not None and self.weights and runs.active_run is not None:
+        if self._thread is not None and self.weights and runs.current.number is not None:
             self._report(self._thread, True)
         self._optimizer, self.weights = facts.Optimizer("torch", by_hand=True), []
 

@@ -12,9 +12,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from otel_train._internal.adapters.torch import devices, dynamo, wrapping
-from otel_train._internal.adapters.torch.model.parameters import layers_of, sizes
+from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
+from otel_train._internal.adapters.torch.model.calls import ModelProbe
+from otel_train._internal.adapters.torch.model.parameters import sizes
+from otel_train._internal.adapters.torch.optim.registry import BackwardPass, OptimizerInfo, Optimizers, parameters_of
 from otel_train._internal.adapters.torch.optim.schedules import ScheduleProbe
-from otel_train._internal.adapters.torch.training import OptimizerInfo, Training, parameters_of
+from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.compat.wrappers import skipped_by_warnings
 from otel_train._internal.core import facts
 from otel_train._internal.core.facts import Attribute
@@ -33,26 +36,35 @@ _NAMES = ("lr", "momentum", "weight_decay", "betas", "eps")
 class OptimizerProbe(Probe):
     name = "watching optimizers"
 
-    def __init__(self, training: Training, schedules: ScheduleProbe) -> None:
+    def __init__(
+        self,
+        optimizers: Optimizers,
+        backward: BackwardPass,
+        models: ModelProbe,
+        schedules: ScheduleProbe,
+        supervisor: Supervisor,
+        timer: PhaseTimer,
+    ) -> None:
         super().__init__()
-        self._schedules = schedules
-        self._training = training
+        self._optimizers, self._backward, self._models = optimizers, backward, models
+        self._schedules, self._supervisor, self._timer = schedules, supervisor, timer
+        self.deferred: OptimizerInfo | None = None  # it stepped inside the backward pass: call `report_deferred`
         self._split_at = 0  # the number of the last run that a new optimizer ended
         self._may_split = True
 
     def install(self) -> None:
-        is_tracing, may_break_graph, optimizers = dynamo.is_tracing, dynamo.may_break_graph, self._training.optimizers
-        timer = self._training.timer
+        is_tracing, may_break_graph, optimizers = dynamo.is_tracing, dynamo.may_break_graph, self._optimizers.known
+        timer = self._timer
 
         # In a compiled region the hooks run outside the graph, which PyTorch's optimizers break anyway.
         @dynamo.transparent
         def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_tracing():
                 return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
-            if timer.on and not self._training.in_backward:
+            if timer.on and not self._backward.running:
                 timer.mark("optimizer")
             known = optimizers.get(id(optimizer))
-            if known is None or known.run != runs.active_run or known.repeats_closure:
+            if known is None or known.run != runs.current.number or known.repeats_closure:
                 return self._before(optimizer, args, kwargs)
             known.update_began = perf_counter()
             return None
@@ -72,7 +84,7 @@ class OptimizerProbe(Probe):
         if "torch._dynamo" in sys.modules:  # making any optimizer imports it
             for found in gc.get_objects():
                 if issubclass(type(found), torch.optim.Optimizer):
-                    self._training.register(found)
+                    self._optimizers.register(found)
 
     @dynamo.hidden
     def report(self, optimizer: Any, start: float | None, end: float) -> None:
@@ -80,15 +92,15 @@ class OptimizerProbe(Probe):
         if not self.on:
             return
         try:
-            training = self._training
-            known = training.optimizers.get(id(optimizer)) or training.register(optimizer)
-            if training.in_backward and torch._C._current_graph_task_id() != -1:
-                training.updated_in_backward = known  # one optimizer for each parameter, stepped by hooks
+            optimizers = self._optimizers
+            known = optimizers.known.get(id(optimizer)) or optimizers.register(optimizer)
+            if self._backward.running and self._backward.is_on_this_thread():
+                self.deferred = known  # one optimizer for each parameter, stepped by hooks
                 return
             if (known.places or known.described is None) and tensors.capturing():
                 return
             thread = local.thread
-            if (described := known.described) is None or thread.must_check_in or known.run != runs.active_run:
+            if (described := known.described) is None or thread.must_check_in or known.run != runs.current.number:
                 described = self._check_in(thread, known, optimizer)
             groups, began = optimizer.param_groups, start or known.update_began or end
             first = groups[0]["params"] if groups else ()
@@ -103,27 +115,32 @@ class OptimizerProbe(Probe):
             if known.updates_to_look <= 0 and start is None:
                 _look_for_gradients(thread, known, described, optimizer)
             if known.places:
-                training.timer.updated(thread, known.places, training.updates_in_step)
-            if runs.before_update is not None:
-                runs.before_update(thread.emit)
-            thread.emit.update(began, end, described, len(training.optimizers), known.rates)
-            training.scaled_losses = 0
+                self._timer.updated(thread, known.places, optimizers.updates_in_step)
+            if runs.current.before_update is not None:
+                runs.current.before_update(thread.emit)
+            thread.emit.update(began, end, described, len(optimizers.known), known.rates)
             thread.steps += 1
-            supervisor = training.supervisor
+            supervisor = self._supervisor
             supervisor.updates += 1
             if supervisor.updates >= supervisor.next_review:
-                supervisor.review(training.updates_in_step)
+                supervisor.review(optimizers.updates_in_step)
             spent.seconds += perf_counter() - end
-            if runs.profiling is not None:
-                training.timer.set_listener(runs.profiling.phase)
-                runs.profiling.step_ended(1, in_update=True)
+            if runs.current.profiling is not None:
+                self._timer.set_listener(runs.current.profiling.phase)
+                runs.current.profiling.step_ended(1, in_update=True)
         except Exception as error:
             self.fail(error)
+
+    def report_deferred(self) -> None:
+        known, self.deferred = self.deferred, None
+        if known is not None and (optimizer := known.reference()) is not None:
+            now = perf_counter()
+            self.report(optimizer, now, now)
 
     def _is_later_part(self, known: OptimizerInfo, optimizer: Any) -> bool:
         """Whether it was called again after the same backward pass, for other parameters, as DeepSpeed does."""
         first = id(next(parameters_of(optimizer), None))
-        if self._training.backward_began < known.updated_at and first not in (
+        if self._backward.began < known.updated_at and first not in (
             known.first_parameter,
             known.first_of_later_part,
         ):
@@ -137,8 +154,8 @@ class OptimizerProbe(Probe):
         if not self.on:
             return None
         try:
-            known = self._training.optimizers.get(id(optimizer)) or self._training.register(optimizer)
-            if known.run != runs.active_run:
+            known = self._optimizers.known.get(id(optimizer)) or self._optimizers.register(optimizer)
+            if known.run != runs.current.number:
                 self._first_update(known, optimizer)
             known.update_began = perf_counter()
             return self._with_counted_closure(args, kwargs) if known.repeats_closure else None
@@ -150,7 +167,7 @@ class OptimizerProbe(Probe):
     def _first_update(self, known: OptimizerInfo, optimizer: Any) -> None:
         if known.run and known.run <= self._split_at:
             self._may_split = False  # the earlier training is going on after all
-        if runs.enabled and not self._training.in_backward:
+        if runs.enabled and not self._backward.running:
             tensors.collect()
             counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
             if (steps := _most(counts)) is not None:
@@ -162,10 +179,10 @@ class OptimizerProbe(Probe):
     def _restored(self, optimizer: torch.optim.Optimizer, _: Any) -> None:
         """A fused optimizer keeps its step count on the device. Copy it now, so that the first update has it."""
         try:
-            if self.on and (known := self._training.optimizers.get(id(optimizer))) is not None:
+            if self.on and (known := self._optimizers.known.get(id(optimizer))) is not None:
                 known.restored_steps = _step_counts(optimizer, on_device=1)
                 known.hyperparameters, known.groups = hyperparameters_of(optimizer), len(optimizer.param_groups)
-                if runs.active_run is None and (steps := _most(known.restored_steps)) is not None:
+                if runs.current.number is None and (steps := _most(known.restored_steps)) is not None:
                     runs.emit.restored(steps)
         except Exception as error:
             self.fail(error)
@@ -193,17 +210,17 @@ class OptimizerProbe(Probe):
         closure = kwargs["closure"] if by_name else args[1] if len(args) > 1 else None
         if not callable(closure):
             return None
-        training, calls = self._training, 0
+        backward, calls = self._backward, 0
 
         @dynamo.transparent
         @skipped_by_warnings
         def counted() -> Any:
             nonlocal calls
-            training.repeating, calls = calls > 0, calls + 1
+            backward.is_repeat, calls = calls > 0, calls + 1
             try:
                 return closure()
             finally:
-                training.repeating = False
+                backward.is_repeat = False
 
         return (args, {**kwargs, "closure": counted}) if by_name else ((args[0], counted, *args[2:]), kwargs)
 
@@ -212,34 +229,29 @@ class OptimizerProbe(Probe):
         if not self.on:
             return
         try:
-            training = self._training
-            if training.hand.weights:
-                training.hand.look(last_chance=True)
-                training.hand.weights = []
+            optimizers = self._optimizers
+            optimizers.by_hand.stop_looking()
             if self._may_split and runs.is_inferred() and self._is_for_another_model(optimizer):
                 ending, self._may_split = runs.started, runs.split()
                 if self._may_split:
                     self._split_at = ending
-                    training.trained_models.clear()
-            known = training.register(optimizer)
+                    self._models.forget_trained()
+            known = optimizers.register(optimizer)
             known.created, known.groups = perf_counter(), len(optimizer.param_groups)
             known.hyperparameters = hyperparameters_of(optimizer)
             runs.expect_training()
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
-                training.generation += 1
+                optimizers.changed()
         except Exception as error:
             self.fail(error)
 
     def _is_for_another_model(self, optimizer: torch.optim.Optimizer) -> bool:
-        training = self._training
         # An optimizer over plain tensors is an inner loop, such as an adversarial attack.
         new = {id(p) for p in parameters_of(optimizer) if isinstance(p, torch.nn.Parameter) and p.requires_grad}
         if not new or local.thread is not runs.training_thread or local.thread.inside:
             return False
-        current = training.optimized_ids([k for k in list(training.optimizers.values()) if k.run == runs.started])
-        for model in list(training.trained_models.values()):
-            current.update(id(each) for layer in layers_of(model) for each in layer._parameters.values())
-        return new.isdisjoint(current)
+        optimized = self._optimizers.optimized_ids(self._optimizers.of_run(runs.started))
+        return new.isdisjoint(optimized) and new.isdisjoint(self._models.trained_parameters())
 
 
 @dynamo.private

@@ -12,9 +12,9 @@ import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.optim.optimizers import OptimizerProbe
-from otel_train._internal.adapters.torch.training import Training
+from otel_train._internal.adapters.torch.optim.registry import Optimizers
 from otel_train._internal.compat.wrappers import stands_for
-from otel_train._internal.core.pending import UNKNOWN, Value, add
+from otel_train._internal.core.pending import UNKNOWN, Value, add, divide
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.readers import read
 from otel_train._internal.runtime import local
@@ -24,10 +24,15 @@ from otel_train._internal.schema import features
 class ScalerProbe(Probe):
     name = "watching gradient scalers"
 
-    def __init__(self, training: Training, optimizers: OptimizerProbe) -> None:
+    def __init__(self, optimizers: Optimizers, updates: OptimizerProbe) -> None:
         super().__init__()
-        self._training = training
-        self._optimizers = optimizers
+        self._optimizers, self._updates = optimizers, updates
+        self.in_use = False  # a loss may be scaled: ask `unscaled` for its value
+        self._has_failed = False
+        self._scale: Value | None = None
+        self._loss_before_scaling: Value | None = None  # kept only where the scaled loss may overflow
+        self._scaled_losses = 0  # that have not reached `backward` yet
+        self._scaled_in_step = 0
 
     def install(self) -> None:
         self._readable = features.is_available(features.LOSS_SCALE)
@@ -39,8 +44,29 @@ class ScalerProbe(Probe):
             self._watch(module.ShardedGradScaler, "scale", self._scaled)
 
     def fail(self, error: Exception) -> None:
-        self._training.scaling = self._training.scale_unknown = True
+        self.in_use = self._has_failed = True
         super().fail(error)
+
+    def expect_scaled(self, loss: Value) -> None:
+        """An engine is about to scale this loss."""
+        self.in_use, self._loss_before_scaling = True, loss
+        self._scaled_losses, self._scaled_in_step = 1, local.thread.steps
+
+    def unscaled(self, loss: torch.Tensor) -> Value | None:
+        """The value of a loss that has reached `backward`."""
+        if self._has_failed:
+            return UNKNOWN
+        if not self._waiting():
+            return read(loss)
+        self._scaled_losses -= 1
+        if self._loss_before_scaling is not None:
+            return self._loss_before_scaling
+        scaled = read(loss)
+        return None if scaled is None else divide(scaled, self._scale or UNKNOWN)
+
+    def _waiting(self) -> int:
+        """A loss that was scaled before the last update will never reach `backward`."""
+        return self._scaled_losses if self._scaled_in_step == local.thread.steps else 0
 
     def _watch(self, kind: Any, name: str, after: Callable[[Any, Any, float], None]) -> None:
         original = getattr(kind, name)
@@ -66,24 +92,24 @@ class ScalerProbe(Probe):
     @dynamo.private
     def _scaled(self, scaler: Any, outputs: Any, start: float) -> None:
         try:
-            training = self._training
-            training.scaling = True
+            self.in_use = True
             # In half precision the product can overflow where the loss itself is fine.
             may_overflow = getattr(outputs, "dtype", None) == torch.float16 and outputs.dim() > 0
-            training.loss_before_scaling = read(outputs) if may_overflow else None
-            training.loss_scale = (read(scaler._scale) if self._readable else None) or UNKNOWN
-            training.scaled_losses += len(outputs) if isinstance(outputs, list | tuple) else 1
+            self._loss_before_scaling = read(outputs) if may_overflow else None
+            self._scale = (read(scaler._scale) if self._readable else None) or UNKNOWN
+            self._scaled_losses = self._waiting() + (len(outputs) if isinstance(outputs, list | tuple) else 1)
+            self._scaled_in_step = local.thread.steps
         except Exception as error:
             self.fail(error)
 
     @dynamo.hidden
     def _stepped(self, scaler: Any, optimizer: Any, start: float) -> None:
         try:
-            updated = any(known.update_began >= start for known in list(self._training.optimizers.values()))
+            updated = any(known.update_began >= start for known in list(self._optimizers.known.values()))
             if not updated and isinstance(optimizer, torch.optim.Optimizer):
-                self._optimizers.report(optimizer, start, perf_counter())
+                self._updates.report(optimizer, start, perf_counter())
             skipped = self._skipped(scaler, optimizer, updated)
-            local.thread.emit.scaled_update(self._training.loss_scale or UNKNOWN, skipped)
+            local.thread.emit.scaled_update(self._scale or UNKNOWN, skipped)
         except Exception as error:
             self.fail(error)
 

@@ -1,4 +1,4 @@
-"""The state that the PyTorch probes share. It is made and dropped with them."""
+"""The script's optimizers, which parameters they update, and the backward pass that is running for them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,7 @@ from typing import Any
 
 import torch
 
-from otel_train._internal.adapters.torch.distributed.replicas import Replicas
-from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
-from otel_train._internal.adapters.torch.model.module_calls import ModuleCall
-from otel_train._internal.adapters.torch.model.tokens import Unlabelled
 from otel_train._internal.adapters.torch.optim.hand_updates import HandUpdates
-from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.core import facts
 from otel_train._internal.core.pending import Value
 
@@ -40,46 +35,50 @@ class OptimizerInfo:
         self.run = 0  # the last run in which it made an update
 
 
-class Training:
+class BackwardPass:
+    """Whoever runs the pass writes this. The other hooks read it, to tell a recomputation from a model call."""
+
+    __slots__ = ("began", "is_repeat", "running")
+
     def __init__(self) -> None:
-        self.optimizers: dict[int, OptimizerInfo] = {}
-        self.trained_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self.supervisor = Supervisor()
-        self.timer = PhaseTimer()
-        self.replicas = Replicas(self.timer)
-        self.generation = 0  # grows with each new optimizer: the model may have changed, so it is inspected again
-        self.module_call: ModuleCall | None = None
-        self.sees_compiled_graphs = False
-        self.in_engines: set[int] = set()  # the parameters of DeepSpeed's latest engines, which update flat copies
-        self.hand = HandUpdates(self._inspect_again)
-        self.unlabelled: Unlabelled | None = None  # of the latest model call, until its backward pass
-        self.in_pipeline = False  # a schedule is running its micro-batches
-        self.has_traced = False  # with `torch.jit.trace`
-        self.backward_began = 0.0
-        self.repeating = False  # an optimizer is evaluating its closure again
-        self.in_backward = False
-        self.updated_in_backward: OptimizerInfo | None = None
-        self.scaling = False  # a gradient scaler is in use
-        self.loss_scale: Value | None = None
-        self.loss_before_scaling: Value | None = None  # kept only where the scaled loss may overflow
-        self.scaled_losses = 0  # that have not reached `backward` yet
-        self.scale_unknown = False  # the loss may be scaled, and we can't tell by how much
+        self.running = False
+        self.began = 0.0
+        self.is_repeat = False  # an optimizer is evaluating its closure again
+
+    def is_on_this_thread(self) -> bool:
+        return self.running and torch._C._current_graph_task_id() != -1
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        self.known: dict[int, OptimizerInfo] = {}  # by id
+        self.generation = 0  # grows when other parameters may be trained, so that models are inspected again
+        self.by_hand = HandUpdates(self.changed)
+        self._in_engines: set[int] = set()
 
     @property
     def updates_in_step(self) -> int:
         """An upper bound: each live optimizer may update once in a step."""
-        return min(len(self.optimizers), _MAX_UPDATES_IN_STEP) or 1
+        return min(len(self.known), _MAX_UPDATES_IN_STEP) or 1
 
-    def _inspect_again(self) -> None:
+    def changed(self) -> None:
         self.generation += 1
+
+    def add_engine(self, parameters: Iterable[Any]) -> None:
+        """DeepSpeed's optimizer updates flat copies of these."""
+        self._in_engines |= set(map(id, parameters))
+        self.changed()
+
+    def of_run(self, number: int | None) -> list[OptimizerInfo]:
+        return [known for known in list(self.known.values()) if known.run == number]
 
     def register(self, optimizer: torch.optim.Optimizer) -> OptimizerInfo:
         key = id(optimizer)
-        known = self.optimizers[key] = OptimizerInfo(weakref.ref(optimizer, lambda _: self.optimizers.pop(key, None)))
+        known = self.known[key] = OptimizerInfo(weakref.ref(optimizer, lambda _: self.known.pop(key, None)))
         return known
 
     def optimized_ids(self, among: Iterable[OptimizerInfo] | None = None) -> set[int]:
-        entries = list(self.optimizers.values()) if among is None else among
+        entries = list(self.known.values()) if among is None else among
         return {id(parameter) for known in entries for parameter in parameters_of(known.reference())}
 
     def optimized_among(self, parameters: Sequence[Any]) -> set[int]:
@@ -87,13 +86,13 @@ class Training:
         if found := self.optimized_ids().intersection(map(id, parameters)):
             return found
         trainable = [each for each in parameters if each.requires_grad]
-        held = [list(parameters_of(known.reference())) for known in list(self.optimizers.values())]
+        held = [list(parameters_of(known.reference())) for known in list(self.known.values())]
         # A master copy, as in mixed precision by hand, has the model's size in another type.
         copied = any(
             own[0].dtype != trainable[0].dtype and _size(own) == _size(trainable) for own in held if own and trainable
         )
-        in_engine = not self.in_engines.isdisjoint(map(id, trainable))
-        return set(map(id, trainable)) if copied or in_engine or (self.hand.active and not held) else set()
+        in_engine = not self._in_engines.isdisjoint(map(id, trainable))
+        return set(map(id, trainable)) if copied or in_engine or (self.by_hand.active and not held) else set()
 
 
 def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:

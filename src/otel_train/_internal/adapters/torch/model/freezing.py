@@ -1,0 +1,79 @@
+"""Which of a model's parameters need a gradient. Freezing one changes the FLOPs, and PyTorch has no hook for that.
+
+A small model's parameters are all read before each call. For a large one that would cost more than the rest of a step's
+hooks, and a cheaper sign serves: freezing or unfreezing the weight of a `Linear` or an `Embedding` changes the number
+of autograd nodes that a call makes. So only its other matrices are read each time, such as those of convolutions.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+_FEW_PARAMETERS = 32
+_CAREFUL_CALLS = 200  # that read everything, after a change: one freeze is often followed by another
+_SHOWN_BY_NODES = torch.nn.Linear.forward, torch.nn.Embedding.forward
+_needs_gradient, _is_there = operator.attrgetter("requires_grad"), functools.partial(operator.is_not, None)
+
+
+class Freezing:
+    def __init__(self, layers: list[torch.nn.Module]) -> None:
+        """Keeps the layers' tables and not their contents, since sharding and lazy layers replace parameters."""
+        tables = [layer._parameters for layer in layers]
+        # A view follows its dictionary. A scripted layer's table is no dictionary, and gives a list.
+        self._held = [table.values() for table in tables if type(table) in (dict, OrderedDict)]
+        self._scripted = [table for table in tables if type(table) not in (dict, OrderedDict)]
+        self._size = sum(map(len, self._held))
+        others = [] if self._scripted else [each for each in layers if type(each).forward not in _SHOWN_BY_NODES]
+        matrices = [(layer._parameters, name) for layer in others for name in layer._parameters]
+        matrices = [(table, name) for table, name in matrices if _may_be_a_matrix(table[name])]
+        self._matrix_tables, self._matrix_names = [each[0] for each in matrices], [each[1] for each in matrices]
+        self.nodes_tell = self._size > _FEW_PARAMETERS and not self._scripted  # until a counted call shows otherwise
+        self.is_assumed = False  # the latest state was not read in full, so the call's nodes are to be counted
+        self._state = self._matrix_state = b""
+        self._quick_calls, self._careful_calls = 0, 0
+
+    def state(self) -> bytes:
+        """For the call that is about to begin."""
+        if self._quick_calls > 0 and (not self._matrix_names or self._read_matrices() == self._matrix_state):
+            self._quick_calls, self.is_assumed = self._quick_calls - 1, True
+            return self._state
+        return self.read()
+
+    def read(self) -> bytes:
+        tables = [*self._held, *(each.values() for each in self._scripted)] if self._scripted else self._held
+        state, self.is_assumed = _read(itertools.chain.from_iterable(tables)), False
+        if self.nodes_tell:
+            if self._state not in (b"", state):
+                self.be_careful()
+            self._careful_calls -= 1
+            # A bias or a norm's scale may change unseen, and counts among the trainable parameters.
+            self._quick_calls = self._size // 2 if self._careful_calls < 0 else 0
+            self._state, self._matrix_state = state, self._read_matrices()
+        return state
+
+    def be_careful(self) -> None:
+        self._quick_calls, self._careful_calls = 0, _CAREFUL_CALLS
+
+    def distrust_nodes(self) -> None:
+        """Compiled code, a reentrant checkpoint and a custom function each make one node, whatever is frozen."""
+        self.nodes_tell, self._quick_calls = False, 0
+
+    def _read_matrices(self) -> bytes:
+        return _read(map(dict.get, self._matrix_tables, self._matrix_names))
+
+
+def _read(parameters: Iterable[Any]) -> bytes:
+    return bytes(map(_needs_gradient, filter(_is_there, parameters)))
+
+
+def _may_be_a_matrix(parameter: Any) -> bool:
+    """Sharding may have left one flat or empty, and a lazy layer has yet to make it."""
+    is_plain = type(parameter) is torch.nn.Parameter and not vars(parameter)
+    return parameter is not None and not (is_plain and parameter.dim() == 1 and parameter.numel())
