@@ -43,7 +43,7 @@ def test_in_a_kernel_a_run_ends_with_its_cell_unless_init_began_it(run_cell, rec
     assert "otel-train" not in run_cell(SET_UP)
     cell_began = time.time()
     assert "notebook completed" in run_cell("train(3)")
-    assert "2 steps (to step 5)" in run_cell("train(2); 1 / 0")
+    assert "2 steps (ending at step 5)" in run_cell("train(2); 1 / 0")
     assert "otel-train" not in run_cell("import otel_train; otel_train.init(); train(1)") + run_cell("train(3)")
     assert "4 steps" in run_cell("otel_train.finish()")
     runs = receiver.telemetry.runs()

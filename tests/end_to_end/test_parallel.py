@@ -86,4 +86,4 @@ def test_a_split_model_has_the_figures_of_the_whole_one_and_each_rank_its_role(r
             info = receiver.telemetry.where("training.run.name", name).where("training.rank", rank).info
             assert [info.get(f"training.role.{each}") for each in ("data", "pipeline", "tensor")] == roles[rank][name]
     assert got == dict.fromkeys(LAYOUTS, pytest.approx(whole))
-    assert "rank 0's alone, of 4 ranks" in outcome.stderr
+    assert "rank 0's only; the report covers all 4 ranks" in outcome.stderr

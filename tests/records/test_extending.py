@@ -54,7 +54,7 @@ def test_a_new_phase_is_read_from_after_the_fixed_columns(report_with_a_new_phas
 def test_a_new_kind_of_anomaly_is_reported_and_replayed(receiver, monkeypatch):
     found = report_of()
     assert (found["anomaly_counts"], found["anomalies"][0]["text"]) == ({EVENT["name"]: 1}, EVENT["text"])
-    assert found["verdict"]["evidence"][0] == "It got over 1 gradient burst"
+    assert found["verdict"]["evidence"][0] == "The run carried on after 1 gradient burst"
     for name, value in receiver.variables.items():
         monkeypatch.setenv(name, value)
     command("replay")

@@ -93,7 +93,7 @@ def test_runs_that_differ_in_a_withheld_option_are_said_to(arguments):
     out, said = command(*arguments, "--json")
     shown = [run["hyperparameters"] for run in json.loads(out)]
     assert [each["notes"] for each in shown] == ["[withheld] #1", "[withheld] #2", "[withheld] #1"]
-    assert "differ in notes, which is withheld; if it is no secret, train with OTEL_TRAIN_ALLOW=notes" in said
+    assert "differ in notes, which is withheld; if it is not a secret, train with OTEL_TRAIN_ALLOW=notes" in said
     assert "db_password" not in out + said
 
 

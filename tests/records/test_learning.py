@@ -59,7 +59,7 @@ def test_the_best_checkpoint_is_one_that_is_still_there(overfit):
     for path in Path().glob("*.pt"):
         path.unlink()
     assert best() is None
-    assert "No checkpoint that can be found" in command("report")[0]
+    assert "No best checkpoint: no file that can be found" in command("report")[0]
 
 
 def test_a_file_that_is_saved_over_has_the_last_value_and_bad_weights_are_never_best(rank):
@@ -102,7 +102,7 @@ def test_an_unknown_metric_gets_the_known_ones_and_a_doubtful_one_asks_for_a_mod
 def test_overfitting_is_said_and_is_no_verdict(overfit):
     found = report_of()
     assert (found["verdict"]["kind"], found["overfitting"]["best_step"]) == ("healthy", 40)
-    assert "val/loss has turned up, from 0.55 at step 40 to 0.85, while the training loss fell" in command("report")[0]
+    assert "val/loss rose from 0.55 at step 40 to 0.85, while the training loss fell" in command("report")[0]
 
 
 @pytest.mark.parametrize(

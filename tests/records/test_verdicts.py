@@ -115,7 +115,7 @@ def test_divergence_names_the_last_checkpoint_that_is_still_good(rank):
 
 def test_a_loss_that_jumps_and_stays_up_has_diverged_and_one_that_comes_back_has_not(rank):
     rank().train(120).train(1, loss=50).train(20).end()
-    assert verdict("evidence")[1][0] == "It got over 1 loss spike"
+    assert verdict("evidence")[1][0] == "The run carried on after 1 loss spike"
     rank(id="b", at=1000).train(120).train(20, loss=50).end()
     assert verdict("step") == ("diverged", 121)
 
@@ -148,7 +148,7 @@ def test_a_lack_of_memory_is_the_verdict_only_if_the_run_did_not_get_over_it(ran
     fake = rank().train(10)
     fake.emit.out_of_memory(fake.now, "CUDA out of memory", None)
     fake.train(10).end()
-    assert verdict("evidence")[1][0] == "It got over 1 failed allocation"
+    assert verdict("evidence")[1][0] == "The run carried on after 1 failed allocation"
 
 
 def test_a_real_slow_loader_under_ddp(run_script):

@@ -60,7 +60,7 @@ def list_runs(options: Namespace) -> int:
         lines, left_out = tables.listing(sweep, shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000)
         print("\n".join(lines))
         if left_out:
-            tell(f"no room for {counted(left_out, 'more hyperparameter')} in which they differ; --csv has them all")
+            tell(f"no room for {counted(left_out, 'more hyperparameter')} in which the runs differ; --csv has them all")
     for note in sweep.notes:
         tell(note)
     return 0
@@ -93,7 +93,7 @@ def compare(options: Namespace) -> int:
         rows = [[label, *cells[:shown]] for part in parts for label, cells in part]
         terminal.show(terminal.table(["", *(run.name for run in found.runs[:shown])], rows, numeric_from=1))
         if found.runs[shown:] or sweep.differing[_SHOWN_SETTINGS:]:
-            tell(f"only a part fits here; --html and --csv have all {len(found.runs):,} runs, and all that differs")
+            tell(f"the table is cut to fit; --html and --csv have all {len(found.runs):,} runs and every difference")
     for note in sweep.notes:
         tell(note)
     if options.html:

@@ -43,9 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="otel-train", description="Reads the records that training runs leave.")
+    parser = argparse.ArgumentParser(
+        prog="otel-train",
+        description="Report on training runs, from the records that they leave in .otel-train/.",
+        epilog="To record a run: opentelemetry-instrument python train.py",
+    )
     parser.add_argument("--version", action="version", version=f"otel-train {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     configured = settings.from_environment(os.environ)[0].dir
     folder = Path(settings.DEFAULT_DIR if configured == settings.NOWHERE else configured)
 
@@ -53,66 +57,80 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         added.set_defaults(command=function)
         if name not in ("doctor", "stack"):
-            added.add_argument("--dir", type=_path, default=folder, help="the folder of records (OTEL_TRAIN_DIR)")
+            where = "the folder of records; by default OTEL_TRAIN_DIR, or .otel-train"
+            added.add_argument("--dir", type=_path, default=folder, help=where)
         return added
 
     def metric_options(added: argparse.ArgumentParser, purpose: str) -> None:
         added.add_argument("--metric", metavar="NAME", help=purpose)
         mode = _typed(parsing.one_of("min", "max"), "min or max")
-        added.add_argument("--mode", type=mode, metavar="min|max", help="which is better, if its name does not say")
+        added.add_argument("--mode", type=mode, metavar="min|max", help="whether the metric should be low or high")
 
     report = command("report", "cli.commands:report", "Say how a run went, and what to try next.")
     report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
-    report.add_argument("--html", type=_path, metavar="FILE", help="also write it as one page, with plots")
-    metric_options(report, "the logged value by which a checkpoint is best; by default a validation loss")
+    report.add_argument("--html", type=_path, metavar="FILE", help="also write the report as a web page, with plots")
+    metric_options(report, "the logged value that picks the best checkpoint; by default a validation loss")
     manner = report.add_mutually_exclusive_group()
     manner.add_argument("--json", action="store_true", help="print JSON")
-    manner.add_argument("--watch", action="store_true", help="follow the run until it ends")
+    manner.add_argument("--watch", action="store_true", help="redraw the report until the run ends")
 
     listing = command("list", "cli.commands:list_runs", "List the runs, oldest first or ranked by a metric.")
     listing.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default all")
-    compare = command("compare", "cli.commands:compare", "Set runs side by side, against the first.")
-    compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; the latest make up two")
+    compare = command("compare", "cli.commands:compare", "Compare the runs' speed, cost and loss with the first run's.")
+    pair = "a single RUN is compared with the latest other run; by default the latest two"
+    compare.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; {pair}")
     percent = _typed(parsing.percentage, "a percentage, such as 5%")
     count = _typed(parsing.count, settings.COUNT.accepted)
     compare.add_argument(
-        "--max-slowdown", type=percent, metavar="PERCENT", help="exit with 1 if a run is slower by more"
+        "--max-slowdown",
+        type=percent,
+        metavar="PERCENT",
+        help="exit with 1 if a run is over this much slower than the first",
     )
-    compare.add_argument("--total-steps", type=count, metavar="N", help="project to this step, not the planned one")
-    compare.add_argument("--html", type=_path, metavar="FILE", help="also write one page, with their curves")
+    compare.add_argument("--total-steps", type=count, metavar="N", help="project time and cost to step N")
+    compare.add_argument("--html", type=_path, metavar="FILE", help="also write a web page with the runs' curves")
     target = _typed(parsing.any_number, "a number, such as 2.5")
-    compare.add_argument("--target", type=target, metavar="VALUE", help="show what it took each to reach this value")
+    compare.add_argument(
+        "--target", type=target, metavar="VALUE", help="show each run's time and cost until the metric reached VALUE"
+    )
     condition = _typed(parsing.condition, "a hyperparameter and its value, such as lr=0.01 or 'layers>=4'")
     for each in listing, compare:
-        metric_options(each, "rank the runs by its best value: any logged one, or a figure such as mfu or cost")
-        each.add_argument("--last", action="store_true", help="rank them by its last value")
+        metric_options(each, "rank the runs by this metric: a logged value such as val/loss, or mfu, cost and so on")
+        each.add_argument("--last", action="store_true", help="rank by the metric's last value, not its best")
         each.add_argument(
-            "--where", type=condition, action="append", default=[], metavar="NAME=VALUE", help="only these; also != < >"
+            "--where",
+            type=condition,
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="keep only the runs with this hyperparameter; also != < <= > >=",
         )
         form = each.add_mutually_exclusive_group()
         form.add_argument("--json", action="store_true", help="print JSON")
         form.add_argument("--csv", action="store_true", help="print CSV")
 
-    export = command("export", "cli.export:export", "Print the runs' curves, with one value to a row.")
+    export = command("export", "cli.export:export", "Print the loss and every logged value, as CSV.")
     export.add_argument("runs", nargs="*", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
-    export.add_argument("--metric", action="append", default=[], metavar="NAME", help="only this; may be repeated")
+    export.add_argument("--metric", action="append", default=[], metavar="NAME", help="only this curve; repeatable")
     form = export.add_mutually_exclusive_group()
-    form.add_argument("--csv", action="store_true", help="print CSV, as by default")
+    form.add_argument("--csv", action="store_true", help="print CSV (the default)")
     form.add_argument("--jsonl", "--json", action="store_true", help="print JSON lines")
 
     replay = command("replay", "replay.command:replay", "Send a run to the OTLP endpoint, with its original times.")
     replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     doctor = command("doctor", "cli.doctor:doctor", "Check the frameworks, GPUs, settings and endpoint.")
-    doctor.add_argument("--measure-peak", action="store_true", help="time a matrix product on each kind of device")
+    doctor.add_argument("--measure-peak", action="store_true", help="measure FLOP/s, for OTEL_TRAIN_PEAK_FLOPS")
 
     stack = command(
-        "stack", "cli.stack:init", "Write the files of a Collector, Prometheus and Grafana, with the alerts."
+        "stack", "cli.stack:init", "Write the configuration for a Collector, Prometheus, Grafana and the alerts."
     )
-    stack.add_argument("action", choices=["init"], help="write them")
-    stack.add_argument("folder", type=_path, metavar="DIR", help="made if it is not there")
+    stack.add_argument("action", choices=["init"], help="write the files")
+    stack.add_argument("folder", type=_path, metavar="DIR", help="the folder to write to; created if needed")
     address = _typed(parsing.base_address, "a URL with no query, such as https://grafana.example.org")
-    stack.add_argument("--grafana-url", type=address, metavar="URL", help="where the alerts' links lead")
-    stack.add_argument("--force", action="store_true", help="overwrite files that differ")
+    stack.add_argument("--grafana-url", type=address, metavar="URL", help="Grafana's address, for the links in alerts")
+    stack.add_argument(
+        "--force", action="store_true", help="overwrite files that were edited, or are from another release"
+    )
     return parser
 
 

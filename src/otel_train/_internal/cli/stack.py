@@ -23,7 +23,7 @@ def init(options: Namespace) -> int:
         edited = [path for path, content in wanted.items() if path.exists() and path.read_bytes() != content]
         if edited and not options.force:
             more = f" and {len(edited) - 1} more differ" if edited[1:] else " differs"
-            tell(f"{edited[0]}{more} from what would be written, so nothing was; give --force, or another folder")
+            tell(f"{edited[0]}{more} from this release's, so nothing was written; give --force, or another folder")
             return 2
         for path, content in wanted.items():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -102,8 +102,10 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield plain(f"code  {code}", "dim")
     yield table(["checks"], ([plain(each, "dim")] for each in report.checks_in_words()))
     yield from _listed("anomalies", [text for _, text in report.anomalies_by_step()], "")
-    yield from _listed("profiles", [f"{each['text']}: {each['path'] or 'not here'}" for each in report.profiles()], "")
-    yield from _listed("missing", report.missing, "yellow")
+    yield from _listed(
+        "profiles", [f"{each['text']}: {each['path'] or 'the file is missing'}" for each in report.profiles()], ""
+    )
+    yield from _listed("missing from the record", report.missing, "yellow")
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:
@@ -123,7 +125,7 @@ def _learning(report: Report) -> Iterator[RenderableType]:
 
 def _job(job: RestartedJob) -> Iterator[RenderableType]:
     yield Text()
-    yield plain(f"One job, with a goodput of {share(job.goodput or 0)}", "bold") + plain(f": {contents.job_line(job)}")
+    yield plain(contents.job_title(job), "bold") + plain(f": {contents.job_line(job)}")
     yield table(["run", "state", "steps", "repeated", "time"], contents.attempt_rows(job), numeric_from=2)
     yield Text()
     uses = ([words, share(part), hours, cost] for _, words, part, hours, cost in contents.job_rows(job))

@@ -43,12 +43,20 @@ def _needs_data_wait(run: RecordedRun) -> str | None:
     return _needs_steps(run)
 
 
+def _needs_ranks(run: RecordedRun) -> str | None:
+    return "it has one rank" if run.world_size == 1 else None
+
+
+def _needs_replicas(run: RecordedRun) -> str | None:
+    return _needs_ranks(run) or mismatches.why_replicas_are_unchecked(run)
+
+
 def _needs_waits(run: RecordedRun) -> str | None:
-    if run.world_size == 1:
-        return "it has one rank"
+    if reason := _needs_ranks(run):
+        return reason
     metrics = catalog.PEER_WAIT_TIME, catalog.CURRENT_PEER_WAIT
     is_known = run.state == "completed" or any(run.lead.value(metric) is not None for metric in metrics)
-    return None if is_known else "its ranks could not see their waits for each other"
+    return None if is_known else "the ranks' waits for each other were not measured"
 
 
 def _needs_column(name: str, what: str) -> Callable[[RecordedRun], str | None]:
@@ -70,7 +78,7 @@ VERDICTS = (
     Verdict("failed", "bad", endings.failed, _needs_ends, resumes=True),
     Verdict("killed", "bad", endings.killed, _needs_ends, resumes=True),
     Verdict("stalled", "bad", stalls.hang_after_a_crash),
-    Verdict("replicas_differ", "bad", mismatches.replicas_differ, mismatches.why_replicas_are_unchecked),
+    Verdict("replicas_differ", "bad", mismatches.replicas_differ, _needs_replicas),
     Verdict("not_learning", "bad", learning.not_learning, learning.why_unchecked),
     Verdict("timed_out", "warning", endings.timed_out, _needs_ends, resumes=True),
     Verdict("preempted", "warning", endings.preempted, _needs_ends, resumes=True),
@@ -84,6 +92,26 @@ VERDICTS = (
     # Last, since Ctrl-C is how a trial run normally ends.
     Verdict("interrupted", "warning", endings.interrupted, _needs_ends, resumes=True),
 )
+# What each check looks for, to follow "No sign of". A run that caught an error, or had a short stall, still passes.
+_LOOKS_FOR = {
+    "out_of_memory": "a fatal out-of-memory error",
+    "diverged": "divergence",
+    "desynchronized": "mismatched collectives",
+    "stalled": "a hang or long stalls",
+    "failed": "an error in the script",
+    "killed": "a crash or a kill from outside",
+    "replicas_differ": "replicas that differ",
+    "not_learning": "updates that change nothing",
+    "timed_out": "Slurm's time limit",
+    "preempted": "preemption",
+    "stopped_early": "an early stop",
+    "straggler": "a slow rank",
+    "gc_bound": "slow garbage collection",
+    "cpu_starved": "a lack of CPU",
+    "input_bound": "slow data loading",
+    "checkpoint_bound": "slow checkpoints",
+    "interrupted": "Ctrl-C",
+}
 # Any other anomaly is called by its event's name: `training.loss_spike` is a "loss spike".
 _ANOMALY_NOUNS = {
     catalog.NONFINITE_EVENT: "non-finite value",
@@ -114,21 +142,27 @@ def tone(finding: Finding) -> str:
     return next((row.tone for row in VERDICTS if row.kind == finding.kind), "warning")
 
 
+def looks_for(kind: str) -> str:
+    return _LOOKS_FOR.get(kind) or kind.replace("_", " ")
+
+
 def _gap(run: RecordedRun) -> str | None:
     """Why no check can be said to have passed."""
     if cut := [rank for rank in run.ranks if rank.is_cut]:
-        return f"the record of {ranks_in_words(cut)} is cut: the disk was full, or telemetry failed, while it went on"
+        return f"the record of {ranks_in_words(cut)} is cut short: the disk was full, or otel-train itself failed"
     if damaged := [rank for rank in run.ranks if rank.has_damaged_lines()]:
         return f"the record of {ranks_in_words(damaged)} is damaged, and a lost line may have held an anomaly"
     if len(run.ranks) < run.world_size:
         return f"there are records of only {len(run.ranks):,} of its {run.world_size:,} ranks"
     if not all(rank.latest.steps for rank in run.ranks) and not (run.state == "completed" and run.step):
-        return "it has not taken a step" + " yet" * (run.state == "running")
+        return "the run has not taken a step" + " yet" * (run.state == "running")
     return None
 
 
 def _unknown(gap: str) -> Finding:
-    return Finding("Can't tell", [_sentence(gap), "Nothing was found in what could be read"], kind="unknown")
+    return Finding(
+        "Can't tell", [_sentence(gap), "No problem was found in the part that could be read"], kind="unknown"
+    )
 
 
 def _sentence(reason: str) -> str:
@@ -146,11 +180,13 @@ def _with_checkpoint(finding: Finding, resume: Resumption, explain: bool) -> Fin
 def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
     anomalies = [counted(count, _noun(name)) for name, count in run.anomaly_counts().items()]
     if doubt := checks["diverged"].reason:
-        evidence = [f"{'It had ' + ' and '.join(anomalies) if anomalies else 'No stall'}. {_sentence(doubt)}"]
+        evidence = [f"{'The run had ' + ' and '.join(anomalies) if anomalies else 'No stall'}. {_sentence(doubt)}"]
+    elif anomalies:
+        evidence = [f"The run carried on after {' and '.join(anomalies)}"]
     else:
-        evidence = [f"It got over {' and '.join(anomalies)}" if anomalies else "No non-finite loss, spike or stall"]
+        evidence = ["No NaN or infinite loss, no loss spike and no stall"]
     if not (means := slowness.mean_steps(run)):
-        evidence.append("It has too few steps to judge its speed")
+        evidence.append("The run has too few steps to judge its speed")
     elif untimed := _needs_data_wait(run):
         evidence.append(_sentence(untimed))
     elif data_share := max(step.data_share for step in means):

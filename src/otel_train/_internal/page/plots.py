@@ -184,7 +184,7 @@ def _of_ranks(report: Report) -> Iterator[Plot]:
         "values": [_listed(row, 4) for row in values],
         "top": _listed(np.array([max(np.nanpercentile(values, 99.5), 2 * np.nanmedian(values), 1e-6)]), 4)[0],
     }
-    note = "ms a step outside the backward pass, where ranks wait for each other"
+    note = "ms a step, leaving out the backward pass, in which ranks wait for each other"
     note += f"; each row is the slowest of {together}" * (together > 1)
     yield Plot("Ranks", note, "wide", {"traces": [], "heat": heat, "byTime": True})
 

@@ -25,7 +25,7 @@ def named(typed: str, known: Collection[str], kind: str) -> str:
     if found:
         raise RecordError(f"the {kind} {typed!r} could be any of: {', '.join(found[:_LISTED])}")
     if not known:
-        raise RecordError(f"there is no {kind} {typed!r}, nor any other")
+        raise RecordError(f"there is no {kind} {typed!r}: no {kind}s were recorded")
     names = list(dict.fromkeys([*difflib.get_close_matches(typed[:200], known), *known]))
     more = f" and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
     raise RecordError(f"there is no {kind} {typed[:80]!r}; the known ones are: {', '.join(names[:_LISTED])}{more}")
@@ -33,7 +33,7 @@ def named(typed: str, known: Collection[str], kind: str) -> str:
 
 def mode_of(metric: str, given: Mode | None) -> Mode:
     if (mode := given or curve_names.better(metric)) is None:
-        raise RecordError(f"the name {metric!r} does not say whether less or more is better; give --mode min or max")
+        raise RecordError(f"the name {metric!r} does not say whether lower or higher is better; give --mode min or max")
     return mode
 
 

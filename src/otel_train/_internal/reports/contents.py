@@ -55,9 +55,9 @@ class Report:
         by_outcome: defaultdict[str | None, list[str]] = defaultdict(list)
         for kind, check in self.checks.items():
             if check.status != "found":
-                by_outcome[check.reason].append(kind)
-        passed = [f"passed: {', '.join(by_outcome.pop(None))}"] if None in by_outcome else []
-        return passed + [f"not checked: {', '.join(kinds)} ({reason})" for reason, kinds in by_outcome.items()]
+                by_outcome[check.reason].append(verdicts.looks_for(kind))
+        passed = [f"No sign of: {', '.join(by_outcome.pop(None))}"] if None in by_outcome else []
+        return passed + [f"Not checked: {', '.join(kinds)} ({reason})" for reason, kinds in by_outcome.items()]
 
     def anomalies(self) -> list[dict[str, Any]]:
         found = [
@@ -126,7 +126,7 @@ def subtitle(figures: Overview) -> str:
 def rows(report: Report) -> Iterator[tuple[str, str, str]]:
     """Each known figure's label, its main value, and more about it."""
     figures = report.figures
-    doubts = {figure: f"; an estimate: {described(figure, report.sources)}" for figure in estimates(report.sources)}
+    doubts = {figure: f"; {described(figure, report.sources)} (an estimate)" for figure in estimates(report.sources)}
     of = "" if figures.planned_steps is None else f" of {figures.planned_steps:,}"
     amounts = (figures.samples, "samples"), (figures.tokens, "tokens"), (figures.generated_tokens, "generated tokens")
     more = [f"{figures.steps:,} in this run"] * (figures.steps != figures.step)
@@ -138,7 +138,7 @@ def rows(report: Report) -> Iterator[tuple[str, str, str]]:
         spread = ", ".join(f"{name} {wording.short_duration(times[name])}" for name in ("p90", "p99", "max"))
         yield "step time", wording.short_duration(times["p50"]), f"median; {spread}"
     if figures.communication_share is not None:
-        yield "communication", wording.share(figures.communication_share), "of a step is a wait for other ranks"
+        yield "communication", wording.share(figures.communication_share), "of a step is spent waiting for peers"
     by_unit = {**rates_of(figures), "generated tokens": figures.generated_tokens_per_second}
     if rates := [f"{number(rate)} {unit}/s" for unit, rate in by_unit.items() if rate]:
         yield "throughput", rates[0], ", ".join(rates[1:])
@@ -155,7 +155,7 @@ def rows(report: Report) -> Iterator[tuple[str, str, str]]:
         yield "energy", energy, "GPUs only"
     hours = f"{number(figures.device_seconds / 3600)} device-hours"
     if figures.cost is None:
-        yield "cost", hours, f"for money, set {variable('price_per_hour')}"
+        yield "cost", hours, f"for the cost in money, set {variable('price_per_hour')}"
     else:
         yield "cost", money(figures.cost, figures.currency), hours
     if figures.remaining_seconds and figures.projected_seconds is not None:
@@ -198,6 +198,10 @@ def attempt_rows(job: goodput.RestartedJob) -> Iterator[list[str]]:
     for run in job.runs:
         steps = f"{run.first_step:,} to {run.last_step:,}"
         yield [run.id, run.state, steps, f"{run.repeated_steps:,}", duration(run.elapsed_seconds)]
+
+
+def job_title(job: goodput.RestartedJob) -> str:
+    return f"Part of a restarted job, with a goodput of {wording.share(job.goodput or 0)}"
 
 
 def job_line(job: goodput.RestartedJob) -> str:

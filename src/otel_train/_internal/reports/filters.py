@@ -43,7 +43,7 @@ def setting_in_words(value: object) -> str:
 
 
 def how_to_allow(names: Sequence[str]) -> str:
-    return f"if it is no secret, train with {variable('allow')}={','.join(names)} to show it"
+    return f"if it is not a secret, train with {variable('allow')}={','.join(names)} to show it"
 
 
 def _listed(values: list[object]) -> str:

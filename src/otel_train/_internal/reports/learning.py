@@ -64,26 +64,29 @@ class Learning:
             elif each.min is None or each.max is None or each.min == each.max:
                 yield [name, last, "", ""]
             else:
-                yield [name, last, "", f"from {value_in_words(each.min)} to {value_in_words(each.max)}"]
+                yield [name, last, "", f"lowest {value_in_words(each.min)}, highest {value_in_words(each.max)}"]
 
     def caveat(self) -> str:
         ranks = sorted({each.rank for each in self.scalars.values()})
-        notes = [f"as rank {' and '.join(map(str, ranks))} had them"] * (self._run.world_size > 1)
-        notes += ["an old record has only samples of them"] * any(not each.exact for each in self.scalars.values())
+        notes = [f"values from rank {' and '.join(map(str, ranks))}"] * (self._run.world_size > 1)
+        notes += ["this old record has only a sample of the values"] * any(
+            not each.exact for each in self.scalars.values()
+        )
         return "; ".join(notes)
 
     def conclusions(self) -> Iterator[tuple[str, str]]:
         """Each with its tone."""
         if (turn := self.overfitting) is not None:
             best, last, then, now = map(value_in_words, (turn.best, turn.last, turn.loss_at_best, turn.loss_at_last))
-            worse = f"{turn.metric} has turned {'up' if turn.last > turn.best else 'down'}, from {best}"
+            worse = f"{turn.metric} {'rose' if turn.last > turn.best else 'fell'} from {best}"
             fell = f"while the training loss fell from {then} to {now}"
             yield "warning", f"Overfitting: {worse} at step {turn.best_step:,} to {last}, {fell}"
         if (save := self.best_checkpoint) is not None:
             score = f"{save.metric} {value_in_words(save.value)}"
             yield "good", f"The best checkpoint that is still there is {save.path}, from step {save.step:,}: {score}"
         elif self.metric and self._run.saved_step and self.scalars[self.metric].exact:
-            yield "", f"No checkpoint that can be found from here is known to be the best by {self.metric}"
+            wanted = f"good weights from a step at which {self.metric} was logged"
+            yield "", f"No best checkpoint: no file that can be found from here has {wanted}"
 
     def as_json(self) -> dict[str, Any]:
         values, lead = self._values[self._run], self._run.lead
@@ -126,7 +129,7 @@ def in_order(name: str) -> tuple[int, bool, str]:
 def code_in_words(rank: Rank) -> str:
     if (code := rank.code) is None:
         return ""
-    commit = [f"commit {code.commit[:10]}{' with changes' * bool(code.dirty)}"] if code.commit else []
+    commit = [f"commit {code.commit[:10]}{' with uncommitted changes' * bool(code.dirty)}"] if code.commit else []
     return ", ".join([*commit, *(f"{name} {version}" for name, version in code.versions.items())])
 
 

@@ -63,7 +63,7 @@ def _warn_of_time_limit(figures: Figures) -> None:
     needed, left = figures.remaining_time, figures.time_to_limit
     if needed is not None and left is not None and needed > left and figures.steps >= WARM_UP_STEPS + WINDOW_STEPS:
         warn_once(
-            f"step {figures.planned_steps:,} is about {duration(needed)} away, "
+            f"the run needs about {duration(needed)} more to reach step {figures.planned_steps:,}, "
             f"but the Slurm job ends in {duration(left)}",
             key="time limit",
         )
@@ -73,6 +73,6 @@ def _warn_of_unmatched_patterns(health: Health) -> None:
     if unmatched := ", ".join(map(repr, health.unmatched_patterns)):
         warn_once(
             f"{variable('watch')} names {unmatched}, which no value has matched so far; "
-            f"those seen are: {', '.join(health.logged_names) or 'none'}",
+            f"the names logged are: {', '.join(health.logged_names) or 'none'}",
             key=f"watch {unmatched}",
         )

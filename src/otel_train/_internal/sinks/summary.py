@@ -13,7 +13,7 @@ from otel_train._internal.util.wording import counted, duration, flop_rate, mone
 def summary(name: str, figures: Figures, report_command: str | None = None, world_size: int = 1) -> str:
     counts = [counted(figures.steps, "step")]
     if figures.step_number != figures.steps:
-        counts[0] += f" (to step {figures.step_number:,})"
+        counts[0] += f" (ending at step {figures.step_number:,})"
     for amount, noun in (
         (figures.epochs, "epoch"),
         (figures.evaluations, "evaluation"),
@@ -23,7 +23,9 @@ def summary(name: str, figures: Figures, report_command: str | None = None, worl
             counts.append(counted(amount, noun))
     cause = f" ({why})" if (why := figures.error or figures.stop_reason) else ""
     lines = [f"{name} {figures.state}{cause} after {duration(figures.elapsed)}: {', '.join(counts)}"]
-    whose = [("figures", f"rank 0's alone, of {world_size:,} ranks; the report has the job's")] * (world_size > 1)
+    whose = [("ranks", f"these figures are rank 0's only; the report covers all {world_size:,} ranks")] * (
+        world_size > 1
+    )
     previous = None
     for label, text in [*whose, *_rows(figures), *([("report", report_command)] if report_command else [])]:
         lines.append(f"  {'' if label == previous else label:<12}{text}")
@@ -39,23 +41,23 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if rates.flops:
         doubt = "an estimate of " * ("flops" in estimates(sources))
         throughput.append(f"{doubt}{flop_rate(rates.flops)} ({described('flops', sources)})")
-    yield "throughput", ", ".join(throughput) or "unknown: it takes two steps"
+    yield "throughput", ", ".join(throughput) or "unknown: a rate needs at least two steps"
     if (mfu := figures.mfu(rates)) is not None and figures.peak:
         doubt = " (an estimate)" * ("flops" in estimates(sources))
         yield "MFU", f"{number(mfu * 100)}% of {flop_rate(figures.peak)}{doubt}"
     if (hfu := figures.hfu(rates)) is not None:
         yield "MFU", f"hardware utilisation, with rematerialisation: {number(hfu * 100)}%"
 
-    loss = [] if figures.loss is None else [f"{figures.loss:.4g} {described('loss', sources)}"]
+    loss = [] if figures.loss is None else [f"{figures.loss:.4g} at the latest step, {described('loss', sources)}"]
     if figures.health.nonfinite_steps:
-        loss.append(f"not finite in {counted(figures.health.nonfinite_steps, 'step')}")
+        loss.append(f"NaN or infinite in {counted(figures.health.nonfinite_steps, 'step')}")
     if loss:
         yield "loss", "; ".join(loss)
     if skipped := figures.health.skipped_steps:
         scale = f"; its scale is {figures.loss_scale:g}" if figures.loss_scale else ""
         yield "loss", f"the gradient scaler skipped {counted(skipped, 'step')}{scale}"
     if (rise := figures.health.rise) is not None and rise.kind == "diverged":
-        yield "trouble", f"the loss left its course at step {rise.step:,}, from a level of about {rise.usual:.4g}"
+        yield "trouble", f"the loss began to diverge at step {rise.step:,}, from about {rise.usual:.4g}"
     for first in figures.health.first_anomalies:
         yield "trouble", first.summarize(figures.health.anomaly_counts[type(first)] or 1)
 
@@ -68,7 +70,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         ", ".join(f"{labels.get(phase, phase)} {share(seconds / total)}" for phase, seconds in by_size),
     )
     if figures.peer_wait and total:
-        yield "time", f"within those, waiting for other ranks {share(min(1.0, figures.peer_wait / figures.elapsed))}"
+        waiting = share(min(1.0, figures.peer_wait / figures.elapsed))
+        yield "time", f"waiting for other ranks {waiting}, as a part of the phases above"
     if figures.memory is not None and figures.memory.peak:
         yield "memory", f"{number(figures.memory.peak / 2**30)} GiB at the peak"
     if on_device or figures.price_per_hour is not None:
@@ -77,10 +80,10 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if planned is not None and projected is not None and planned > figures.step_number and not figures.stop_reason:
         whole = duration(projected / figures.device_count)
         doubt = " (an estimate)" * ("planned_steps" in estimates(sources))
-        yield "projected", f"{whole} and {_spent(figures, projected)} to step {planned:,}{doubt}"
+        yield "projected", f"in total, {whole} and {_spent(figures, projected)} to step {planned:,}{doubt}"
 
-    if ways := inferred(sources):
-        yield "inferred", "; ".join(ways)
+    for way in inferred(sources):
+        yield "inferred", way
     for figure, reason in figures.withdrawn.items():
         if figure != "flops":  # they have a line below, with the setting
             yield "withdrawn", f"{named(figure)}: {reason}"
