@@ -144,6 +144,15 @@ def test_the_rank_that_died_is_the_cause_and_not_those_that_were_stopped_for_it(
     assert verdict("rank") == ("killed", 2)
 
 
+def test_the_checks_say_in_words_what_was_not_found_and_what_was_not_looked_for(rank, tmp_path):
+    rank().train(24).train(6, loss=math.nan).end()
+    *_, clear, unchecked = command("report", "--html", "page.html")[0].split("\nNot checked: an early")[0].splitlines()
+    assert clear.startswith("No sign of: a fatal out-of-memory error, a hang or long stalls, an error in the script")
+    assert "divergence" not in clear
+    assert unchecked == "Not checked: mismatched collectives, replicas that differ, a slow rank (it has one rank)"
+    assert f"<li>{unchecked}</li>" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
 def test_a_lack_of_memory_is_the_verdict_only_if_the_run_did_not_get_over_it(rank):
     fake = rank().train(10)
     fake.emit.out_of_memory(fake.now, "CUDA out of memory", None)
