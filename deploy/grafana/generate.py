@@ -122,7 +122,7 @@ def run() -> dashboard.Dashboard:
         ),
         graph(
             "Alerts",
-            "Those firing, and on how many ranks.",
+            "The alerts that are firing, and on how many ranks.",
             "none",
             {"{{alertname}}": 'count by (alertname) (ALERTS{alertstate="firing", training_run_id="$run"})'},
             6,
@@ -130,7 +130,7 @@ def run() -> dashboard.Dashboard:
         dashboard.Row("Speed"),
         graph(
             "Throughput",
-            "The whole job's, each second.",
+            "The whole job's rate, summed over its ranks.",
             "short",
             {
                 "samples": f"run:training_samples_per_second:sum{RUN}",
@@ -208,7 +208,7 @@ def ranks() -> dashboard.Dashboard:
         ),
         graph(
             "Own work",
-            "A step less its waits for peers: the 16 highest.",
+            "Time in a step, without waits for other ranks: the 16 highest.",
             "s",
             {RANK: f"topk(16, rank:training_work:seconds{RUN})"},
             12,
@@ -227,7 +227,7 @@ def ranks() -> dashboard.Dashboard:
         ),
         graph(
             "Backward",
-            "The 16 lowest. Ranks wait here for the slowest, so it has the least.",
+            "The 16 lowest. Ranks wait here for the slowest rank, so the lowest line is the suspect.",
             "percentunit",
             {RANK: f"bottomk(16, {share('backward')})"},
         ),

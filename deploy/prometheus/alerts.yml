@@ -43,7 +43,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the loss was NaN or infinite{{ if $value }} at step {{ $value | printf "%.0f" }}{{ end }}
           description: "Stop the job, before later checkpoints overwrite good ones. If a rank is named, look at its batch and its GPU. Otherwise lower the learning rate, clip gradients or leave fp16."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=1
@@ -58,8 +58,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            hangs{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            has stopped making progress{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}
           description: "Run otel-train report for the line. In data, check the storage and the loader\u0027s workers. With no rank named, check the network. Then restart from the last checkpoint."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=3
           dashboard_url: >-
@@ -73,7 +73,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             out of step with the other ranks
           description: "End the job. Give every rank the same number of batches, and look for a collective that only some ranks call."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=4
@@ -88,8 +88,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            failed{{ with $labels.error_type }} with {{ . }}{{ end }}{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}. This alert stays for 12 hours or until a restart, and its end is no recovery
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            failed{{ with $labels.error_type }} with {{ . }}{{ end }}{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}. This alert ends when the job restarts, or after 12 hours even if nobody has fixed it
           description: "Read the traceback on the named rank\u0027s stderr, or run otel-train report, which also names the checkpoint to resume from."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=5
           dashboard_url: >-
@@ -103,8 +103,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            {{ if eq $labels.training_fault "killed" }}was killed or has crashed, and the other ranks ended after it{{ else }}has fallen silent without reporting an end{{ end }}. This alert stays for 12 hours or until a restart, and its end is no recovery
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            {{ if eq $labels.training_fault "killed" }}was killed or has crashed, and the other ranks ended after it{{ else }}has stopped sending metrics, and reported no end{{ end }}. This alert ends when the job restarts, or after 12 hours even if nobody has fixed it
           description: "Ask the scheduler how the job ended, and look in dmesg on the named host for the out-of-memory killer. After a crash, otel-train report has the Python stack."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=6
           dashboard_url: >-
@@ -118,8 +118,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            the job's time limit ended it. This alert stays for 12 hours or until a restart, and its end is no recovery
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            the job's time limit ended it. This alert ends when the job restarts, or after 12 hours even if nobody has fixed it
           description: "Submit it again from its last checkpoint, with more time if it can have it."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=15
           dashboard_url: >-
@@ -133,7 +133,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} has fallen off the bus
           description: "Drain the machine, which needs a reset, and resume elsewhere."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=10
@@ -148,7 +148,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} has uncorrected memory errors
           description: "Drain the machine, check nvidia-smi -q -d ECC,ROW_REMAPPER, and resume elsewhere from a checkpoint that is older than the error."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=11
@@ -163,7 +163,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} has had Xid {{ $labels.training_gpu_xid }}
           description: "Look the number up in NVIDIA\u0027s Xid catalogue, and read dmesg on that host. Most call for a reset of the GPU."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=12
@@ -179,8 +179,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            {{ $value | humanizePercentage }} more of a step in {{ $labels.training_phase_name }} than the others
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            is slower than the other ranks in phase {{ $labels.training_phase_name }}, by {{ $value | humanizePercentage }} of a step
           description: "For data, compare that host\u0027s storage and free CPUs, and the length of its samples. For other, look for work that only this rank does, such as logging. Otherwise compare its GPU\u0027s clock and temperature, and look for another process on it."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=14
           dashboard_url: >-
@@ -198,7 +198,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }}{{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             has failed {{ $value }} times in 60 minutes
           description: "Stop the restarts. Look at the job\u0027s runs on the Fleet dashboard: if one host is at fault each time, exclude it; otherwise read the latest traceback."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=7
@@ -219,7 +219,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.training_scalar_name }} was NaN or infinite
           description: "For a gradient norm, stop the job and lower the learning rate. For a metric, look for an empty evaluation set or a division by zero."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=2
@@ -228,7 +228,7 @@ groups:
 
       - alert: TrainingReplicasDiffer
         expr: |
-          (((group by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="unsynchronized"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool)
+          (((group by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"unsynchronized"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool)
             or on (training_run_id, training_run_name) ((rank:training_replica_differs:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
               or count by (training_run_id, training_run_name) (rank:training_replica_differs:bool) <= 0.5 * run:training_ranks:count)
             or on (training_run_id, training_run_name) max without (training_rank) (rank:training_replica_differs:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
@@ -238,7 +238,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the replicas do not hold the same weights
           description: "Stop the job, since each rank trains a model of its own. Call the DDP wrapper and not its .module, leave no_sync() before each update, and give every rank the same optimizer settings."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=8
@@ -247,17 +247,17 @@ groups:
 
       - alert: TrainingNotLearning
         expr: |
-          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
-              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
-            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool)) unless on (training_run_id, training_run_name, training_rank) rank:training_labels:info{training_role_pipeline!=""}) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"not_learning"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool)) unless on (training_run_id, training_run_name, training_rank) rank:training_labels:info{training_role_pipeline!=""}) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
             + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 90s
         labels: { severity: critical }
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            most updates change nothing
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            most optimizer updates leave the weights unchanged
           description: "Stop the job. otel-train report says which of the three it is."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=9
           dashboard_url: >-
@@ -265,13 +265,13 @@ groups:
 
       - alert: TrainingStoppedEarly
         expr: |
-          (((group by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="stopped_early"})) unless on (training_run_id, training_run_name) (rank:training_running:timestamp or run:training_over:timestamp)) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+          (((group by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"stopped_early"})) unless on (training_run_id, training_run_name) (rank:training_running:timestamp or run:training_over:timestamp)) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
             + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         labels: { severity: warning }
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             ended cleanly, well short of its planned steps
           description: "Look for an exit, a break or data that runs out. If it was meant, correct the planned steps."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=17
@@ -287,8 +287,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            silent for {{ $value | humanizeDuration }}, while other ranks go on
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            has sent no metrics for {{ $value | humanizeDuration }}, while other ranks go on
           description: "Check that its host can reach the Collector. If the ranks are independent, see whether that one has died."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=18
           dashboard_url: >-
@@ -296,17 +296,17 @@ groups:
 
       - alert: TrainingMemoryGrowing
         expr: |
-          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
-              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
-            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"memory_growing"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
             + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 10s
         labels: { severity: warning }
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            its memory is growing towards the job's limit
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            host memory use is growing towards the job's limit
           description: "Save a checkpoint now. Then look for a list that grows, in the loop or in the dataset."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=19
           dashboard_url: >-
@@ -314,16 +314,16 @@ groups:
 
       - alert: TrainingGcBound
         expr: |
-          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
-              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
-            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"gc_bound"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
             + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 90s
         labels: { severity: warning }
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             Python's garbage collector takes over 15% of the steps' time
           description: "Call gc.freeze() after set-up, and keep large data in arrays and not in objects."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=20
@@ -332,16 +332,16 @@ groups:
 
       - alert: TrainingCpuStarved
         expr: |
-          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
-              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
-            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name="cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
+          (((((group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) and on (training_run_id, training_run_name) (run:training_alone:bool
+              or count by (training_run_id, training_run_name) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool) <= 0.5 * run:training_ranks:count)
+            or on (training_run_id, training_run_name) max without (training_rank) (group by (training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"cpu_starved"}) and on (training_run_id, training_run_name, training_rank) rank:training_live:bool))) + on (training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (training_run_id, training_run_name) (run:training_labels:info) * 0)))
             + on (training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
         for: 90s
         labels: { severity: warning }
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the training thread waits for a CPU over 30% of the time
           description: "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=21
@@ -362,7 +362,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the loss has jumped
           description: "If it has come back, nothing is needed. If not, resume from before that step with other data or a lower learning rate."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=22
@@ -379,8 +379,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            at {{ $value | humanizePercentage }} of its usual speed
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            is running at {{ $value | humanizePercentage }} of its usual speed
           description: "On the Run dashboard, see which phase has grown. A longer sequence or a larger batch is harmless; otherwise look for a neighbour on the machine, the network or the storage."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=23
           dashboard_url: >-
@@ -395,7 +395,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $value | humanizePercentage }} of the time goes to waiting for data
           description: "Raise the loader\u0027s num_workers and the job\u0027s CPUs, copy the data to a local disk, or do the preprocessing once beforehand."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=24
@@ -416,7 +416,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             no checkpoint for {{ $value | humanizeDuration }}
           description: "Look for failed training.checkpoint spans and a full disk. Saves that the hooks can\u0027t see need otel_train.checkpoint()."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=25
@@ -432,8 +432,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            needs {{ $value | humanizeDuration }} more than the job's limit leaves
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            is expected to finish {{ $value | humanizeDuration }} after the job's time limit
           description: "Have the limit raised, or make sure that a checkpoint comes before it and the job is requeued."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=16
           dashboard_url: >-
@@ -448,7 +448,7 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} is at {{ $value }} °C
           description: "If its neighbours are hot too, check the machine\u0027s fans and the room. If not, move the job and have the card\u0027s cooling serviced."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=26
@@ -464,8 +464,8 @@ groups:
         annotations:
           summary: >-
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
-            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no one rank{{ end }}:{{ end }}
-            {{ $labels.hw_id }} is slowed ({{ $labels.training_gpu_throttle_reason }})
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            {{ $labels.hw_id }} is throttled ({{ $labels.training_gpu_throttle_reason }})
           description: "Check nvidia-smi -q -d PERFORMANCE, and exclude the machine until it is repaired."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=27
           dashboard_url: >-

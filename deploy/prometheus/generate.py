@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parents[1] / "grafana"))
 import runbook
 
 from otel_train._internal.cli.stack import GRAFANA_URL
+from otel_train._internal.core.stalls.activity import OWN_PHASES
 from otel_train._internal.schema import catalog, phases, thresholds
 from otel_train._internal.sinks.otel.prometheus import label_of, name_of
 
@@ -66,6 +67,7 @@ def rendered(file: str) -> str:
         ),
         RUN="training_run_id, training_run_name",
         RANK="training_run_id, training_run_name, training_rank",
+        OWN_PHASES="|".join(OWN_PHASES),
         PAUSES="|".join(phase.name for phase in phases.PHASES if phase.kind == "pause"),
         OUTSIDE_STEPS="|".join(name for name in phases.NAMES if name not in (*phases.IN_STEP, "other")),
     )

@@ -1,8 +1,9 @@
 # Written by `make rules`. Change templates/, or the package's schema/thresholds.py, instead.
 # `rank:` figures have a run's id and name and the rank; `run:` figures are the whole job's.
 groups:
-  # Who is at fault, as `otel-train report` decides it. A rule that names itself keeps what it found before, since a
-  # dead rank's series are gone within minutes.
+  # Who is at fault. Each rank exports what it is doing, as `training_run_condition`. These rules compare the ranks, and
+  # add what no rank can say of itself: that it is silent or dead. A dead rank's series are gone within minutes, so a
+  # rule that must remember something reads its own last result.
   - name: training-faults
     interval: 5s
     rules:
@@ -54,11 +55,11 @@ groups:
           max by (training_run_id, training_run_name, training_rank) (training_run_idle_time_seconds and timestamp(training_run_idle_time_seconds)
             >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
             or (rank:training_idle_seconds:max and rank:training_live:bool unless rank:training_last_seen:timestamp)
-      - record: rank:training_stall_threshold_seconds:max
+      - record: rank:training_overdue:seconds
         expr: |
-          max by (training_run_id, training_run_name, training_rank) (training_run_stall_threshold_seconds and timestamp(training_run_stall_threshold_seconds)
+          rank:training_idle_seconds:max - max by (training_run_id, training_run_name, training_rank) (training_run_stall_threshold_seconds and timestamp(training_run_stall_threshold_seconds)
             >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
-            or (rank:training_stall_threshold_seconds:max and rank:training_live:bool unless rank:training_last_seen:timestamp)
+            or (rank:training_overdue:seconds and rank:training_live:bool unless rank:training_last_seen:timestamp)
       # A Collector that is down, or has only just started, has heard of nobody.
       - record: collector:training_blind:bool
         expr: |
@@ -93,10 +94,6 @@ groups:
             or min by (training_run_id, training_run_name) (timestamp(training_run_elapsed_time_seconds) - training_run_elapsed_time_seconds))
             and on (training_run_id, training_run_name) run:training_labels:info
       # Only a later attempt of the very same job is a restart. Other jobs may have its name.
-      - record: job:training_restart:timestamp
-        expr: |
-          max by (training_job_key) (run:training_start:timestamp + on (training_run_id, training_run_name) group_left (training_job_key)
-            run:training_labels:info{training_job_attempt=~"later|unknown"})
       - record: run:training_restarted:bool
         expr: |
           (
@@ -104,7 +101,8 @@ groups:
             or group by (training_run_id, training_run_name) (run:training_labels:info
               + on (training_run_id, training_run_name) group_left () max by (training_run_id, training_run_name) (run:training_start:timestamp
                 or label_replace(run:training_over:timestamp - 15, "bound", "end", "", ""))
-              < on (training_job_key) group_left () job:training_restart:timestamp)
+              < on (training_job_key) group_left () max by (training_job_key) (run:training_start:timestamp
+                + on (training_run_id, training_run_name) group_left (training_job_key) run:training_labels:info{training_job_attempt=~"later|unknown"}))
           ) and run:training_over:timestamp
 
       # Hangs. The culprit is the rank that is not waiting itself, or has fallen silent while the others wait.
@@ -114,17 +112,11 @@ groups:
         expr: |
           group by (training_run_id, training_run_name) (rank:training_waiting:timestamp
             and rank:training_idle_seconds:max > 20.0)
-      - record: rank:training_stalled:seconds
-        expr: |
-          rank:training_idle_seconds:max > rank:training_stall_threshold_seconds:max and rank:training_live:bool
-            unless rank:training_waiting:timestamp
-      # A rank that can't see its waits stalls whoever is at fault, and one may poll for the file that another saves.
       - record: rank:training_long_stall:bool
         expr: |
-          (
-            max by (training_run_id, training_run_name, training_rank, training_phase_name, error_type) (rank:training_condition:step{training_condition_name=~"stalled"}) or on (training_run_id, training_run_name, training_rank) rank:training_stalled:seconds
-          ) and on (training_run_id, training_run_name, training_rank) (rank:training_stopped:timestamp
-              or rank:training_stalled:seconds > rank:training_stall_threshold_seconds:max + 12)
+          max by (training_run_id, training_run_name, training_rank, training_phase_name, error_type) (rank:training_condition:step{training_condition_name=~"stalled"}) and on (training_run_id, training_run_name, training_rank) (rank:training_stopped:timestamp
+            or rank:training_overdue:seconds > 12 and rank:training_live:bool)
+      # A rank that can't see its waits stalls whoever is at fault, and one may poll for the file that another saves.
       - record: rank:training_own_stall:bool
         expr: |
           (
@@ -153,7 +145,7 @@ groups:
         expr: |
           group by (training_run_id, training_run_name) (rank:training_long_stall:bool unless on (training_run_id, training_run_name) rank:training_condition:step{training_condition_name=~"busy"})
           or (run:training_held_up:bool unless run:training_busy:bool) and (run:training_whole:bool
-            or group by (training_run_id, training_run_name) (rank:training_idle_seconds:max > rank:training_stall_threshold_seconds:max))
+            or group by (training_run_id, training_run_name) (rank:training_overdue:seconds > 0))
 
       # Ranks out of step: some have left their loop, or wait at a barrier, and the rest are held up elsewhere.
       - record: rank:training_step:last
@@ -233,7 +225,8 @@ groups:
               or on (training_run_id, training_run_name) topk by (training_run_id, training_run_name) (1, group without (training_rank) (rank:training_failed:bool)), "training_fault", "failed", "", "")
             or on (training_run_id, training_run_name) label_replace(rank:training_dead:bool and on (training_run_id, training_run_name) (count by (training_run_id, training_run_name) (rank:training_dead:bool) < run:training_ranks:count
               or run:training_alone:bool)
-              unless on (training_run_id, training_run_name) (rank:training_own_stall:bool or count by (training_run_id, training_run_name) (rank:training_dead:bool) > 0.5 * run:training_ranks:count), "training_fault", "killed", "", "")
+              unless on (training_run_id, training_run_name) (rank:training_own_stall:bool
+                or count by (training_run_id, training_run_name) (rank:training_dead:bool) > 0.5 * run:training_ranks:count), "training_fault", "killed", "", "")
           ) and on (training_run_id, training_run_name) run:training_settled:bool
           or on (training_run_id, training_run_name) (
             label_replace(rank:training_out_of_step:bool or on (training_run_id, training_run_name) run:training_split_at_barrier:bool, "training_fault", "desynchronized", "", "")
@@ -278,21 +271,9 @@ groups:
         expr: |
           sum by (training_run_id, training_run_name) (training_token_throughput_per_second and timestamp(training_token_throughput_per_second)
             >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
-      - record: run:training_generated_tokens_per_second:sum
-        expr: |
-          sum by (training_run_id, training_run_name) (training_generated_token_throughput_per_second and timestamp(training_generated_token_throughput_per_second)
-            >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
-      - record: run:training_flops_per_second:sum
-        expr: |
-          sum by (training_run_id, training_run_name) (training_flop_throughput_per_second and timestamp(training_flop_throughput_per_second)
-            >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
       - record: run:training_mfu:mean
         expr: |
           avg by (training_run_id, training_run_name) (training_mfu_ratio and timestamp(training_mfu_ratio)
-            >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
-      - record: run:training_planned_steps:max
-        expr: |
-          max by (training_run_id, training_run_name) (training_run_planned_steps and timestamp(training_run_planned_steps)
             >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
       - record: run:training_remaining_seconds:max
         expr: |
@@ -320,26 +301,16 @@ groups:
         expr: max by (training_run_id, training_run_name) (training_run_step)
       - record: run:training_elapsed_seconds:max
         expr: max by (training_run_id, training_run_name) (training_run_elapsed_time_seconds)
-      - record: run:training_samples:sum
-        expr: sum by (training_run_id, training_run_name) (training_samples_total)
-      - record: run:training_tokens:sum
-        expr: sum by (training_run_id, training_run_name) (training_tokens_total)
-      - record: run:training_generated_tokens:sum
-        expr: sum by (training_run_id, training_run_name) (training_generated_tokens_total)
-      - record: run:training_flops:sum
-        expr: sum by (training_run_id, training_run_name) (training_flops_total)
       - record: run:training_cost:sum
         expr: sum by (training_run_id, training_run_name) (training_cost_total)
-      - record: run:training_device_seconds:sum
-        expr: sum by (training_run_id, training_run_name) (training_device_time_seconds_total)
       - record: run:training_learning_rate:mean
         expr: avg by (training_run_id, training_run_name, training_optimizer_index, training_optimizer_group) (training_learning_rate)
       - record: run:training_scalar:mean
         expr: avg by (training_run_id, training_run_name, training_scalar_name) (training_scalar)
-      - record: run:training_parameters:sum
-        expr: sum by (training_run_id, training_run_name) (max by (training_run_id, training_run_name, training_role_pipeline) (training_model_parameters))
       - record: run:training_progress:ratio
-        expr: run:training_step:max / run:training_planned_steps:max
+        expr: |
+          run:training_step:max / max by (training_run_id, training_run_name) (training_run_planned_steps and timestamp(training_run_planned_steps)
+            >= on (training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp)
       - record: rank:training_phase:rate5m
         expr: |
           sum by (training_run_id, training_run_name, training_rank, training_phase_name) (rate(training_phase_time_seconds_total[5m]))
@@ -488,11 +459,6 @@ groups:
           or (rank:training_replica_differs:bool and rank:training_live:bool
             unless on (training_run_id, training_run_name, training_rank) rank:training_replica_checksum:max)
 
-      # Not `increase`, which would miss a count that is already in the first sample.
-      - record: rank:training_nonfinite_steps:recent
-        expr: |
-          max by (training_run_id, training_run_name, training_rank) (training_nonfinite_steps_total > 0
-            unless training_nonfinite_steps_total == training_nonfinite_steps_total offset 10m)
       - record: rank:training_ended:bool
         expr: |
           rank:training_state:bool{training_run_state!="running"} and on (training_run_id, training_run_name, training_rank) (time() - rank:training_heard:timestamp < 5 * 60)
@@ -517,7 +483,8 @@ groups:
             or 6 * sgn(rank:training_fault:timestamp{training_fault=~"lost|killed"} and on (training_run_id, training_run_name) run:training_ranks:count)
             or 3 * rank:training_ended:bool{training_run_state="interrupted"}
             or rank:training_ended:bool{training_run_state="completed"} unless on (training_run_id, training_run_name, training_rank) rank:training_step:last == 0
-            or 5 * sgn(rank:training_nonfinite_steps:recent unless rank:training_loss:max) and rank:training_live:bool
+            or 5 * sgn(max by (training_run_id, training_run_name, training_rank) (training_nonfinite_steps_total > 0
+            unless training_nonfinite_steps_total == training_nonfinite_steps_total offset 10m) unless rank:training_loss:max) and rank:training_live:bool
             or 4 * sgn(rank:training_fault:timestamp{training_fault=~"stalled|desynchronized"}) and on (training_run_id, training_run_name) rank:training_live:bool
             or 2 * rank:training_live:bool
           )
@@ -556,7 +523,7 @@ groups:
               run:training_used:increase1m
               or label_replace(run:training_device_seconds:increase1m * max by (training_run_id, training_run_name) (rank:training_straggler:ratio), "training_item", "straggler", "", "")
               or label_replace(run:training_device_seconds:increase1m and on (training_run_id, training_run_name) rank:training_fault:timestamp
-                unless on (training_run_id, training_run_name) (run:training_over:timestamp or rank:training_stalled:seconds), "training_item", "hung", "", "")
+                unless on (training_run_id, training_run_name) (run:training_over:timestamp or rank:training_condition:step{training_condition_name=~"stalled"}), "training_item", "hung", "", "")
               or label_replace(run:training_device_seconds:increase1m * last_over_time(run:training_mfu:mean[2m]), "training_item", "mfu", "", "")
               or label_replace(run:training_device_seconds:increase1m and last_over_time(run:training_mfu:mean[2m]), "training_item", "with_mfu", "", "")
             ) + on (training_run_id, training_run_name) group_left (training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name, training_currency) run:training_labels:info

@@ -235,7 +235,7 @@ def test_a_missing_rank_or_a_damaged_end_is_no_all_clear(job):
         "passed",
         "not_checked",
     )
-    assert "Not checked: an early stop (it has no plan that is certain)" in command("report")[0]
+    assert "Not checked: an early stop (its planned steps are not known for certain)" in command("report")[0]
     second.path.write_text(second.path.read_text().replace('{"type":"end"', '{"type":"end'))
     assert verdict() == ("unknown", [])
     second.path.unlink()

@@ -201,7 +201,7 @@ def test_a_page_says_whose_run_it_is_what_to_do_and_where_to_look(job, exports, 
     run = {"training_run_id": "a", "training_run_name": "a b&c", "training_fault": "failed", "severity": "critical"}
     annotations = {
         "summary": "Run a b&c (a) of ada, rank 1 on node0: failed with ValueError in phase forward. "
-        "This alert stays for 12 hours or until a restart, and its end is no recovery",
+        "This alert ends when the job restarts, or after 12 hours even if nobody has fixed it",
         "description": "Read the traceback on the named rank's stderr, or run otel-train report, "
         "which also names the checkpoint to resume from.",
         "runbook_url": runbook,

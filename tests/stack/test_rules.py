@@ -17,6 +17,7 @@ from otel_train._internal.schema.phases import NAMES as PHASES
 pytestmark = pytest.mark.any_release
 
 MINUTES = 500
+FILES = "recording_rules.yml", "alerts.yml"
 
 
 def rank(number=0, run="a", since=0, until=MINUTES, state=None, **series):
@@ -101,7 +102,11 @@ NO_SAVES = {
     "training_checkpoint_age_seconds": lambda at: 60 * (at - 30) if at >= 30 else None,
     'training_checkpoint_duration_seconds_count,training_checkpoint_operation="save"': after(30, 1, None),
 }
-NOT_WAITING = {"training_peer_wait_current_seconds": after(0, 0)}
+STALLED = {
+    "training_run_idle_time_seconds": after(10, 30),
+    "training_peer_wait_current_seconds": after(0, 0),
+    **condition("stalled"),
+}
 TOO_LATE = {
     "training_run_remaining_time_seconds": after(10, 900, 10),
     "training_run_time_to_limit_seconds": after(0, 600),
@@ -109,7 +114,7 @@ TOO_LATE = {
 FIRING = {  # the series; a minute at which it is not firing yet, and one at which it is; the rank
     "LossNotFinite": (rank(1, since=5, training_nonfinite_steps_total=after(0, 3)), 4, 6, "1"),
     "ValueNotFinite": (rank(1, training_nonfinite_values_total=after(5, 1)), 4, 6, "1"),
-    "Stalled": (rank(0) + rank(1, training_run_idle_time_seconds=after(10, 30), **NOT_WAITING), 9, 10, "1"),
+    "Stalled": (rank(0) + rank(1, **STALLED), 9, 10, "1"),
     "Failed": (rank(0, until=10, state="interrupted") + rank(1, until=10, state="failed"), 10, 11, "1"),
     "Lost": (rank(1, until=10), 13, 14, "1"),
     "RankSilent": (rank(0) + rank(1, until=10), 15, 16, "1"),
@@ -235,7 +240,7 @@ def test_neither_blames_a_rank_for_less_than_a_millisecond_a_step(promtool, tmp_
 
 def test_the_rule_files_are_current(tmp_path):
     subprocess.run([sys.executable, RULES / "generate.py", tmp_path], check=True)
-    for name in "recording_rules.yml", "alerts.yml":
+    for name in FILES:
         assert (RULES / name).read_bytes() == (tmp_path / name).read_bytes(), "run `make rules`"
 
 
@@ -276,11 +281,21 @@ def test_every_alert_is_tested_and_has_a_severity_a_summary_and_links_that_lead_
 
 
 def test_a_split_models_figures_are_the_whole_models(promtool):
-    """Two stages of 100 and 30 parameters, each on two ranks."""
+    """Two stages, each on two ranks. The first counts the samples, and the last has the loss."""
     series = []
-    for number, (stage, parameters) in enumerate([(0, 100), (0, 100), (1, 30), (1, 30)]):
-        own = {"training_samples_total": after(0, 48)} if stage == 0 else {"training_loss": after(0, 0.5)}
-        own[f'training_model_parameters,training_role_pipeline="{stage}"'] = after(0, parameters)
-        series += rank(number, until=5, training_flops_total=after(0, 1000), **own)
-    wanted = {"parameters:sum": 130, "samples:sum": 96, "flops:sum": 4000, "loss:mean": 0.5}
+    for number, stage in enumerate([0, 0, 1, 1]):
+        own = {"training_loss": after(0, 0.5)} if stage else {"training_sample_throughput_per_second": after(0, 48)}
+        series += rank(number, until=5, **own)
+    wanted = {"samples_per_second:sum": 96, "loss:mean": 0.5}
     promtool(series, *((f"sum(run:training_{name})", 4, [{"labels": "{}", "value": x}]) for name, x in wanted.items()))
+
+
+def test_every_recording_rule_serves_an_alert_a_dashboard_or_the_docs():
+    groups = [group for name in FILES for group in yaml.safe_load((RULES / name).read_text())["groups"]]
+    rules = [rule for group in groups for rule in group["rules"]]
+    recorded = {rule["record"]: rule["expr"] for rule in rules if "record" in rule}
+    pages = *(DEPLOY / "grafana" / "dashboards").iterdir(), DEPLOY.parent / "docs" / "monitoring.md"
+    needed = " ".join([*(rule["expr"] for rule in rules if "alert" in rule), *(page.read_text() for page in pages)])
+    while used := [name for name in recorded if name in needed]:
+        needed += " ".join(map(recorded.pop, used))
+    assert list(recorded) == []

@@ -113,7 +113,8 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     assert (slowest[0]["training_rank"], slowest[0]["training_phase_name"]) == ("1", "data")
     (straggler, *_) = [alert for alert in webhook.alerts if alert["labels"]["alertname"] == "TrainingStraggler"]
     assert re.fullmatch(
-        r"Run slow \(\w+\) of vision, rank 1 on \S+: .* in data than the others", straggler["annotations"]["summary"]
+        r"Run slow \(\w+\) of vision, rank 1 on \S+: is slower than the other ranks in phase data, by \S+ of a step",
+        straggler["annotations"]["summary"],
     )
     assert {"TrainingGpuThrottled", "TrainingGpuMemoryErrors"} <= eventually(lambda: webhook.of("gpu")).keys()
 
@@ -138,7 +139,7 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
         assert wanted in options_of(stack, variable, "healthy", ids["healthy"])
     assert [headline(title, "healthy") for title in ("Step", "Progress", "Time left")] == [[steps], [steps / 5000], []]
     own = '{training_run_name="healthy"}'
-    assert values(stack, f"run:training_samples:sum{own}") == [steps * 2 * 4]
+    assert values(stack, f"sum(training_samples_total{own})") == [steps * 2 * 4]
     assert headline("Cost", "healthy") == pytest.approx(values(stack, f"sum(training_run_elapsed_time_seconds{own})"))
     (rate,) = values(stack, f"last_over_time(run:training_steps_per_second:mean{own}[15m])")
     assert headline("MFU", "healthy") == [pytest.approx(rate * 4 * 3 * 6 * 8 / 1e6)]
@@ -175,7 +176,7 @@ def test_a_collector_restart_loses_no_counts_and_none_of_its_queue(stack, webhoo
     running.say(7), running.read_line()
     running.outcome()
     eventually(lambda: values(stack, "run:training_state:max") == [1])
-    assert (values(stack, "training_steps_total"), values(stack, "run:training_samples:sum")) == ([517], [1034])
+    assert (values(stack, "training_steps_total"), values(stack, "sum(training_samples_total)")) == ([517], [1034])
     backend.wait_for(
         lambda seen: {*range(1, 11)} <= {*seen.step_values("training.step.number")} and seen.named("run.start")
     )

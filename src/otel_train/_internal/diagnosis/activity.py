@@ -1,4 +1,7 @@
-"""What each rank is doing now, or was when the run ended. The checks for hangs and endings all start from here."""
+"""What each rank is doing now, or was when the run ended. The checks for hangs and endings all start from here.
+
+That is the rank's own word, from `core/stalls/activity.py`. This adds what a rank can't say: that it has fallen silent.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from otel_train._internal.core.stalls.activity import NAMES, Name, activity_of, has_lasted
 from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
@@ -13,7 +17,7 @@ from otel_train._internal.records.runs import RecordedRun, numbers_in_words
 from otel_train._internal.schema import catalog, thresholds
 from otel_train._internal.schema.record_format import Event, Standstill, report_interval
 
-State = Literal["waiting", "stalled", "idle", "busy", "silent", "completed"]
+State = Name | Literal["silent", "completed"]
 _LATE_SECONDS = 2.5  # a line may come this much after it is due
 _DYING_SECONDS = 5.0  # from the error that ends a standstill to the rank's end
 
@@ -28,7 +32,7 @@ class Activity:
 
     @property
     def is_long(self) -> bool:
-        return self.still is not None and self.seconds >= self.still.threshold
+        return self.still is not None and has_lasted(self.seconds, self.still.threshold)
 
     @property
     def waits_long(self) -> bool:
@@ -113,19 +117,25 @@ def _activity(rank: Rank, last_to_write: Rank) -> Activity:
     if rank.state == "completed":
         return Activity(rank, "completed", None, 0.0, None)
     (still, seconds), stall = _standstill(rank), _unended_stall(rank)
-    state: State = "busy"
-    if still is not None and still.waiting:
-        state = "waiting"
-    elif stall is not None:
-        state = "stalled"
-    elif still is not None and not still.excused and seconds >= still.threshold:
-        state = "idle"
+    said = Activity(rank, _own_word(still, seconds, stall), still, seconds, stall)
     # A save may hold the interpreter's lock, and so write nothing.
     patience = thresholds.STALL_LONG_SECONDS if still and still.excused and rank.state == "running" else 0.0
     has_fallen_silent = rank.end is None and last_to_write.ended > wrote_until(rank, last_to_write) + patience
-    if has_fallen_silent and state != "stalled" and not (state == "waiting" and still and seconds >= still.threshold):
+    if has_fallen_silent and said.state != "stalled" and not said.waits_long:
         return Activity(rank, "silent", still, last_to_write.ended - rank.ended, None)
-    return Activity(rank, state, still, seconds, stall)
+    return said
+
+
+def _own_word(still: Standstill | None, seconds: float, stall: Event | None) -> Name:
+    """Older records have none. It is also out of date if a stall ended just before the run, or was found afterwards."""
+    if still and still.activity in NAMES and (still.activity == "stalled") == (stall is not None):
+        return still.activity
+    return activity_of(
+        waiting=bool(still and still.waiting),
+        stalled=stall is not None,
+        excused=bool(still and still.excused),
+        is_long=still is not None and has_lasted(seconds, still.threshold),
+    )
 
 
 def _standstill(rank: Rank) -> tuple[Standstill | None, float]:
@@ -134,7 +144,8 @@ def _standstill(rank: Rank) -> tuple[Standstill | None, float]:
     ends = [*(each.since for each in lines[1:]), rank.elapsed] if lines else []
     lasted = [(each, end - each.since, end) for each, end in zip(lines, ends, strict=True) if each.phase is not None]
     for still, seconds, end in reversed(lasted if rank.end else []):
-        if seconds >= still.threshold and rank.elapsed - end < _DYING_SECONDS and rank.latest.step <= still.step:
+        ended_in_it = rank.elapsed - end < _DYING_SECONDS and rank.latest.step <= still.step
+        if ended_in_it and has_lasted(seconds, still.threshold):
             return still, seconds
     return lasted[-1][:2] if lines and lines[-1].phase is not None else (None, 0.0)
 

@@ -141,7 +141,7 @@ def _later(saves: list[Checkpoint], at: int) -> list[Checkpoint]:
 
 def _found(run: RecordedRun, save: Checkpoint, path: str, bad_step: int | None) -> str:
     if bad_step is not None:
-        doubt = "; its weights were not seen, and may be the cause" * (
+        doubt = "; its weights were not checked, and may be the cause" * (
             save.step_number + 1 == bad_step and not save.finite
         )
         return f"The last good checkpoint is {path}, from step {save.step_number:,}{doubt}"

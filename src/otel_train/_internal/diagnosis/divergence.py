@@ -47,7 +47,7 @@ def diverged(run: RecordedRun) -> Finding | None:
         return _finding([rank] * (run.world_size == 1), rank, rise.step, [_left(rise) + now])
     for rank in run.ranks:
         if poisoned := rank.nonfinite_save:
-            evidence = ["The weights held a NaN when they were saved there"]
+            evidence = ["The checkpoint saved at that step has NaN in its weights"]
             return _finding([rank] * (run.world_size == 1), rank, poisoned.step_number, evidence)
     return None
 

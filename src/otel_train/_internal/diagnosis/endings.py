@@ -43,7 +43,7 @@ def out_of_memory(run: RecordedRun) -> Finding | None:
             evidence.append(words.format(number(held / 2**30)))
     advice = "Halve the batch and accumulate gradients, or turn on activation checkpointing."
     if rank.latest.steps > 100:
-        advice = f"It ran for a while, so look for an unusually long batch, or tensors that are kept. {advice}"
+        advice = f"Earlier steps fitted, so look for a very long batch, or tensors kept across steps. {advice}"
     headline = f"Out of memory at step {event.step:,} on {rank_and_host(*ranks)}"
     named = [] if len(ranks) == run.world_size > 1 else ranks
     return blame(named, headline, evidence, advice, step=event.step, phase=_phase(rank))
@@ -75,7 +75,7 @@ def killed(run: RecordedRun) -> Finding | None:
         evidence = [f"It crashed: {signal}", *(frame.strip() for frame in frames[-_SHOWN_FRAMES:])]
         advice = "Look at the native code that the last line calls, and in dmesg for a GPU's or the memory's errors."
         return _finding(run, cause, "Crashed", evidence, advice, location=location)
-    evidence = [f"Its record stops after {duration(rank.elapsed)} with no end, as after SIGKILL or os._exit()"]
+    evidence = [f"Its record stops after {duration(rank.elapsed)} with no end, as after SIGKILL"]
     return _finding(run, cause, "Killed", evidence, _KILLED_ADVICE)
 
 
@@ -116,14 +116,14 @@ def stopped_early(run: RecordedRun) -> Finding | None:
     cause = (
         "`sys.exit(0)` was called inside the loop" if end.in_loop else "It ended cleanly, and no trainer gave a reason"
     )
-    advice = "Look for an exit, a break or data that runs out. If it was meant, correct the planned steps."
+    advice = "Look for an exit, a break or data that runs out. If the stop was intended, correct the planned steps."
     return Finding(f"Stopped early, after step {run.step:,} of {planned:,}", [cause], advice, step=run.step)
 
 
 def why_plan_is_unchecked(run: RecordedRun) -> str | None:
     if run.state == "running":
         return "it is still running"
-    return None if _certain_plan(run) else "it has no plan that is certain"
+    return None if _certain_plan(run) else "its planned steps are not known for certain"
 
 
 def _certain_plan(run: RecordedRun) -> int | None:

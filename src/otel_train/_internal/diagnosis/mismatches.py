@@ -106,7 +106,7 @@ def replicas_differ(run: RecordedRun) -> Finding | None:
         if len(sides := _by_weights(last)) > 1:
             since = next(iter(next(look for look in looks if len(_by_weights(look)) > 1).values())).updates
             odd = [rank for side in sides[1:] for rank in side] if len(sides[0]) > len(last) / 2 else []
-            evidence = [f"A sample of their weights first differed after update {since:,}, and still did at the last"]
+            evidence = [f"Sampled weights first differed after update {since:,}, and still did at the last check"]
             headline = "The replicas' weights differ" + (f": {rank_and_host(*odd)} from the rest" if odd else "")
             return blame(odd, headline, evidence, _REPLICA_ADVICE)
     return None
@@ -115,7 +115,7 @@ def replicas_differ(run: RecordedRun) -> Finding | None:
 def why_replicas_are_unchecked(run: RecordedRun) -> str | None:
     if any(len(looks) > 1 for looks in _looks(run)):
         return None
-    return "it takes two ranks' records of eight updates under plain DDP"
+    return "it needs two ranks and eight updates under plain DDP"
 
 
 def _looks(run: RecordedRun) -> list[list[dict[Rank, Replica]]]:

@@ -49,7 +49,7 @@ def input_bound(run: RecordedRun) -> Finding | None:
     best = min(means, key=lambda step: step.data_share, default=None)
     if best is None or best.data_share <= thresholds.INPUT_BOUND_SHARE:
         return None
-    who, wait = "Even the best-fed rank" if len(means) > 1 else "It", best.phases["data"]
+    who, wait = "Even the best-fed rank" if len(means) > 1 else "The loop", best.phases["data"]
     evidence = [
         f"{who} waits {short_duration(wait)} for data in a step of {short_duration(best.seconds)}",
         f"With no wait, a step would take {short_duration(best.seconds - wait)}",
@@ -91,7 +91,7 @@ def cpu_starved(run: RecordedRun) -> Finding | None:
         return None
     culprits, lost, seconds = found
     advice = "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
-    headline = f"Starved of CPU: the training thread waits for one {share(lost / seconds)} of the time"
+    headline = f"Starved of CPU: the training thread waits for a CPU {share(lost / seconds)} of the time"
     evidence = [f"It was ready to run and had no CPU for {duration(lost)} of {duration(seconds)}"]
     return blame(culprits, headline + _on(culprits), evidence, advice)
 

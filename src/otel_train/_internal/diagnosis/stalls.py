@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+from otel_train._internal.core.stalls.activity import OWN_PHASES
 from otel_train._internal.diagnosis.activity import Activity, activities, groups
 from otel_train._internal.diagnosis.causes import first_to_stop
 from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
@@ -20,13 +21,12 @@ from otel_train._internal.util.wording import counted, duration, share
 
 _SHOWN_GROUPS = 6
 _IN_A_COLLECTIVE = re.compile(r"torch[/\\](nn[/\\]parallel[/\\])?distributed|distributed_c10d")
-_OWN_PHASES = "data", "checkpoint"  # in these a rank does not usually wait for another
 _ADVICE = {
-    "data": "Look at the storage and the loader's workers. With num_workers=0 the stack reaches into the dataset.",
+    "data": "Look at the storage and the loader's workers. With num_workers=0 the stack shows the dataset's line.",
     "checkpoint": "Look at the file system. If saves are just slow, raise OTEL_TRAIN_CHECKPOINT_TIMEOUT.",
     "startup": "See what that line waits for. If set-up is just slow, raise OTEL_TRAIN_FIRST_STEP_TIMEOUT.",
 }
-_SILENT_ADVICE = "See whether it is suspended or gone, or the record's disk is full. Else take its stack with py-spy."
+_SILENT_ADVICE = "Check whether the process is suspended or gone, or the disk is full. If not, run py-spy dump on it."
 _GENERAL_ADVICE = "See what that line waits for. If it is just slow, raise OTEL_TRAIN_STALL_TIMEOUT."
 _NETWORK_ADVICE = "Look at the network and the library's log (NCCL_DEBUG=INFO), and in dmesg for a GPU's errors."
 
@@ -40,7 +40,7 @@ def hang_after_a_crash(run: RecordedRun) -> Finding | None:
     """The same, where the ranks hang only because one of them has died. That one has a finding of its own."""
     found = activities(run)
     if run.state == "running" and _crashed_first(run) and any(each.waits_long or each.stall for each in found):
-        return _finding(run, found, [], "The other ranks are still there, and wait for it", "End the job.")
+        return _finding(run, found, [], "The other ranks are still waiting for the rank that died", "End the job.")
     return None
 
 
@@ -93,11 +93,11 @@ def _hang(run: RecordedRun) -> Finding | None:
     if is_busy:  # with a save or an evaluation, which the others wait for
         return None
     if (absent := run.absent_ranks()) and not run.step:
-        evidence = [lasted, "It has left no record, as before its process group is made", *_seen(found)]
+        evidence = [lasted, "No record was written, so it probably never made its process group", *_seen(found)]
         headline = f"Stalled before the first step: the others wait for {in_words(absent)}"
-        return blame_numbers(absent, headline, evidence, "Take its stack with py-spy.", step=1, phase="startup")
+        return blame_numbers(absent, headline, evidence, "Run py-spy dump on it.", step=1, phase="startup")
     everyone = len(waiting) == run.world_size
-    return _finding(run, found, [], lasted, _NETWORK_ADVICE if everyone else "Get the other ranks' records.")
+    return _finding(run, found, [], lasted, _NETWORK_ADVICE if everyone else "Copy in the missing ranks' records.")
 
 
 def _stalled_for(each: Activity) -> float:
@@ -121,7 +121,7 @@ def _by_stacks(run: RecordedRun, stalled: list[Activity], rest_went_on: bool = F
     if run.world_size == 1:
         return stalled
     own = [each for each in stalled if not _looks_like_a_wait(each)]
-    if certain := [each for each in own if each.phase in _OWN_PHASES]:
+    if certain := [each for each in own if each.phase in OWN_PHASES]:
         return certain
     if len(stalled) < run.world_size:  # a rank that has no stall may be the one that they all wait for
         return own if rest_went_on and len(stalled) <= run.world_size / 2 else []
@@ -168,7 +168,7 @@ def _finding(
     if silent := [each for each in culprits if each.state == "silent"]:
         evidence.append(f"It has written nothing for {duration(silent[0].seconds)}: frozen, dead or holding the GIL")
     elif culprits and not any(each.location for each in culprits):
-        evidence.append("No stack was taken: the whole process was held up")
+        evidence.append("There is no stack: the whole process was held up, the watchdog included")
     evidence += _seen(found) * (run.world_size > 1)
     ranks = [each.rank for each in culprits]
     if len(ranks) == run.world_size > 1:

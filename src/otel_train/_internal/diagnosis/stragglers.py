@@ -20,7 +20,7 @@ from otel_train._internal.schema import catalog, phases, thresholds
 from otel_train._internal.util.wording import share, short_duration
 
 _SHOWN_RANKS = 4
-_ON_DEVICE = "See whether its batches are longer, or its GPU is throttled or shared. Else try without that host."
+_ON_DEVICE = "Check whether its batches are longer, or its GPU is throttled or shared. If not, try without that host."
 _ADVICE = {
     "data": "Look at that rank's shard, its loader's workers and its host's disk and network.",
     "other": "Look for work that only this rank does in each step, such as logging.",
@@ -52,7 +52,7 @@ def straggler(run: RecordedRun) -> Finding | None:
     evidence = [line for each in slow[:_SHOWN_RANKS] for line in _evidence(each, len(slow) > 1)]
     if len(slow) > max(2, thresholds.STRAGGLER_MAX_RANKS * len(run.ranks)) and phase != "data":
         quick = ranks_in_words(set(run.ranks) - set(ranks))
-        return Finding(f"Uneven work: most ranks take longer than {quick}", evidence, "See whether that is meant.")
+        return Finding(f"Uneven work: most ranks take longer than {quick}", evidence, "Check that this is intended.")
     if rest := ranks[_SHOWN_RANKS:]:
         evidence.append(f"Also slow: {ranks_in_words(rest)}")
     headline = f"Straggler: {rank_and_host(*ranks)} {'are' if slow[1:] else 'is'} slow" + f" in phase {phase}" * bool(
@@ -177,11 +177,10 @@ def _by_phase(means: list[MeanStep]) -> list[_Slow]:
 
 
 def _evidence(slow: _Slow, one_of_several: bool) -> Iterator[str]:
-    who, where = (f"Rank {slow.rank.number}", f"in {slow.phase}") if one_of_several else ("It", "there")
     own, usual = (short_duration(max(0.0, seconds)) for seconds in (slow.seconds, slow.usual))
-    times = f"{own} a step {where}, against the others' {usual}"
+    times = f"{own} a step in {slow.phase}, and its peers {usual}"
     during = ", from about step {:,} to {:,}".format(*slow.steps) if slow.steps and one_of_several else ""
-    yield f"{who} works {times}, which costs {share(slow.share)} of a step{during}"
+    yield f"Rank {slow.rank.number} spends {times}; the job loses {share(slow.share)} of a step{during}"
     for gpu in slow.rank.reading.gpus if slow.rank.reading else ():
         for name, value, attributes in gpu.points:
             if name == catalog.GPU_THROTTLED.name and value and attributes.get(catalog.THROTTLE_REASON) != "power":

@@ -48,21 +48,21 @@ STEP_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100, 3
 RARE_BUCKETS = (1, 10, 60, 600, 3600)  # each is a series for every rank
 # A rank exports the first of these that holds.
 CONDITIONS = {
-    "timed_out": "The scheduler's time limit ended it.",
-    "peer_failed": "It failed with an error that only says that another rank is gone or late, or after a long wait.",
-    "library_failed": "It failed with an error that may be its own, or a library's answer to another rank's death.",
-    "failed": "It failed with an error of its own.",
-    "interrupted": "A signal ended it.",
-    "stopped_early": "It ended cleanly, well short of a plan that is certain.",
-    "stalled": "It has a stall of its own, or had when it was ended.",
-    "waiting": "It has waited for other ranks past the stall threshold.",
-    "busy": "It is long in something that may take long, such as a save, an evaluation or its set-up.",
-    "idle": "It uses no CPU before or after its loop.",
-    "unsynchronized": "It is a replica that has exchanged no gradients.",
-    "not_learning": "Most of its updates change nothing.",
-    "memory_growing": "Its job's memory is growing towards the limit.",
-    "gc_bound": "Python's garbage collector takes much of its steps' time.",
-    "cpu_starved": "Its training thread waits long for a CPU.",
+    "timed_out": "The scheduler's time limit ended the rank.",
+    "peer_failed": "The rank failed because another was gone or late: its error says so, or it had long been waiting.",
+    "library_failed": "The rank failed with a general error, such as RuntimeError, that another's death may cause too.",
+    "failed": "The rank failed with an error of its own.",
+    "interrupted": "A signal ended the rank.",
+    "stopped_early": "The rank ended cleanly, before 90% of planned steps that were known for certain.",
+    "waiting": "The rank has been waiting for other ranks for longer than the stall threshold.",
+    "stalled": "The rank has a stall of its own, or had one when it was ended.",
+    "idle": "The rank makes no progress and has no excuse, where it reports no stall: before or after its loop.",
+    "busy": "The rank has spent a while on something that may take long, such as a save, an evaluation or its set-up.",
+    "unsynchronized": "The rank is a data-parallel replica, and has exchanged no gradients with the others.",
+    "not_learning": "Most of the rank's optimizer updates leave the weights unchanged.",
+    "memory_growing": "The job's use of host memory is growing towards its limit.",
+    "gc_bound": "Python's garbage collector takes over 15% of the steps' time.",
+    "cpu_starved": "The training thread spends over 30% of the time waiting for a CPU.",
 }
 HW_STATES = ("ok", "degraded", "failed")
 _PER_GPU: AcrossRanks = "once for each `hw.id`"
@@ -70,27 +70,28 @@ _PER_HOST: AcrossRanks = "the same for the ranks of one machine"
 
 # fmt: off
 STEPS = _metric("training.steps", "counter", "{step}", "maximum", "Steps finished in this run.")
-SAMPLES = _metric("training.samples", "counter", "{sample}", "sum", "Samples that a gradient was taken on.")
+SAMPLES = _metric("training.samples", "counter", "{sample}", "sum", "Samples trained on. Validation is left out.")
 TOKENS = _metric("training.tokens", "counter", "{token}", "sum", "Tokens trained on, without padding.")
 GENERATED_TOKENS = _metric("training.generated_tokens", "counter", "{token}", "sum",
     "Tokens generated in rollouts, without prompts and padding.")
 FLOPS = _metric("training.flops", "counter", "{flop}", "sum",
-    "Model FLOPs: matrix work, forward and backward, without rollouts. Absent once any step's are unknown.")
+    "Matrix FLOPs of the forward and backward passes, without rollouts. Absent if any step's are unknown.")
 MODEL_PARAMETERS = _metric("training.model.parameters", "gauge", "{parameter}",
     "once for each `training.role.pipeline`", "Parameters of the models being trained, or of this rank's stages.")
 NONFINITE_STEPS = _metric("training.nonfinite_steps", "counter", "{step}", "maximum",
     "Steps whose loss was NaN or infinite.")
 FIRST_NONFINITE_STEP = _metric("training.first_nonfinite_step", "gauge", "{step}", "minimum",
-    "The step at which the loss last turned NaN or infinite after 100 finite ones, or first did. Absent before that.")
+    "The step at which the loss turned NaN or infinite, if it has. "
+    "It moves to a later step only if the loss was finite for 100 steps in between.")
 NONFINITE_VALUES = _metric("training.nonfinite_values", "counter", "{value}", "maximum",
     "NaN or infinite values of each watched training.scalar.name.")
 LOSS_SPIKES = _metric("training.loss_spikes", "counter", "{step}", "maximum", "Steps at which a loss spike began.")
 SKIPPED_STEPS = _metric("training.skipped_steps", "counter", "{step}", "maximum",
     "Steps with an update that a gradient scaler skipped. Absent with no scaler.")
-STALLS = _metric("training.stalls", "counter", "{stall}", "maximum", "Stalls so far, with any that is going on.")
+STALLS = _metric("training.stalls", "counter", "{stall}", "maximum", "Stalls so far, including a current one.")
 STEP_DURATION = _metric("training.step.duration", "histogram", "s", "sum",
-    "From one step's end to the next one's, less evaluation and checkpoints. "
-    "After 1,000 steps, a uniform sample of about 5 steps a second at most, and every stalled step.")
+    "Time from the end of one step to the end of the next, without evaluations and checkpoints. "
+    "After 1,000 steps it counts an even sample of at most about 5 steps a second, and every stalled step.")
 EPOCH_DURATION = _metric("training.epoch.duration", "histogram", "s", "sum", "Length of an epoch.")
 CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", "sum",
     "Length of a checkpoint that succeeded, by training.checkpoint.operation.")
@@ -102,15 +103,15 @@ PEER_WAIT_TIME = _metric("training.peer_wait.time", "counter", "s", "mean",
 CURRENT_PEER_WAIT = _metric("training.peer_wait.current", "gauge", "s", "maximum",
     "How long the present wait for other ranks has lasted; 0 with none. Absent where a wait would not be seen.")
 STEP_WORK = _metric("training.step.work", "gauge", "s", "one for each rank",
-    "A recent step's own work by training.phase.name, less its timed waits for other ranks. It is the mean over "
-    "eight stretches of 5 s or more, with the two slowest left out. Only in a job of several ranks.")
+    "This rank's own work in a step, by training.phase.name, without its timed waits for other ranks. It is the mean "
+    "over the last 40 seconds or more, leaving out the slowest quarter. Only in a job of several ranks.")
 STEP_WORK_MARGIN = _metric("training.step.work_margin", "gauge", "s", "one for each rank",
-    "How much of a difference between two ranks' work may be noise, or this rank's wait for a CPU. "
+    "How far training.step.work may exceed another rank's just through noise, or through waiting for a CPU. "
     "Has training.peer_group and training.timed_waits.")
 REPLICA_CHECKSUM = _metric("training.replica.checksum", "gauge", "", "one for each rank",
     "A sum over a sample of DDP's weights, by training.replica.group and training.replica.part.")
 REPLICA_POSITION = _metric("training.replica.position", "gauge", "", "one for each rank",
-    "A number that is the same for replicas whose checksums were taken after the same updates and collectives.")
+    "When the checksum was taken, by the counts of updates and collectives. Compare checksums only where it is equal.")
 LOSS = _metric("training.loss", "gauge", "", "mean", "The latest step's loss. Absent while it is not finite.")
 LOSS_SCALE = _metric("training.loss_scale", "gauge", "", "mean", "The gradient scaler's factor in the latest step.")
 GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
@@ -121,17 +122,17 @@ SCALAR = _metric("training.scalar", "gauge", "", "mean", "Any other logged numbe
 STEP_THROUGHPUT = _metric("training.step.throughput", "gauge", "{step}/s", "mean",
     "Steps a second over recent steps, warm-up left out.")
 SAMPLE_THROUGHPUT = _metric("training.sample.throughput", "gauge", "{sample}/s", "sum",
-    "Samples a second over the same steps.")
+    "Samples a second over recent steps.")
 TOKEN_THROUGHPUT = _metric("training.token.throughput", "gauge", "{token}/s", "sum",
-    "Tokens a second over the same steps.")
+    "Tokens a second over recent steps.")
 GENERATED_TOKEN_THROUGHPUT = _metric("training.generated_token.throughput", "gauge", "{token}/s", "sum",
-    "Generated tokens a second over the same steps.")
+    "Generated tokens a second over recent steps.")
 FLOP_THROUGHPUT = _metric("training.flop.throughput", "gauge", "{flop}/s", "sum",
-    "Model FLOPs a second over the same steps.")
+    "Model FLOPs a second over recent steps.")
 MFU = _metric("training.mfu", "gauge", "1", "mean",
     "FLOP throughput over the dense peak of this rank's devices. Withdrawn if it is over 1.")
 HFU = _metric("training.hfu", "gauge", "1", "mean",
-    "Hardware FLOPs utilisation: MFU with recomputation counted in. Only from a `TransformerFlops` that has some.")
+    "Hardware FLOPs utilisation: MFU with recomputation counted in. Only if a `TransformerFlops` declares any.")
 RUN_STATUS = _metric("training.run.status", "updowncounter", "{run}", "maximum",
     "0 or 1 for each training.run.state.")
 RUN_INFO = _metric("training.run.info", "updowncounter", "{run}", "one for each rank",
@@ -145,27 +146,27 @@ ELAPSED_TIME = _metric("training.run.elapsed_time", "gauge", "s", "maximum", "Ti
 IDLE_TIME = _metric("training.run.idle_time", "gauge", "s", "maximum",
     "Time since the last progress of any kind. Keeps growing while the loop hangs.")
 STALL_THRESHOLD = _metric("training.run.stall_threshold", "gauge", "s", "maximum",
-    "The idle time past which the run is stalled, for what it is doing now. Absent once the script has left its loop.")
+    "The idle time that counts as a stall in the present phase. Absent once the script has left its training loop.")
 REMAINING_TIME = _metric("training.run.remaining_time", "gauge", "s", "maximum",
     "The ETA, with the evaluations and checkpoints still to come.")
 EPOCH_REMAINING_TIME = _metric("training.epoch.remaining_time", "gauge", "s", "maximum",
     "Time left in the epoch under way.")
 TIME_TO_LIMIT = _metric("training.run.time_to_limit", "gauge", "s", "maximum", "Time until Slurm ends the job.")
 DEVICE_TIME = _metric("training.device_time", "counter", "s", "sum",
-    "Elapsed time for each of this rank's devices: over 3,600, its device-hours.")
+    "Elapsed time multiplied by the number of this rank's devices. Divide by 3,600 for device-hours.")
 PROJECTED_DEVICE_TIME = _metric("training.run.projected_device_time", "gauge", "s", "sum",
     "Device time at the planned end.")
 COST = _metric("training.cost", "counter", "{money}", "sum", "Device time so far, at the hourly price.")
 PROJECTED_COST = _metric("training.run.projected_cost", "gauge", "{money}", "sum", "Cost at the planned end.")
 CHECKPOINT_AGE = _metric("training.checkpoint.age", "gauge", "s", "minimum",
     "Time since the last successful save ended.")
-CHECKPOINT_SIZE = _metric("training.checkpoint.size", "gauge", "By", "maximum", "Size of that save.")
+CHECKPOINT_SIZE = _metric("training.checkpoint.size", "gauge", "By", "maximum", "Size of the last successful save.")
 MEMORY_ALLOCATED = _metric("training.memory.allocated", "gauge", "By", "sum",
     "Device memory that tensors hold at the end of a step.")
 MEMORY_RESERVED = _metric("training.memory.reserved", "gauge", "By", "sum",
     "Device memory that the framework's allocator holds.")
 MEMORY_PEAK = _metric("training.memory.peak", "gauge", "By", "maximum",
-    "The most that tensors have held, since the start or since the script reset that figure.")
+    "The most device memory that tensors have held, since the start or since the script reset the peak.")
 DEVICE_MEMORY = MEMORY_ALLOCATED, MEMORY_RESERVED, MEMORY_PEAK
 TELEMETRY_TIME = _metric("training.telemetry.time", "counter", "s", "mean",
     "Time in this package's hooks and threads: a half to two thirds of what it costs. It leaves out the SDK's export "
@@ -177,11 +178,11 @@ PROCESS_CPU_TIME = _metric("training.process.cpu.time", "counter", "s", "sum",
 LOADER_MEMORY = _metric("training.loader.memory.usage", "gauge", "By", "sum",
     "Memory of this rank's loader workers, with shared pages counted once. Absent with no workers.")
 HOST_MEMORY_AVAILABLE = _metric("training.host.memory.available", "gauge", "By", _PER_HOST,
-    "Memory that the job can still have, within its control group's limit and without swapping.")
+    "Host memory that the job can still allocate, within its control group's limit and without swapping.")
 HOST_MEMORY_LIMIT = _metric("training.host.memory.limit", "gauge", "By", _PER_HOST,
     "The memory limit of the job's control group, or else the size of the machine's memory.")
 HOST_CPU_UTILIZATION = _metric("training.host.cpu.utilization", "gauge", "1", _PER_HOST,
-    "Busy share of the job's CPUs since the reading before: of its control group's quota, or of the cores it may use.")
+    "Busy share of the job's CPUs since the last reading. Its CPUs are its quota, or else the cores it may use.")
 GPU_UTILIZATION = _metric("hw.gpu.utilization", "gauge", "1", _PER_GPU, "Share of time with a kernel running.")
 GPU_MEMORY_USAGE = _metric("hw.gpu.memory.usage", "updowncounter", "By", _PER_GPU,
     "GPU memory in use, by all processes.")
@@ -224,7 +225,7 @@ SPIKE_EVENT = _named(EVENTS, "training.loss_spike", "The loss has jumped. Has tr
 STALL_EVENT = _named(EVENTS, "training.stall",
     "The run has stopped making progress. Has the phase, the idle time, the threshold and code.stacktrace.")
 PEER_WAIT_EVENT = _named(EVENTS, "training.peer_wait",
-    "This rank has waited for others past the stall threshold. Has the phase and the collective. It is no anomaly.")
+    "This rank has waited for others past the stall threshold. Has the phase and the collective. Not an anomaly.")
 MEMORY_GROWTH_EVENT = _named(EVENTS, "training.memory_growth",
     "The job's memory is growing towards its limit. Has the available memory and the limit.")
 PROFILE_EVENT = _named(EVENTS, "training.profile",
@@ -248,11 +249,11 @@ MICRO_STEPS = _attribute("training.step.micro_steps", "Backward passes in the st
 STEP_PHASE = _attribute("training.step.time.<phase>", "Seconds of the step spent in that phase.")
 STEP_PEER_WAIT = _attribute("training.step.peer_wait", "Seconds of the step spent waiting for other ranks.")
 COLLECTIVE_NAME = _attribute("training.collective.name", "Such as all_reduce or barrier.")
-COLLECTIVE_SEQUENCE = _attribute("training.collective.sequence", "Its number in its process group.")
+COLLECTIVE_SEQUENCE = _attribute("training.collective.sequence", "The collective's number in its process group.")
 CONDITION_NAME = _attribute("training.condition.name", "One of the [conditions](#conditions).")
 AFTER_LOOP = _attribute("training.condition.after_loop", "yes, where the script has gone on from its training loop.")
-PEER_GROUP = _attribute("training.peer_group", "The same for ranks that have the same work, and so can be compared.")
-TIMED_WAITS = _attribute("training.timed_waits", "Which of its waits for other ranks are timed: all, some or none.")
+PEER_GROUP = _attribute("training.peer_group", "Equal for ranks that do the same work, and so can be compared.")
+TIMED_WAITS = _attribute("training.timed_waits", "Which of the waits for other ranks are timed: all, some or none.")
 REPLICA_GROUP = _attribute("training.replica.group", "The lowest of the ranks that should share their weights.")
 REPLICA_PART = _attribute("training.replica.part", "Which half of the sampled weights: 0 or 1.")
 EPOCH_NUMBER = _attribute("training.epoch.number", "Counts from 1 in each run.")
@@ -261,8 +262,8 @@ EPOCH_SCALAR = _attribute("training.scalar.<name>", "A value logged with a reduc
 HYPERPARAMETER = _attribute("training.hyperparameter.<name>",
     "From `init`, the trainer, the optimizers' groups and the script's options. The first 100.")
 COMMIT = _attribute("vcs.ref.head.revision", "On rank 0's run span: the git commit of the script's folder.")
-DIRTY = _attribute("training.code.dirty", "There too: whether the working tree differed from that commit.")
-VERSION = _attribute("training.version.<package>", "There too: the release of Python, or of an imported framework.")
+DIRTY = _attribute("training.code.dirty", "On rank 0's run span: whether the working tree differed from that commit.")
+VERSION = _attribute("training.version.<package>", "On rank 0's run span: the release of Python, or of a framework.")
 OPERATION = _attribute("training.checkpoint.operation", "save or load.")
 PATH = _attribute("training.checkpoint.path", "The absolute path, or a URL less its credentials and query.")
 CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after which that checkpoint was saved.")
@@ -288,12 +289,12 @@ ROLE_TENSOR = _attribute("training.role.tensor", "Info: its index among its tens
 PIPELINE_SIZE = _attribute("training.pipeline.size", "Info: the number of ranks in its pipeline.")
 DEVICE_NAME = _attribute("training.device.name", "Info: the device that holds the model.")
 PARAMETERS = _attribute("training.parameters", "Info: parameters of the models being trained.")
-TRAINABLE_PARAMETERS = _attribute("training.trainable_parameters", "Info: those of them that have needed a gradient.")
+TRAINABLE_PARAMETERS = _attribute("training.trainable_parameters", "Info: parameters that have needed a gradient.")
 CURRENCY = _attribute("training.currency", "Info: the currency of the cost, where there is a price.")
 JOB_ID = _attribute("training.job.id", "Info: the Slurm job, or the setting.")
 JOB_KEY = _attribute("training.job.key", "Info: the same for a run and its restarts, and for no other job's.")
 JOB_ATTEMPT = _attribute("training.job.attempt", "Info: first, later, or unknown where nothing counts the restarts.")
-RESTARTS_LEFT = _attribute("training.job.restarts_left", "Info: how often torchrun will yet start it again.")
+RESTARTS_LEFT = _attribute("training.job.restarts_left", "Info: how many more restarts torchrun allows.")
 JOB_ARRAY_ID = _attribute("training.job.array.id", "Info: the Slurm job array.")
 JOB_ARRAY_TASK = _attribute("training.job.array.task", "Info: the job's index in that array.")
 JOB_PARTITION = _attribute("training.job.partition", "Info: the Slurm partition.")
@@ -307,7 +308,7 @@ EXPORT_INTERVAL = _attribute("training.export_interval",
     "Info: whole seconds between two exports of the metrics; 0 if they are only scraped.")
 SOURCE = _attribute("training.source.<figure>",
     "Info: where loss, samples, tokens, flops, planned_steps and start_step came from; and steps, with no optimizer.")
-ESTIMATES = _attribute("training.estimates", "Info: those of the figures that are estimates, with commas between.")
+ESTIMATES = _attribute("training.estimates", "Info: the figures that are only estimates, separated by commas.")
 WITHDRAWN = _attribute("training.withdrawn.<figure>", "Info: why a figure that failed a check is absent.")
 ERROR_TYPE = _attribute("error.type",
     "On a failed span or a condition: the exception's class, the signal's name, or nonfinite_loss. "

@@ -274,8 +274,9 @@ class Standstill(_Line):
     group: str | None = None
     sequence: Count | None = None
     left_loop: bool = False
-    excused: bool = False
+    excused: bool = False  # it is doing something that may take long, such as saving
     location: str | None = None
+    activity: str | None = None  # by `core/stalls/activity.py`. A line that changes only this keeps the `since`
 
 
 class Replica(_Line):

@@ -1,7 +1,8 @@
 """The numbers that decide when something is wrong with a run, each with its reason.
 
 The live detectors, the report and the Prometheus rules all read them here. After a change, run `make rules` and
-`make dashboards`, and update the numbers that the pages in docs/ quote (alerts, command, measuring, ranks, trouble).
+`make dashboards`, and update the numbers that the pages in docs/ quote (alerts, command, culprits, measuring, trouble),
+and those in the catalog's conditions.
 """
 
 # While the run trains.

@@ -11,6 +11,7 @@ from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.core.health import judgements
 from otel_train._internal.core.health.anomalies import MemoryGrowth
 from otel_train._internal.core.pending import value_of
+from otel_train._internal.core.stalls.activity import has_lasted, is_news
 from otel_train._internal.host.endings import LIBRARY_ERRORS, Ending
 from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog, thresholds
@@ -29,20 +30,15 @@ class Condition(NamedTuple):
 
 
 def standstill_of(figures: Figures, world_size: int) -> Condition | None:
-    """The condition of a rank that is taking no steps."""
-    health, still = figures.health, figures.health.standstill
-    phase = None if still is None or still.left_loop else still.phase
-    if health.stalled:
-        return Condition("stalled", phase)
-    if world_size == 1:
-        return None
-    if still and still.peers.waiting and (figures.current_peer_wait or 0.0) > still.threshold:
-        return Condition("waiting", phase, still.peers.collective and still.peers.collective.name, still.left_loop)
-    if health.long_pause or (still and still.excused):
-        return Condition("busy", health.long_pause or phase, after_loop=bool(still and still.left_loop))
-    if still and not still.peers.waiting and health.idle_time > still.threshold and phase in (None, "startup"):
-        return Condition("idle", phase, after_loop=still.left_loop)
-    return None
+    """The watchdog's word on a rank that is taking no steps. Nobody waits for a lone rank, so only its stall counts."""
+    still, long_pause = figures.health.standstill, figures.health.long_pause
+    if still and (world_size > 1 or still.activity == "stalled"):
+        is_long_wait = has_lasted(figures.current_peer_wait or 0.0, still.threshold)
+        if is_news(still.activity, excused=still.excused, is_long_wait=is_long_wait):
+            collective = still.peers.collective.name if still.activity == "waiting" and still.peers.collective else None
+            return Condition(still.activity, None if still.left_loop else still.phase, collective, still.left_loop)
+    # An evaluation that goes from batch to batch is no standstill, though other ranks may wait for all of it.
+    return Condition("busy", long_pause) if long_pause and world_size > 1 else None
 
 
 class Conditions:

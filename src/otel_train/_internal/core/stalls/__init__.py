@@ -1,1 +1,5 @@
-"""Whether this rank is making progress, and what it is waiting for if not."""
+"""Whether this rank is making progress, and what it is doing if not.
+
+`peer_waits` follows its waits for other ranks, `watchdog` times its progress and finds stalls, and `activity` gives the
+result a name. Nothing here knows of another rank: `diagnosis/` and the Prometheus rules compare the ranks' names.
+"""

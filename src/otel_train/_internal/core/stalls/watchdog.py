@@ -9,6 +9,7 @@ from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.figures.phase_times import PhaseTimes
 from otel_train._internal.core.health.anomalies import Anomalies, Stall
 from otel_train._internal.core.intervals import Checkpoint, Evaluation, Pause
+from otel_train._internal.core.stalls.activity import Name, activity_of, has_lasted
 from otel_train._internal.core.stalls.peer_waits import PeerSample, PeerWaits
 from otel_train._internal.core.steps.tally import Tally
 from otel_train._internal.schema import thresholds
@@ -38,7 +39,7 @@ _SCOPED = {Emitter.scope_begin, Emitter.scope_end, Emitter.checkpoint}
 
 
 class Activity(NamedTuple):
-    """What the training thread is doing, going by its facts."""
+    """Where the training thread is, going by its facts."""
 
     phase: str
     step_number: int
@@ -61,6 +62,7 @@ class StackSample(NamedTuple):
 class Standstill(NamedTuple):
     """What a rank is doing while it makes no progress. The report sets the ranks' standstills side by side."""
 
+    activity: Name
     since: float
     step_number: int
     phase: str
@@ -170,31 +172,33 @@ class Watchdog:
         if seen is None:
             self.standstill = None
             return
-        peers, before = self._peer_waits.latest, self.standstill
-        if peers.waiting or self.stall is not None:
-            excused = False
-        elif self.left_loop or activity.phase == "startup":  # no step says how long these take, so the CPU must
-            settings = self._tally.settings
-            patient = self.left_loop and not settings.stall_timeout
-            allowed = thresholds.STALL_LONG_SECONDS if patient else limit
-            working = seen.busy and (not self.left_loop or now - self.last_progress < allowed)
-            excused = seen.debugging or working or bool(not self.left_loop and settings.first_step_timeout)
-        else:
-            excused = seen.debugging or long is not None
+        peers, before, stalled = self._peer_waits.latest, self.standstill, self.stall is not None
+        excused = not (peers.waiting or stalled) and self._is_excused(now, activity, seen, long, limit)
         since = self._peer_waits.since or (self.last_progress if before is None else now)
-        found = Standstill(
-            since, activity.step_number, activity.phase, limit, peers, self.left_loop, excused, seen.stack
-        )
-        if before is not None and (before.peers, before.phase, before.left_loop) == (
-            peers,
-            found.phase,
-            self.left_loop,
-        ):
-            if before.excused == excused:
-                return
-            if self.stall is not None:
-                found = found._replace(since=before.since)
-        self.standstill = found
+        if before and (before.peers, before.phase, before.left_loop) != (peers, activity.phase, self.left_loop):
+            before = None
+        if before and (before.excused == excused or stalled):
+            since = before.since
+        is_long = has_lasted(now - since, limit)
+        # A short wait does not end a stall, or a rank that hangs in a loop of collectives would keep changing its word.
+        waiting = bool(peers.waiting) and (is_long or not stalled)
+        name = activity_of(waiting=waiting, stalled=stalled, excused=excused, is_long=is_long)
+        if before is None or (before.activity, before.excused) != (name, excused):
+            self.standstill = Standstill(
+                name, since, activity.step_number, activity.phase, limit, peers, self.left_loop, excused, seen.stack
+            )
+
+    def _is_excused(self, now: float, activity: Activity, seen: StackSample, long: float | None, limit: float) -> bool:
+        settings = self._tally.settings
+        if seen.debugging:
+            return True
+        # No step says how long the work before or after the loop takes, so the use of the CPU must.
+        if self.left_loop:
+            allowed = limit if settings.stall_timeout else thresholds.STALL_LONG_SECONDS
+            return seen.busy and now - self.last_progress < allowed
+        if activity.phase == "startup":
+            return seen.busy or bool(settings.first_step_timeout)
+        return long is not None
 
     def close(self, now: float) -> None:
         if self.stall is not None:

@@ -186,6 +186,7 @@ def standstill(still: Standstill, run_start: float) -> lines.Standstill:
         still.left_loop,
         still.excused,
         users_line(still.stack),
+        still.activity,
     )
 
 

@@ -166,7 +166,8 @@ class Recorder:
         """Whether there was a change to write. Past the budget, only a long standstill is."""
         figures, budget = self._gauges.figures, self._budgets["standstill"]
         still = figures.health.standstill
-        if still and still is not self._standstill and not budget.has_room(now):
+        is_open = still and self._standstill and still.since == self._standstill.since
+        if still and not is_open and not budget.has_room(now):
             still = still if now - still.since > STALL_LONG_SECONDS else None
         if still is self._standstill:
             return False
