@@ -45,7 +45,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the loss was NaN or infinite{{ if $value }} at step {{ $value | printf "%.0f" }}{{ end }}
-          description: "Stop the job, before later checkpoints overwrite good ones. If a rank is named, look at its batch and its GPU. Otherwise lower the learning rate, clip gradients or leave fp16."
+          description: "Stop the job, before later checkpoints overwrite good ones. If a rank is named, look at its batch and its GPU. Otherwise lower the learning rate, clip gradients or stop using fp16."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=1
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -60,7 +60,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             has stopped making progress{{ with $labels.training_phase_name }} in phase {{ . }}{{ end }}
-          description: "Run otel-train report for the line. In data, check the storage and the loader\u0027s workers. With no rank named, check the network. Then restart from the last checkpoint."
+          description: "Run otel-train report to see the line that hangs. In phase data, check the storage and the loader\u0027s workers. If no rank is named, check the network. Then restart from the last checkpoint."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=3
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -105,7 +105,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ if eq $labels.training_fault "killed" }}was killed or has crashed, and the other ranks ended after it{{ else }}has stopped sending metrics, and reported no end{{ end }}. This alert ends when the job restarts, or after 12 hours even if nobody has fixed it
-          description: "Ask the scheduler how the job ended, and look in dmesg on the named host for the out-of-memory killer. After a crash, otel-train report has the Python stack."
+          description: "Ask the scheduler how the job ended, and look in dmesg on the named host for the out-of-memory killer. After a crash, otel-train report shows the Python stack."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=6
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -120,7 +120,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the job's time limit ended it. This alert ends when the job restarts, or after 12 hours even if nobody has fixed it
-          description: "Submit it again from its last checkpoint, with more time if it can have it."
+          description: "Submit the job again from its last checkpoint, with a longer limit if you can."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=15
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -135,7 +135,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} has fallen off the bus
-          description: "Drain the machine, which needs a reset, and resume elsewhere."
+          description: "Drain the machine, which needs a reset, and resume the job elsewhere."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=10
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -165,7 +165,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} has had Xid {{ $labels.training_gpu_xid }}
-          description: "Look the number up in NVIDIA\u0027s Xid catalogue, and read dmesg on that host. Most call for a reset of the GPU."
+          description: "Look the number up in NVIDIA\u0027s Xid catalogue, and read dmesg on that host. Most Xids call for a reset of the GPU."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=12
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -181,7 +181,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             is slower than the other ranks in phase {{ $labels.training_phase_name }}, by {{ $value | humanizePercentage }} of a step
-          description: "For data, compare that host\u0027s storage and free CPUs, and the length of its samples. For other, look for work that only this rank does, such as logging. Otherwise compare its GPU\u0027s clock and temperature, and look for another process on it."
+          description: "In phase data, compare that host\u0027s storage and free CPUs, and the length of its samples. In phase other, look for work that only this rank does, such as logging. Otherwise compare its GPU\u0027s clock and temperature, and look for another process on that GPU."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=14
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -200,7 +200,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }}{{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             has failed {{ $value }} times in 60 minutes
-          description: "Stop the restarts. Look at the job\u0027s runs on the Fleet dashboard: if one host is at fault each time, exclude it; otherwise read the latest traceback."
+          description: "Stop the restarts, and look at the job\u0027s runs on the Fleet dashboard. If the same host is at fault each time, exclude that host. Otherwise read the latest traceback."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=7
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -240,7 +240,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the replicas do not hold the same weights
-          description: "Stop the job, since each rank trains a model of its own. Call the DDP wrapper and not its .module, leave no_sync() before each update, and give every rank the same optimizer settings."
+          description: "Stop the job, since each rank is training a model of its own. Call the DDP wrapper and not its .module, leave no_sync() before each update, and give every rank the same optimizer settings."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=8
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -258,7 +258,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             most optimizer updates leave the weights unchanged
-          description: "Stop the job. otel-train report says which of the three it is."
+          description: "Stop the job. otel-train report says whether the cause is the gradient scaler, the learning rate or missing gradients."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=9
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -273,7 +273,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             ended cleanly, well short of its planned steps
-          description: "Look for an exit, a break or data that runs out. If it was meant, correct the planned steps."
+          description: "Look for an exit, a break, or data that runs out. If the stop was intended, correct the planned steps."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=17
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -289,7 +289,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             has sent no metrics for {{ $value | humanizeDuration }}, while other ranks go on
-          description: "Check that its host can reach the Collector. If the ranks are independent, see whether that one has died."
+          description: "Check that the rank\u0027s host can reach the Collector. If the ranks work independently, check whether that rank has died."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=18
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -307,7 +307,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             host memory use is growing towards the job's limit
-          description: "Save a checkpoint now. Then look for a list that grows, in the loop or in the dataset."
+          description: "Save a checkpoint now. Then look for a list that keeps growing, in the loop or in the dataset."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=19
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -325,7 +325,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             Python's garbage collector takes over 15% of the steps' time
-          description: "Call gc.freeze() after set-up, and keep large data in arrays and not in objects."
+          description: "Call gc.freeze() after set-up, and keep large data in arrays and not in many Python objects."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=20
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -364,7 +364,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             the loss has jumped
-          description: "If it has come back, nothing is needed. If not, resume from before that step with other data or a lower learning rate."
+          description: "If the loss has come back down, do nothing. If not, resume from before the jump, with other data or a lower learning rate."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=22
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -381,7 +381,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             is running at {{ $value | humanizePercentage }} of its usual speed
-          description: "On the Run dashboard, see which phase has grown. A longer sequence or a larger batch is harmless; otherwise look for a neighbour on the machine, the network or the storage."
+          description: "On the Run dashboard, see which phase has grown. Longer sequences or larger batches are a harmless cause. Otherwise look for another job that shares the machine, the network or the storage."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=23
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -418,7 +418,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             no checkpoint for {{ $value | humanizeDuration }}
-          description: "Look for failed training.checkpoint spans and a full disk. Saves that the hooks can\u0027t see need otel_train.checkpoint()."
+          description: "Look for failed training.checkpoint spans, and for a full disk. If the script saves in a way that is not detected, wrap the save in otel_train.checkpoint()."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=25
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -434,7 +434,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             is expected to finish {{ $value | humanizeDuration }} after the job's time limit
-          description: "Have the limit raised, or make sure that a checkpoint comes before it and the job is requeued."
+          description: "Have the time limit raised, or make sure that the job saves a checkpoint before the limit and is requeued."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=16
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -450,7 +450,7 @@ groups:
             {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
             {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
             {{ $labels.hw_id }} is at {{ $value }} °C
-          description: "If its neighbours are hot too, check the machine\u0027s fans and the room. If not, move the job and have the card\u0027s cooling serviced."
+          description: "If the machine\u0027s other GPUs are hot too, check its fans and the room. If not, move the job and have the card\u0027s cooling serviced."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=26
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
@@ -478,6 +478,6 @@ groups:
         annotations:
           summary: >-
             The collector at {{ $labels.instance }} is down, so no run or rank is being watched
-          description: "Read its log and restart it. Raise MEMORY_LIMIT_MIB if it ran out."
+          description: "Read the Collector\u0027s log and restart it. If it ran out of memory, raise MEMORY_LIMIT_MIB."
           runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=13
           dashboard_url: http://localhost:3000/d/otel-train-fleet

@@ -56,7 +56,7 @@ CONDITIONS = {
     "stopped_early": "The rank ended cleanly, before 90% of planned steps that were known for certain.",
     "waiting": "The rank has been waiting for other ranks for longer than the stall threshold.",
     "stalled": "The rank has a stall of its own, or had one when it was ended.",
-    "idle": "The rank makes no progress and has no excuse, where it reports no stall: before or after its loop.",
+    "idle": "The rank has done nothing for as long as the stall threshold, before or after its training loop.",
     "busy": "The rank has spent a while on something that may take long, such as a save, an evaluation or its set-up.",
     "unsynchronized": "The rank is a data-parallel replica, and has exchanged no gradients with the others.",
     "not_learning": "Most of the rank's optimizer updates leave the weights unchanged.",
