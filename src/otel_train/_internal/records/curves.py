@@ -62,10 +62,12 @@ class Values:
 
     def scalars(self, latest_only: bool = False) -> dict[str, Scalar]:
         """`latest_only`: an old record is not read for its samples, and so gives none."""
-        found = {}
-        for name, rank in self._ranks(latest_only).items():
+        ranks, found = self._ranks(latest_only), {}
+        extremes = {rank: _extremes(rank) for rank in set(ranks.values())}
+        for name, rank in ranks.items():
             if _has_curves(rank):
-                points = _extremes(rank, name) + [p for line in rank.later_curves for p in line.points.get(name, ())]
+                points = _points_of(extremes[rank].get(name))
+                points += [point for line in rank.later_curves for point in line.points.get(name, ())]
             else:
                 points = self._history(rank).read().samples[name]
             if points:
@@ -75,11 +77,12 @@ class Values:
     def curves(self) -> dict[str, Curve]:
         ranks, found = self._ranks(latest_only=False), {}
         histories = {rank: self._history(rank).read() for rank in set(ranks.values())}
+        extremes = {rank: _extremes(rank) for rank in histories}
         for name, rank in ranks.items():
+            logged = extremes[rank].get(name)
             points = (histories[rank].points if _has_curves(rank) else histories[rank].samples)[name]
             # Those of a stretch that was still open, or of lines that are lost.
-            points = sorted(points + sorted(set(_extremes(rank, name)).difference(points), key=_WHEN), key=_WHEN)
-            logged = (rank.reading.extremes or {}).get(name) if rank.reading else None
+            points = sorted(points + sorted(set(_points_of(logged)).difference(points), key=_WHEN), key=_WHEN)
             if points:
                 steps, seconds, values = np.array(points, dtype=float).T
                 found[name] = Curve(steps, seconds, values, logged is not None and len(points) >= logged.points)
@@ -96,8 +99,7 @@ class Values:
         found: dict[str, Rank] = {}
         for rank in self._run.ranks:
             if _has_curves(rank):
-                known = (rank.reading.extremes or {}) if rank.reading else {}
-                names = [*known, *(name for line in rank.later_curves for name in line.points)]
+                names = [*rank.curve_names, *(name for line in rank.later_curves for name in line.points)]
             elif latest_only or not (rank is self._run.lead or _sampled(rank).keys() - found.keys()):
                 continue
             else:
@@ -160,8 +162,11 @@ def _has_curves(rank: Rank) -> bool:
     return bool(rank.later_curves) or (rank.reading is not None and rank.reading.extremes is not None)
 
 
-def _extremes(rank: Rank, name: str) -> list[CurvePoint]:
-    known = (rank.reading.extremes or {}).get(name) if rank.reading else None
+def _extremes(rank: Rank) -> dict[str, lines.Extremes]:
+    return (reading.extremes or {}) if (reading := rank.whole_reading()) else {}
+
+
+def _points_of(known: lines.Extremes | None) -> list[CurvePoint]:
     return list(filter(None, (known.lowest, known.highest, known.last))) if known else []
 
 

@@ -47,7 +47,9 @@ class Rank:
         self.number = self.header.rank
         self.latest = NO_PROGRESS
         self.after_warm_up: Progress | None = None
-        self.reading: lines.Reading | None = None
+        self.reading: lines.Reading | None = None  # for the logged values in it, see `whole_reading`
+        self._whole_reading: PackedLines[lines.Reading] | None = None
+        self.curve_names: list[str] = []  # of the reading's extremes
         self.end: lines.End | None = None
         self.hyperparameters: lines.Attributes = {}
         self._checkpoints = PackedLines(lines.Checkpoint)
@@ -82,6 +84,8 @@ class Rank:
             self._summarize_checkpoints()
         for each in self._history, self.gpu_history, self._checkpoints, self._anomalies:
             each.pack()
+        if self.number and depth == "whole":  # the first rank's logged values are nearly always asked for
+            self._pack_reading()
         self.is_alive = alive  # None where its process can't be seen from here
         self.silence = now - self.ended  # seconds since it last wrote
         self.is_cut = os.path.exists(self.path.with_suffix(lines.CUT_SUFFIX))  # so its silence shows nothing
@@ -126,6 +130,10 @@ class Rank:
     def column(self, field: str) -> Array:
         """The history of one field of the progress lines."""
         return self._history.column(Progress._fields.index(field))
+
+    def whole_reading(self) -> lines.Reading | None:
+        """The reading with its logged values and their extremes, which `reading` may lack. Each call unpacks them."""
+        return self._whole_reading.all()[0] if self._whole_reading else self.reading
 
     def value(self, metric: catalog.Metric) -> float | None:
         return value_in(self.reading.points, metric) if self.reading else None
@@ -183,6 +191,15 @@ class Rank:
         self.checkpoints_digest = hashlib.sha256(msgspec.json.encode(list(map(checkpoint_key, found)))).digest()
         self.nonfinite_save = next((each for each in found if each.finite is False), None)
 
+    def _pack_reading(self) -> None:
+        """As objects, a few hundred logged values take as much memory as all the rest of a rank."""
+        if (reading := self.reading) and reading.extremes and not self._whole_reading:
+            self._whole_reading = PackedLines(lines.Reading)
+            self._whole_reading.extend([reading])
+            self._whole_reading.pack()
+            points = [point for point in reading.points if point[0] != catalog.SCALAR.name]
+            self.reading = msgspec.structs.replace(reading, points=points, extremes={})
+
     def _take(self, batch: list[lines.Line]) -> None:
         of: defaultdict[type, list[Any]] = defaultdict(list)
         for line in batch:
@@ -192,7 +209,8 @@ class Rank:
             self.after_warm_up = self.after_warm_up or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
             self._history.extend(rows)
         if of[lines.Reading]:
-            self.reading = of[lines.Reading][-1]
+            self.reading, self._whole_reading = of[lines.Reading][-1], None
+            self.curve_names = list(self.reading.extremes or ())
             after = itertools.takewhile(lambda line: line is not self.reading, reversed(batch))
             self.later_curves = [line for line in after if type(line) is lines.Curves][::-1]
         else:

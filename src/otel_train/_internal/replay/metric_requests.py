@@ -49,8 +49,8 @@ class MetricRequests:
 
     def close(self) -> None:
         rank = self._rank
-        if rank.reading:
-            self._reading(rank.reading)
+        if reading := rank.whole_reading():
+            self._reading(reading)
         self._progress(rank.latest, rank.end.state if rank.end else "running")
 
     def take(self) -> tuple[bytes, int]:
