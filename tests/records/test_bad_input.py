@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from support.fake_record import command, report_of
 
 from otel_train._internal.records.compact import History
@@ -15,9 +17,15 @@ from otel_train._internal.records.ranks import Rank
 from otel_train._internal.replay.requests import RankRequests
 from otel_train._internal.schema.record_format import MAX_LINE_BYTES
 
+try:
+    from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
+except ImportError:  # before 1.46
+    from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
+
 VERSION_1 = Path(__file__).with_name("version_1")
 SAMPLE = (VERSION_1 / "rank-0.jsonl").read_bytes()
 HEADER_BYTES = SAMPLE.index(b"\n") + 1
+ENCODERS = {"METRICS": encode_metrics, "TRACES": encode_spans, "LOGS": encode_logs}
 REUSING_THE_FOLDER = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 NASTY = ["<script>alert(1)</script>", "=cmd|' /C calc'!A0", "\x1b]0;x\x07\x1b[2J", "[bold]x[/oops] :smile:", "a;@b\n-c"]
 
@@ -187,7 +195,8 @@ def test_no_damage_makes_the_command_crash(records, arguments, examples):
         assert out or errors
         assert "\x1b" not in out + errors
         if out and arguments == ["report"] and report_of()["ranks"] == 2:
-            assert list(RankRequests(Rank(records / "run" / "rank-0.jsonl")).requests())
+            requests = RankRequests(Rank(records / "run" / "rank-0.jsonl")).requests()
+            assert [ENCODERS[signal](batch).SerializeToString() for signal, batch, _ in requests]
 
     check()
 

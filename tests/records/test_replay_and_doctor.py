@@ -1,8 +1,13 @@
+import ssl
+import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
+import grpc
 import pytest
+from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
 from support.fake_record import LONG_AGO, command
 from support.receiver import Receiver, Telemetry
@@ -40,7 +45,7 @@ def answering(aim_at):
     """Aims the command at a server that gives every request this answer."""
     seen, servers = [], []
 
-    def start(status, body=b"", **headers):
+    def start(status, body=b"", tls=None, **headers):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 seen.append(self.headers)
@@ -55,8 +60,10 @@ def answering(aim_at):
                 pass
 
         servers.append(HTTPServer(("127.0.0.1", 0), Handler))
+        if tls:
+            servers[-1].socket = tls.wrap_socket(servers[-1].socket, server_side=True)
         threading.Thread(target=servers[-1].serve_forever, args=[0.02], daemon=True).start()
-        url = f"http://me:hush@127.0.0.1:{servers[-1].server_port}"
+        url = f"http{'s' * bool(tls)}://me:hush@127.0.0.1:{servers[-1].server_port}"
         aim_at({}, OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_PROTOCOL="http/protobuf")
         aim_at({}, OTEL_EXPORTER_OTLP_HEADERS="X-Key=hush%20now")
         return seen
@@ -64,6 +71,26 @@ def answering(aim_at):
     yield start
     for server in servers:
         server.shutdown()
+
+
+@pytest.fixture
+def answering_by_grpc(aim_at):
+    """Aims the command at a server that answers every request with this function of the call's context."""
+    server = grpc.server(ThreadPoolExecutor(1))
+
+    def start(answer, credentials=None):
+        class Handler(grpc.GenericRpcHandler):
+            def service(self, _):
+                return grpc.unary_unary_rpc_method_handler(lambda _, context: answer(context))
+
+        server.add_generic_rpc_handlers([Handler()])
+        address = "127.0.0.1:0"
+        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        server.start()
+        aim_at({}, OTEL_EXPORTER_OTLP_ENDPOINT=f"http{'s' * bool(credentials)}://127.0.0.1:{port}")
+
+    yield start
+    server.stop(0).wait()
 
 
 def shape(telemetry):
@@ -185,6 +212,64 @@ def test_an_answer_that_is_not_a_whole_yes_is_a_failure_and_shows_no_secret(rank
     seen = answering(*answer, **headers)
     _, errors = command("replay", code=1)
     assert (cause in errors, "hush" in errors, seen[0]["x-key"], len(seen)) == (True, False, "hush now", 1)
+
+
+def test_a_partial_rejection_over_grpc_is_a_failure(rank, answering_by_grpc):
+    rank().train(5).end()
+    answer = ExportMetricsServiceResponse(partial_success={"rejected_data_points": 3, "error_message": "too old"})
+    answering_by_grpc(lambda _: answer.SerializeToString())
+    assert "rejected 3 of a batch: too old" in command("replay", code=1)[1]
+
+
+def test_a_replay_over_grpc_waits_as_long_as_it_is_told(rank, answering_by_grpc, monkeypatch):
+    def refuse(context):
+        status = status_pb2.Status(code=8)
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 70}))
+        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too much")
+
+    rank().train(5).end()
+    answering_by_grpc(refuse)
+    waited = []
+    monkeypatch.setattr("otel_train._internal.replay.command.time", SimpleNamespace(sleep=waited.append))
+    assert "RESOURCE_EXHAUSTED: too much" in command("replay", code=1)[1]
+    assert waited == [70] * 3
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_a_replay_needs_a_trusted_certificate_and_shows_its_own(
+    rank, answering, answering_by_grpc, aim_at, program, monkeypatch, tmp_path, protocol
+):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    names = "-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"
+    make = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names]
+    subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    if protocol == "grpc":
+        pair = key.read_bytes(), certificate.read_bytes()
+        answering_by_grpc(lambda _: b"", grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True))
+    else:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+        tls.load_cert_chain(certificate, key)
+        tls.verify_mode = ssl.CERT_REQUIRED
+        answering(200, tls=tls)
+    rank().train(5).end()
+    monkeypatch.setattr("otel_train._internal.replay.command._WAITS_SECONDS", [])
+    aim_at({}, OTEL_EXPORTER_OTLP_CLIENT_KEY=str(key), OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE=str(certificate))
+    assert "CERTIFICATE_VERIFY_FAILED" in command("replay", code=1)[1]
+    aim_at({}, OTEL_EXPORTER_OTLP_CERTIFICATE=str(tmp_path / "absent.pem"))
+    assert "absent.pem" in command("replay", code=1)[1]
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "another.pem"))  # the OTLP variable comes first
+    aim_at({}, OTEL_EXPORTER_OTLP_CERTIFICATE=str(certificate))
+    assert "7 spans" in command("replay")[0]
+
+
+@BOTH
+def test_a_malformed_header_is_not_shown(rank, receiver, run_script):
+    folder = rank().train(5).end().path.parent
+    script = f"from otel_train._internal.cli.main import main; exit(main(['replay', {str(folder)!r}]))"
+    headers = {"OTEL_EXPORTER_OTLP_HEADERS": "Bearer hush,x-key=hush%0Anow"}
+    errors = run_script(script, instrumented=False, code=1, **headers, **receiver.variables).stderr
+    assert ("did not accept" in errors, "hush" in errors) == (True, False)
 
 
 @BOTH

@@ -175,8 +175,7 @@ def _records(folder: Path | None) -> Check:
 
 
 def _endpoint() -> Iterator[Check]:
-    """An empty request is valid OTLP, and stores nothing."""
-    if not (endpoints := otlp.endpoints(os.environ)):
+    if not (endpoints := otlp.endpoints(_PROBE_SECONDS)):
         yield Check("none is set; opentelemetry-instrument will try localhost, and the record needs none")
     verdicts: dict[tuple[str, str], Check] = {}
     for signal, endpoint in endpoints.items():
@@ -184,7 +183,7 @@ def _endpoint() -> Iterator[Check]:
         if server in verdicts:  # it has failed for another signal
             continue
         try:
-            endpoint.send(b"", _PROBE_SECONDS)
+            endpoint.probe()
             yield Check(f"{endpoint.shown} takes {signal.lower()} over {endpoint.protocol}")
         except otlp.NotAccepted as error:
             check = Check(
@@ -199,7 +198,7 @@ def _fix(endpoint: otlp.Endpoint, error: otlp.NotAccepted) -> str:
         return "give its credentials in OTEL_EXPORTER_OTLP_HEADERS"
     for protocol in (each for each in (otlp.GRPC, otlp.HTTP) if each != endpoint.protocol):
         try:
-            otlp.Endpoint(os.environ, endpoint.signal, protocol).send(b"", _PROBE_SECONDS)
+            otlp.Endpoint(endpoint.signal, protocol, _PROBE_SECONDS).probe()
             return f"it speaks {protocol}; set OTEL_EXPORTER_OTLP_PROTOCOL={protocol}"
         except otlp.NotAccepted:
             continue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 import time
 from argparse import Namespace
@@ -23,7 +22,7 @@ _LONGEST_WAIT_SECONDS = 120.0
 
 def replay(options: Namespace) -> int:
     run = RecordedRun(find(options.run, RunIndex(options.dir)))  # read in full first, so a bad record sends nothing
-    if not (endpoints := otlp.endpoints(os.environ)):
+    if not (endpoints := otlp.endpoints()):
         raise RecordError("there is nowhere to send it; set OTEL_EXPORTER_OTLP_ENDPOINT")
     for each in run.missing():
         tell(each)
@@ -46,7 +45,7 @@ def replay(options: Namespace) -> int:
     return 0
 
 
-def _send(endpoint: otlp.Endpoint, request: bytes) -> None:
+def _send(endpoint: otlp.Endpoint, request: object) -> None:
     for seconds in _WAITS_SECONDS:
         try:
             return endpoint.send(request)

@@ -1,34 +1,37 @@
-"""Turns a rank's recorded figures into OTLP metric requests, for `replay`."""
+"""Turns a rank's recorded figures into the SDK's metric data, for `replay`."""
 
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.metrics.v1.metrics_pb2 import AGGREGATION_TEMPORALITY_CUMULATIVE, AGGREGATION_TEMPORALITY_DELTA
+from opentelemetry.sdk.metrics import export
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
 from otel_train._internal.schema.settings import otlp_variable
 from otel_train._internal.sinks.otel.spans import WallClock
-from otel_train._internal.sinks.points import Attributes, gpu_attributes
+from otel_train._internal.sinks.points import Attributes, gpu_attributes, known
 from otel_train._internal.sinks.record.lines import IN_PROGRESS
 from otel_train._internal.version import __version__
 
+SCOPE = InstrumentationScope("otel_train", __version__)
 _PROGRESS_SECONDS = 15.0
 _BATCH = 2000
 _METRICS = {metric.name: metric for metric in catalog.METRICS}
 _DELTA_KINDS = {"delta": ("counter", "histogram"), "lowmemory": ("histogram",)}  # live, our counters are observable
-_FIELDS = {bool: "bool_value", int: "int_value", float: "double_value"}
 
 
 class MetricRequests:
-    """Points go out in order of time, since a backend may refuse one that is older than one it has."""
+    """The SDK's instruments can't be given a time, so the points and their deltas are made here.
+
+    Points go out in order of time, since a backend may refuse one that is older than one it has.
+    """
 
     def __init__(self, rank: Rank, common: Attributes, clock: WallClock, resource: Resource) -> None:
         self._rank, self._common, self._clock, self._resource = rank, common, clock, resource
@@ -36,7 +39,8 @@ class MetricRequests:
         preference = otlp_variable(os.environ, "METRICS", "TEMPORALITY_PREFERENCE").lower()
         self._as_deltas = _DELTA_KINDS.get(preference, ())
         self._sent: dict[Any, tuple[float, list[Any]]] = {}  # each such series' latest time and totals
-        self._begin()
+        self._points: defaultdict[str, list[Any]] = defaultdict(list)
+        self._count = 0
 
     def add(self, line: lines.Progress | lines.Reading) -> bool:
         """Returns whether there is now enough for a request. The run's final values are left to `close`."""
@@ -53,15 +57,22 @@ class MetricRequests:
             self._reading(reading)
         self._progress(rank.latest, rank.end.state if rank.end else "running")
 
-    def take(self) -> tuple[bytes, int]:
-        taken = self._request.SerializeToString(), self._count
-        self._begin()
-        return taken
+    def take(self) -> tuple[export.MetricsData, int]:
+        scope = export.ScopeMetrics(SCOPE, [self._metric(*each) for each in self._points.items()], "")
+        count, self._count, self._points = self._count, 0, defaultdict(list)
+        return export.MetricsData([export.ResourceMetrics(self._resource, [scope], "")]), count
 
-    def _begin(self) -> None:
-        self._request, self._count = ExportMetricsServiceRequest(), 0
-        self._scope = scoped(self._request.resource_metrics.add(), "scope_metrics", self._resource)
-        self._series: dict[str, Any] = {}
+    def _metric(self, name: str, points: list[Any]) -> export.Metric:
+        metric = _METRICS[name]
+        temporality = export.AggregationTemporality["DELTA" if metric.kind in self._as_deltas else "CUMULATIVE"]
+        data: export.DataT
+        if metric.kind == "gauge":
+            data = export.Gauge(points)
+        elif metric.kind == "histogram":
+            data = export.Histogram(points, temporality)
+        else:
+            data = export.Sum(points, temporality, is_monotonic=metric.kind == "counter")
+        return export.Metric(name, metric.description, metric.unit, data)
 
     def _progress(self, line: lines.Progress, state: str) -> None:
         self._sent_until = line.time
@@ -80,42 +91,29 @@ class MetricRequests:
                 self._number(line.time, name, value, {**gpu_attributes(gpu.id, gpu.name), **attributes})
         for each in line.histograms:
             if _kind(each.name) == "histogram" and sum(each.counts) < 2**63:
-                point, (total, *counts) = self._point(line.time, each.name, each.attributes, [each.sum, *each.counts])
-                point.count, point.sum = sum(counts), total
-                point.bucket_counts.extend(counts)
-                point.explicit_bounds.extend(each.bounds)
+                where, (total, *counts) = self._point(line.time, each.name, each.attributes, [each.sum, *each.counts])
+                made = export.HistogramDataPoint(*where, sum(counts), total, counts, each.bounds, min=None, max=None)
+                self._points[each.name].append(made)
 
     def _number(self, time: float, name: str, value: float | None, attributes: Mapping[str, Any]) -> None:
         if value is not None and _kind(name) not in (None, "histogram"):
-            point, (value,) = self._point(time, name, attributes, [value])
-            setattr(point, "as_int" if isinstance(value, int) else "as_double", value)
+            where, (amount,) = self._point(time, name, attributes, [value])
+            self._points[name].append(export.NumberDataPoint(*where, amount))
 
-    def _point(self, time: float, name: str, attributes: Mapping[str, Any], totals: list[Any]) -> tuple[Any, list[Any]]:
-        """A new point, and what it is to hold: the totals, or what they have grown by."""
-        start, values, is_delta = 0.0, totals, _kind(name) in self._as_deltas
-        if is_delta:
+    def _point(
+        self, time: float, name: str, attributes: Mapping[str, Any], totals: list[Any]
+    ) -> tuple[tuple[Attributes, int, int], list[Any]]:
+        """A new point's attributes, start and time; and what it is to hold: the totals, or what they have grown by."""
+        start, values = 0.0, totals
+        if _kind(name) in self._as_deltas:
             start, before = self._sent.get(key := (name, *attributes.items()), (0.0, []))
             if len(before) == len(totals):
                 totals = [max(pair) for pair in zip(totals, before, strict=True)]
                 values = [now - then for now, then in zip(totals, before, strict=True)]
             self._sent[key] = time, totals
-        if name not in self._series:
-            metric = _METRICS[name]
-            added = self._scope.metrics.add(name=name, unit=metric.unit, description=metric.description)
-            data = self._series[name] = getattr(added, "sum" if "counter" in metric.kind else metric.kind)
-            if metric.kind != "gauge":
-                data.aggregation_temporality = (
-                    AGGREGATION_TEMPORALITY_DELTA if is_delta else AGGREGATION_TEMPORALITY_CUMULATIVE
-                )
-            if metric.kind == "counter":
-                data.is_monotonic = True
         self._count += 1
-        point = self._series[name].data_points.add(
-            start_time_unix_nano=self._clock.nanoseconds(start),
-            time_unix_nano=self._clock.nanoseconds(time),
-            attributes=key_values({**self._common, **attributes}),
-        )
-        return point, values
+        nanoseconds = self._clock.nanoseconds
+        return (known({**self._common, **attributes}), nanoseconds(start), nanoseconds(time)), values
 
 
 def _kind(name: str) -> str | None:
@@ -130,20 +128,3 @@ def _progress_points(line: lines.Progress, state: str) -> Iterator[lines.Point]:
         yield catalog.PHASE_TIME.name, getattr(line, phase) or None, {catalog.PHASE_NAME: phase}
     for each in catalog.STATES:
         yield catalog.RUN_STATUS.name, int(each == state), {catalog.RUN_STATE: each}
-
-
-def scoped(holder: Any, field: str, resource: Resource) -> Any:
-    """Fills in a request's resource, and returns its one instrumentation scope."""
-    holder.resource.attributes.extend(key_values(resource.attributes))
-    added = getattr(holder, field).add()
-    added.scope.name, added.scope.version = "otel_train", __version__
-    return added
-
-
-def key_values(attributes: Mapping[str, Any]) -> list[KeyValue]:
-    return [KeyValue(key=name, value=_any_value(value)) for name, value in attributes.items() if value is not None]
-
-
-def _any_value(value: Any) -> AnyValue:
-    field = _FIELDS.get(type(value))
-    return AnyValue(**{field: value}) if field else AnyValue(string_value=str(value))

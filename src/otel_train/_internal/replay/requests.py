@@ -1,32 +1,34 @@
-"""Turns a rank's record into OTLP requests, for `replay`."""
+"""Turns a rank's record into batches for the SDK's exporters, for `replay`."""
 
 from __future__ import annotations
 
+import importlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
 from opentelemetry import trace
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
-from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord, SeverityNumber
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider, sampling
+from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from otel_train._internal.core import intervals
 from otel_train._internal.records.lines import Lines
 from otel_train._internal.records.ranks import Rank
-from otel_train._internal.replay.metric_requests import MetricRequests, key_values, scoped
+from otel_train._internal.replay.metric_requests import SCOPE, MetricRequests
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
+from otel_train._internal.sinks.otel.providers import logs
 from otel_train._internal.sinks.otel.spans import RunTrace, WallClock
 from otel_train._internal.sinks.points import known, setup_attributes
 from otel_train._internal.sinks.record.lines import SPAN_LINES
 
-Request: TypeAlias = tuple[str, bytes, int]  # its signal, its body, and how many things it holds
+Request: TypeAlias = tuple[str, Any, int]  # its signal, what its exporter takes, and how many things it holds
 
+_sdk_logs = importlib.import_module(logs.__name__.replace(".", ".sdk."))  # it was renamed along with the API's
 _BATCH = 500
 _INTERVALS = {line: interval for interval, line in SPAN_LINES.items()}
 # Outermost first. A parent must come before its child here, so that a damaged record can't make a cycle.
@@ -46,14 +48,6 @@ class _SeededIds(IdGenerator):
         return self._random.randrange(1, 2**128)
 
 
-class _SpanCollector(SpanProcessor):
-    def __init__(self) -> None:
-        self.spans: list[ReadableSpan] = []
-
-    def on_end(self, span: ReadableSpan) -> None:
-        self.spans.append(span)
-
-
 class RankRequests:
     def __init__(self, rank: Rank) -> None:
         self._rank, header = rank, rank.header
@@ -62,8 +56,8 @@ class RankRequests:
         self._resource = Resource.create({"service.instance.id": f"{header.run_id}-{header.rank}"})
         seed = ascii((header.run_id, header.rank, header.started))
         provider = TracerProvider(sampling.ALWAYS_ON, self._resource, False, id_generator=_SeededIds(seed))
-        provider.add_span_processor(ended := _SpanCollector())
-        self._ended = ended.spans
+        self._ended = InMemorySpanExporter()
+        provider.add_span_processor(SimpleSpanProcessor(self._ended))
         self._trace = RunTrace(provider, self._common, self._clock, 0.0, trace.INVALID_SPAN, "all")
 
     def requests(self) -> Iterator[Request]:
@@ -81,14 +75,11 @@ class RankRequests:
         yield "METRICS", *metrics.take()
         ending = self._ending()
         self._build_spans(spans, ending)
-        for start in range(0, len(self._ended), _BATCH):
-            batch = self._ended[start : start + _BATCH]
-            yield "TRACES", encode_spans(batch).SerializeToString(), len(batch)
+        yield from _batches("TRACES", self._ended.get_finished_spans(), _BATCH)
         if end := self._rank.end:
             severity = "ERROR" if end.state == "failed" else "INFO"
             events.append(lines.Event(end.time, catalog.END_EVENT, self._rank.latest.step, severity, "", {**ending}))
-        for start in range(0, len(events), _BATCH // 10):  # smaller batches: an event may hold a stack
-            yield self._events(events[start : start + _BATCH // 10])
+        yield from _batches("LOGS", list(map(self._log, events)), _BATCH // 10)  # smaller: an event may hold a stack
 
     def _ending(self) -> dict[str, Any]:
         end = self._rank.end
@@ -123,24 +114,23 @@ class RankRequests:
         error = {"failed": ending.get(catalog.ERROR_TYPE), "killed": "killed"}.get(rank.state)
         self._trace.close(rank.elapsed, known(attributes), error)
 
-    def _events(self, events: list[lines.Event]) -> Request:
-        request = ExportLogsServiceRequest()
-        scope = scoped(request.resource_logs.add(), "scope_logs", self._resource)
-        run = self._trace.run_span.get_span_context()
-        for event in events:
-            severity = event.severity if event.severity in ("WARN", "ERROR") else "INFO"
-            log = LogRecord(
-                time_unix_nano=self._clock.nanoseconds(event.time),
-                event_name=event.name,
-                severity_text=severity,
-                severity_number=getattr(SeverityNumber, f"SEVERITY_NUMBER_{severity}"),
-                attributes=key_values({**self._common, **event.attributes, catalog.STEP_NUMBER: event.step}),
-                trace_id=run.trace_id.to_bytes(16, "big"),
-                span_id=run.span_id.to_bytes(8, "big"),
-            )
-            log.body.string_value = event.text or event.name
-            scope.log_records.append(log)
-        return "LOGS", request.SerializeToString(), len(events)
+    def _log(self, event: lines.Event) -> Any:
+        severity = event.severity if event.severity in ("WARN", "ERROR") else "INFO"
+        record = logs.LogRecord(
+            timestamp=self._clock.nanoseconds(event.time),
+            context=trace.set_span_in_context(self._trace.run_span),
+            severity_text=severity,
+            severity_number=logs.SeverityNumber[severity],
+            body=event.text or event.name,
+            attributes=known({**self._common, **event.attributes, catalog.STEP_NUMBER: event.step}),
+            event_name=event.name,
+        )
+        return _sdk_logs.ReadableLogRecord(record, self._resource, SCOPE)
+
+
+def _batches(signal: str, things: Sequence[Any], size: int) -> Iterator[Request]:
+    for start in range(0, len(things), size):
+        yield signal, (batch := things[start : start + size]), len(batch)
 
 
 def _interval(span: lines.Span) -> intervals.AnyInterval:

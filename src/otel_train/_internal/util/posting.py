@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import ssl
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,6 @@ from urllib.parse import unquote, urlsplit
 from otel_train._internal.version import __version__
 
 RETRYABLE = 429, 502, 503, 504
-_MAX_ANSWER_BYTES = 2**16
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -20,15 +18,11 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """Following a redirect would drop the body, and send the credentials to another address."""
 
 
-def post(
-    address: str, body: bytes, headers: Mapping[str, str], timeout: float, context: ssl.SSLContext | None = None
-) -> tuple[bytes, str]:
-    """The answer and its media type. Raises what `urllib` does."""
+def post(address: str, body: bytes, headers: Mapping[str, str], timeout: float) -> None:
+    """Raises what `urllib` does."""
     url, headers = urlsplit(address), {"user-agent": f"otel-train/{__version__}", **headers}  # Discord refuses Python's
     if url.username is not None:
         secret = unquote(f"{url.username}:{url.password or ''}").encode()
         headers["authorization"] = f"Basic {base64.b64encode(secret).decode()}"
     request = urllib.request.Request(url._replace(netloc=url.netloc.rpartition("@")[2]).geturl(), body, headers)
-    opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=context))
-    with opener.open(request, timeout=timeout) as response:
-        return response.read(_MAX_ANSWER_BYTES), response.headers.get_content_type()
+    urllib.request.build_opener(_NoRedirects).open(request, timeout=timeout).close()
