@@ -7,6 +7,7 @@ import pytest
 from support.fake_record import command, report_of
 
 from otel_train._internal.records import lines, reading
+from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema.record_format import MAX_LINE_BYTES
 
 STEPS = 400
@@ -53,6 +54,21 @@ def test_damage_is_found_in_any_of_them(ranks, short_pieces, kind, place):
     found = report_of()
     assert found["missing"] == [f"rank-0.jsonl: 1 damaged line left out ({number:,})"]
     assert (found["scalars"]["score"]["rank"], found["scalars"]["score"]["last"]) == (0, STEPS - 100)
+
+
+def test_the_packed_values_of_a_later_rank_are_reported_followed_and_replayed(rank, receiver, monkeypatch):
+    rank(rank=0, ranks=2).train(200).end()
+    second = rank(rank=1, ranks=2).log({"score": 1}).train(100)
+    followed = Rank(second.path)
+    assert followed.whole_reading().extremes["score"].last[2] == 1
+    second.log({"score": 3}).train(50).log({"score": 2}).train(50).end()
+    followed.catch_up()
+    assert (followed.reading.extremes, followed.whole_reading().extremes["score"].last[2]) == ({}, 2)
+    assert {"rank": 1, "min": 1, "max": 3, "last": 2}.items() <= report_of()["scalars"]["score"].items()
+    for name, value in receiver.variables.items():
+        monkeypatch.setenv(name, value)
+    command("replay")
+    assert [each.value for each in receiver.telemetry.all_points if each.name == "training.scalar"][-1] == 2
 
 
 @pytest.mark.subprocess
