@@ -101,9 +101,10 @@ class _Table:
             for rank in ranks
         ]
         cube = np.array(rows).reshape(len(ranks), len(edges), len(COLUMNS))
+        del rows  # for many ranks, each copy takes tens of MB
         cube = cube[:, np.ptp(cube[:, :, COLUMNS.index("steps")], axis=0) == 0]  # a lost line leaves no false sum
         self._has_waits = cube.size > 0 and bool(np.isfinite(cube[:, -1, COLUMNS.index("peer_wait")]).all())
-        self._of = dict(zip(COLUMNS, np.moveaxis(np.nan_to_num(cube), 2, 0), strict=True))
+        self._of = dict(zip(COLUMNS, np.moveaxis(np.nan_to_num(cube, copy=False), 2, 0), strict=True))
         self._own = self._of["seconds"] - self._of["peer_wait"]
         self._of["other"] = self._own - sum(self._of[phase] for phase in phases.IN_STEP)
         # The rank that saves or evaluates leaves that out of its steps, and the others wait for it in theirs.

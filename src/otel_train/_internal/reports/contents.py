@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 from collections import Counter, defaultdict
@@ -44,6 +45,7 @@ class Report:
 
     def _analyse(self) -> None:
         self.figures = overview(self.run)
+        self.anomalies_by_step = functools.cache(self._anomalies_by_step)  # the page and the terminal both ask
         self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
         (self.verdict, *self.findings), self.checks = verdicts.diagnose(self.run)
         self.missing = self.run.missing()
@@ -67,7 +69,7 @@ class Report:
         ]
         return sorted(found, key=lambda each: (each["step"], each["rank"]))
 
-    def anomalies_by_step(self) -> list[tuple[float, str]]:
+    def _anomalies_by_step(self) -> list[tuple[float, str]]:
         """Each anomaly's time and text. One that several ranks had at the same step is listed once."""
         first: dict[tuple[str, int], Event] = {}
         counts: Counter[tuple[str, int]] = Counter()
