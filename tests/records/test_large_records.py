@@ -4,9 +4,10 @@ import concurrent.futures
 import os
 
 import pytest
+from numpy.testing import assert_array_equal
 from support.fake_record import command, report_of
 
-from otel_train._internal.records import lines, reading
+from otel_train._internal.records import compact, lines, reading
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema.record_format import MAX_LINE_BYTES
 
@@ -54,6 +55,35 @@ def test_damage_is_found_in_any_of_them(ranks, short_pieces, kind, place):
     found = report_of()
     assert found["missing"] == [f"rank-0.jsonl: 1 damaged line left out ({number:,})"]
     assert (found["scalars"]["score"]["rank"], found["scalars"]["score"]["last"]) == (0, STEPS - 100)
+
+
+@pytest.fixture
+def short_history(monkeypatch):
+    monkeypatch.setattr(compact, "_MAX_ROWS", 16)
+    monkeypatch.setattr(lines, "_PIECE_BYTES", 3000)
+
+
+def test_progress_lines_that_the_history_drops_are_not_parsed_and_not_missed(ranks, short_history, monkeypatch):
+    batches = lines.Lines(ranks[0].path).unread(briefly=True, wanted=lambda: slice(0, None, 4))
+    assert None in next(batch[0].rows for batch in batches if type(batch[0]) is lines.EarlierProgress)
+    skimmed = Rank(ranks[0].path)
+    monkeypatch.setattr(lines, "_PIECE_BYTES", 2**30)
+    whole = Rank(ranks[0].path)
+    assert (skimmed.latest, skimmed.after_warm_up) == (whole.latest, whole.after_warm_up)
+    for field in lines.Progress._fields:
+        assert_array_equal(skimmed.column(field), whole.column(field))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda text: text[:-1], lambda text: text.replace(b",", b"\0,", 1), lambda text: b"[1," + text.split(b",", 9)[9]],
+    ids=["cut", "garbled", "run together"],
+)
+def test_damage_is_found_in_a_progress_line_that_the_history_drops(ranks, short_history, damage):
+    text = ranks[0].path.read_bytes().split(b"\n")
+    at = [at for at, line in enumerate(text) if line.startswith(b"[")][201]
+    ranks[0].path.write_bytes(b"\n".join([*text[:at], damage(text[at]), *text[at + 1 :]]))
+    assert report_of()["missing"] == [f"rank-0.jsonl: 1 damaged line left out ({at + 1:,})"]
 
 
 def test_the_packed_values_of_a_later_rank_are_reported_followed_and_replayed(rank, receiver, monkeypatch):

@@ -30,9 +30,13 @@ class History:
             while (self._seen + len(rows)) > _MAX_ROWS * self._stride:
                 self._unpacked = self._unpacked[len(self._packed) % 2 :: 2]
                 self._packed, self._stride = self._packed[::2], self._stride * 2
-            self._unpacked += rows[-self._seen % self._stride :: self._stride]
+            self._unpacked += rows[self.wanted()]
             self._seen += len(rows)
             self._last = [rows[-1]] if (self._seen - 1) % self._stride else []
+
+    def wanted(self) -> slice:
+        """Of the next rows, `extend` uses none but these and the last."""
+        return slice(-self._seen % self._stride, None, self._stride)
 
     def pack(self) -> None:
         self._packed, self._unpacked = self._followed_by(self._unpacked), []

@@ -5,10 +5,11 @@ from __future__ import annotations
 import codecs
 import contextlib
 import functools
+import io
 import operator
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias, get_args
 
@@ -34,6 +35,7 @@ Depth: TypeAlias = Literal["whole", "ends", "latest"]
 
 _SETUP_LINE = rb'\n(\{"type":"(?:hyperparameters|code)".*)'
 _READING = b'\n{"type":"reading"'
+_BRACKET = ord("[")
 _PIECE_BYTES = 2**18
 _SEARCHED_BYTES = 2**22  # at the end of a file, for its last reading
 _SKIMMED_BYTES = 2**17  # at each end
@@ -54,11 +56,18 @@ class _EarlierCurves(msgspec.Struct, tag="curves", gc=False):
     """A later reading has their extremes."""
 
 
+class EarlierProgress(msgspec.Struct, gc=False):
+    """A piece's progress lines, with None for each that was not wanted. The last is always there."""
+
+    rows: list[Progress | None]
+
+
 _BRIEFLY = {Reading: EarlierReading, Curves: _EarlierCurves}
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 _brief_decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(
     functools.reduce(operator.or_, (_BRIEFLY.get(kind, kind) for kind in get_args(Line)))
 )
+_json_checker = msgspec.json.Decoder(msgspec.Raw)
 
 
 class RecordError(Exception):
@@ -98,10 +107,13 @@ class Lines:
         where = ", ".join(f"{number:,}" for number in self._first_damaged) + ", ..." * (self.damaged > _NAMED_LINES)
         return f"{counted(self.damaged, 'damaged line')} left out ({where})"
 
-    def unread(self, depth: Depth = "whole", briefly: bool = False) -> Iterator[list[Line]]:
+    def unread(
+        self, depth: Depth = "whole", briefly: bool = False, wanted: Callable[[], slice] = lambda: slice(None)
+    ) -> Iterator[list[Line]]:
         """The lines added since the last call, in batches.
 
-        `briefly`: of the readings and curves well before the last reading, most is only checked to be JSON.
+        `briefly`: of the readings and curves well before the last reading, most is only checked to be JSON. So are the
+        progress lines there, except those of each batch that are `wanted`.
         """
         with self._opened() as file:
             size = file.seek(0, 2)  # a writer may go on adding
@@ -116,7 +128,8 @@ class Lines:
                 self._offset = file.tell()
             self.cut = False
             while self._offset < size and not self.cut:
-                yield self._piece(file, _PIECE_BYTES, _brief_decoder if self._offset < outdated else _decoder)
+                skim = functools.partial(_skimmed, wanted=wanted())
+                yield self._piece(file, _PIECE_BYTES, skim if self._offset < outdated else _decoder.decode_lines)
 
     def _last_reading(self, file: BinaryIO, size: int) -> int:
         """Where the line before it ends, or 0 if it is damaged or far from the end."""
@@ -138,7 +151,9 @@ class Lines:
         self._offset = tail_start + found + 1
         return [line for text in re.findall(_SETUP_LINE, head + tail[:found]) for line in _decoded(text) or ()]
 
-    def _piece(self, file: BinaryIO, size: int, decoder: msgspec.json.Decoder[Line] = _decoder) -> list[Line]:
+    def _piece(
+        self, file: BinaryIO, size: int, decode: Callable[[bytes], list[Line]] = _decoder.decode_lines
+    ) -> list[Line]:
         piece = file.read(size) + file.readline(MAX_LINE_BYTES + 1)
         last_line = piece.rfind(b"\n", 0, -1) + 1
         if len(piece) - last_line > MAX_LINE_BYTES:
@@ -147,11 +162,10 @@ class Lines:
         if not piece.endswith(b"\n") and _decoded(piece[last_line:]) is None:
             piece, self.cut = piece[:last_line], True  # it may still be being written
         self._offset += len(piece)
-        newlines = np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n"))  # far faster than `bytes.count`
-        before, self._number = self._number, self._number + int(newlines)
+        before, self._number = self._number, self._number + _count(piece, "\n")
         self.ends_damaged = self.ends_damaged and not piece
         with contextlib.suppress(*_DAMAGE):
-            return decoder.decode_lines(piece)
+            return decode(piece)
         found: list[Line] = []
         for number, text in enumerate(piece.split(b"\n"), before + 1):
             if (known := _decoded(text)) is not None:
@@ -180,6 +194,30 @@ def is_archive(path: Path) -> bool:
 def identity_of(header: Header) -> bytes:
     """A key that is the same for every copy of one rank's record."""
     return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
+
+
+def _skimmed(piece: bytes, wanted: slice) -> list[Any]:
+    """Making the numbers of every progress line would be half of the work, and a rank keeps only a few hundred."""
+    if wanted.step in (None, 1):
+        return _brief_decoder.decode_lines(piece)
+    texts = io.BytesIO(piece).readlines()
+    progress = [text for text in texts if text[0] == _BRACKET]
+    whole = b"".join(progress)
+    # Two lines that have run together may still be JSON, but seldom with the right number of values.
+    if not progress or _count(whole, ",") != len(progress) * progress[-1].count(b","):
+        return _brief_decoder.decode_lines(piece)
+    if len(_json_checker.decode_lines(whole)) != len(progress):
+        raise ValueError("a progress line is broken in two")
+    rows: list[Any] = [None] * len(progress)
+    rows[wanted], rows[-1] = _decoder.decode_lines(b"".join(progress[wanted])), _decoder.decode(progress[-1])
+    others = _brief_decoder.decode_lines(b"".join([text for text in texts if text[0] != _BRACKET]))
+    if Progress in map(type, others):
+        raise ValueError("a progress line is indented, or shares its line")
+    return [EarlierProgress(rows), *others]
+
+
+def _count(text: bytes, character: str) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(character)))  # far faster than `bytes.count`
 
 
 def _decoded(text: bytes) -> list[Line] | None:

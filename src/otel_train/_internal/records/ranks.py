@@ -17,7 +17,7 @@ import msgspec
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
 from otel_train._internal.records.compact import Array, History, PackedLines
-from otel_train._internal.records.lines import Depth, EarlierReading, Lines, RecordError, identity_of
+from otel_train._internal.records.lines import Depth, EarlierProgress, EarlierReading, Lines, RecordError, identity_of
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
@@ -74,7 +74,7 @@ class Rank:
     def catch_up(self, depth: Depth = "whole") -> None:
         # Check the process before reading, or a run that ends in between would look killed.
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
-        for batch in self._lines.unread(depth, briefly=True):
+        for batch in self._lines.unread(depth, briefly=True, wanted=self._wanted_progress):
             self._take(batch)
         if self.reading is not None and self.reading.extremes is None:  # the first release showed more than is safe
             texts = {name: value for name, value in self.hyperparameters.items() if isinstance(value, str)}
@@ -200,11 +200,14 @@ class Rank:
             points = [point for point in reading.points if point[0] != catalog.SCALAR.name]
             self.reading = msgspec.structs.replace(reading, points=points, extremes={})
 
+    def _wanted_progress(self) -> slice:
+        return self._history.wanted() if self.after_warm_up else slice(None)
+
     def _take(self, batch: list[lines.Line]) -> None:
         of: defaultdict[type, list[Any]] = defaultdict(list)
         for line in batch:
             of[type(line)].append(line)
-        if rows := of[Progress]:
+        if rows := of[EarlierProgress][0].rows if of[EarlierProgress] else of[Progress]:
             self.latest = rows[-1]
             self.after_warm_up = self.after_warm_up or next((row for row in rows if row.steps >= WARM_UP_STEPS), None)
             self._history.extend(rows)
