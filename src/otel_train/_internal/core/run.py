@@ -9,8 +9,10 @@ from typing import Concatenate, ParamSpec
 from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter, Fact
 from otel_train._internal.core.figures.phase_times import PhaseTimes
+from otel_train._internal.core.figures.windows import Delays
 from otel_train._internal.core.health.anomalies import Anomalies, NonFinite, OutOfMemory
 from otel_train._internal.core.health.detectors import Detectors
+from otel_train._internal.core.health.lookout import Lookout
 from otel_train._internal.core.health.numerics import Numerics
 from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Scope, Stage
 from otel_train._internal.core.pending import Value, add
@@ -71,6 +73,7 @@ class Run:
         self.epochs, self._loop, self.peer_waits = steps.epochs, steps.loop, steps.peer_waits
         self.watchdog = Watchdog(self.phase_times, self.tally, self.anomalies, self.peer_waits)
         self.detectors.stalls.take_back = self.watchdog.take_back
+        self.detectors.memory.take_back = lambda: self.phase_times.windows.set_delays(Delays())
         self._steady = SteadySteps(steps, self.tally, self.plans)
         self._rollouts: list[float] = []  # when each of those that are open began
         self._ignored: frozenset[object] = frozenset()
@@ -171,6 +174,18 @@ class Run:
                 handlers[fact[0]](*fact[1:])
             after_update = fact[0] is Emitter.update
         self.tally.advance()
+
+    def lookout(self) -> Lookout | None:
+        """For the facts that come next. None unless the run is in a plain loop, and in no trouble."""
+        losses = self.steps.unclosed_losses()
+        is_clear = not (
+            self._ignored or self.tally.waiting or self.tally.settings.watch or self.detectors.spikes.failure
+        )
+        return (
+            Lookout(self.numerics.spikes, losses)
+            if losses is not None and is_clear and self.watchdog.is_at_ease()
+            else None
+        )
 
     def tick(self, now: float) -> None:
         """Close what has timed out. Call it after every fact up to `now` has been taken."""

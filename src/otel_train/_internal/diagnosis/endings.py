@@ -11,6 +11,7 @@ from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.settings import HUNG_ERROR, variable
 from otel_train._internal.util.redaction import redacted_path
 from otel_train._internal.util.wording import duration, number
 
@@ -53,6 +54,10 @@ def failed(run: RecordedRun) -> Finding | None:
     if not (cause := _cause(run, "failed")) or not (end := cause.ended[0].end):
         return None
     text = f"It ended with {end.error}" + f" and exit code {end.exit_code}" * (end.exit_code is not None)
+    if end.error == HUNG_ERROR:
+        return _finding(
+            run, cause, "Failed", [f"{text}, since {variable('end_hung_after')} had passed"], "Find out why it hung."
+        )
     if is_victim(cause.ended[0]):
         text = f"{text}, which only says that another rank was gone or late"
         if (absent := run.absent_ranks()) and not run.step and not cause.after_a_hang:

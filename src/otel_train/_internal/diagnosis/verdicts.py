@@ -12,8 +12,7 @@ from otel_train._internal.diagnosis.checkpoints import Resumption, resumption
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.records import provenance
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
-from otel_train._internal.schema import catalog
-from otel_train._internal.schema.sources import PREFETCH_WAIT
+from otel_train._internal.schema import catalog, sources
 from otel_train._internal.util.wording import counted, share
 
 
@@ -38,7 +37,7 @@ def _needs_steps(run: RecordedRun) -> str | None:
 
 
 def _needs_data_wait(run: RecordedRun) -> str | None:
-    if PREFETCH_WAIT in provenance.withdrawn(run):
+    if sources.PREFETCH_WAIT in provenance.withdrawn(run):
         return "its wait for a thread that reads a DataLoader was not timed"
     return _needs_steps(run)
 
@@ -112,6 +111,13 @@ _LOOKS_FOR = {
     "checkpoint_bound": "slow checkpoints",
     "interrupted": "Ctrl-C",
 }
+# The detectors in the training's process that a check relies on, and those that "Healthy" does.
+_DETECTORS = {
+    "diverged": (sources.NONFINITE_CHECK, sources.DIVERGENCE_CHECK),
+    "stalled": (sources.STALL_CHECK,),
+    "desynchronized": (sources.STALL_CHECK,),
+}
+_FOR_HEALTH = sources.NONFINITE_CHECK, sources.DIVERGENCE_CHECK, sources.SPIKE_CHECK, sources.STALL_CHECK
 # Any other anomaly is called by its event's name: `training.loss_spike` is a "loss spike".
 _ANOMALY_NOUNS = {
     catalog.NONFINITE_EVENT: "non-finite value",
@@ -123,15 +129,16 @@ _ANOMALY_NOUNS = {
 def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
     """There is always a finding: with no other it is `healthy`, or `unknown` if the records can't show that."""
     found = [(row, replace(finding, kind=row.kind)) for row in VERDICTS if (finding := row.check(run))]
-    resume, gap = resumption(run), _gap(run)
+    resume, gap, withdrawn = resumption(run), _gap(run), provenance.withdrawn(run)
     checks = {}
     for row in VERDICTS:
         if any(other.kind == row.kind for other, _ in found):
             checks[row.kind] = Check("found")
         elif row.kind not in checks:
-            reason = row.why_unchecked(run) or gap
+            reason = _failed(withdrawn, _DETECTORS.get(row.kind, ())) or row.why_unchecked(run) or gap
             checks[row.kind] = Check("not_checked" if reason else "passed", reason)
     first_to_resume = next((finding for row, finding in found if row.resumes), None)
+    gap = gap or _failed(withdrawn, _FOR_HEALTH)
     findings = [finding for _, finding in found] or [_unknown(gap) if gap else _healthy(run, checks)]
     return [_with_checkpoint(each, resume, each is first_to_resume) for each in findings], checks
 
@@ -144,6 +151,11 @@ def tone(finding: Finding) -> str:
 
 def looks_for(kind: str) -> str:
     return _LOOKS_FOR.get(kind) or kind.replace("_", " ")
+
+
+def _failed(withdrawn: dict[str, str], detectors: tuple[str, ...]) -> str | None:
+    name = next((each for each in detectors if each in withdrawn), None)
+    return name and f"the {sources.named(name)} was switched off after an internal error"
 
 
 def _gap(run: RecordedRun) -> str | None:

@@ -81,25 +81,37 @@ class Quota(NamedTuple):
 
 class ControlGroup:
     def __init__(self, root: Path = Path("/")) -> None:
-        self._folders = {controller: list(_folders(root, controller)) for controller in ("memory", "cpu")}
+        self._memory_files = [
+            (folder / limit, folder / usage, folder / "memory.stat", prefix)
+            for folder in _folders(root, "memory")
+            for limit, usage, prefix in _MEMORY_FILES
+            if (folder / limit).exists()
+        ]
+        self._cpu_folders = [
+            folder
+            for folder in _folders(root, "cpu")
+            if any((folder / name).exists() for name in ("cpu.max", "cpu.cfs_quota_us"))
+        ]
 
     def memory(self) -> list[Memory]:
         """One for each level that has a limit. The file cache counts as available."""
         found = []
-        for folder in self._folders["memory"]:
-            for limit_file, usage_file, prefix in _MEMORY_FILES:
-                with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no number
-                    if (limit := int((folder / limit_file).read_text())) < _NO_LIMIT:
-                        figures = _table(folder / "memory.stat")
-                        cache = figures[f"{prefix}active_file"] + figures[f"{prefix}inactive_file"]
-                        used = int((folder / usage_file).read_text()) - cache
-                        found.append(Memory(limit, min(limit, max(0, limit - used))))
+        for limit_file, usage_file, statistics, prefix in self._memory_files:
+            with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no number
+                if (limit := int(limit_file.read_bytes())) < _NO_LIMIT:
+                    figures = _table(statistics)
+                    used = (
+                        int(usage_file.read_bytes())
+                        - figures[f"{prefix}active_file"]
+                        - figures[f"{prefix}inactive_file"]
+                    )
+                    found.append(Memory(limit, min(limit, max(0, limit - used))))
         return found
 
     def quota(self) -> Quota | None:
         """The tightest."""
         found = []
-        for folder in self._folders["cpu"]:
+        for folder in self._cpu_folders:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 quota, period = map(int, (folder / "cpu.max").read_text().split())
                 found.append(Quota(quota / period, _table(folder / "cpu.stat")["usage_usec"] / 1e6))

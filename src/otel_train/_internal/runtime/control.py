@@ -24,7 +24,7 @@ from otel_train._internal.runtime.live_run import LiveRun, Shared, State
 from otel_train._internal.runtime.options import FromHooks, RunOptions
 from otel_train._internal.runtime.queues import FACTS_AT_ONCE, MAX_FACTS
 from otel_train._internal.runtime.threads import ThreadState, local
-from otel_train._internal.schema.settings import HUNG_EXIT_CODE, Settings, sdk_disabled
+from otel_train._internal.schema.settings import HUNG_ERROR, HUNG_EXIT_CODE, Settings, sdk_disabled
 from otel_train._internal.util import background, diagnostics, own_time
 from otel_train._internal.util.rate_limit import RateLimit
 
@@ -367,6 +367,8 @@ class RunControl:
     def _tick(self, run: LiveRun) -> None:
         thread, facts, outbox = self.training_thread, self.shared.facts, self.shared.outbox
         if run.state is State.ACTIVE:
+            if self._can_wait(run):
+                return
             run.read_host(thread)
             self._apply_readings(run)
             for _ in range(len(facts.waiting) // FACTS_AT_ONCE):
@@ -391,6 +393,10 @@ class RunControl:
             self.refused_order = order
 
     @_locked
+    def _can_wait(self, run: LiveRun) -> bool:
+        return run.can_wait(self.training_thread)
+
+    @_locked
     def _apply_readings(self, run: LiveRun) -> None:
         run.core.detectors.memory.run(run.watcher.apply_readings, perf_counter())
 
@@ -409,7 +415,7 @@ class RunControl:
         """The training thread is stuck, so no exit handler could run."""
         try:
             # Whose fault it was is the report's to say, from what each rank was doing.
-            self._close(Ending("failed", "HungJob", HUNG_EXIT_CODE, by_peer=True), None, process_exits=True)
+            self._close(Ending("failed", HUNG_ERROR, HUNG_EXIT_CODE, by_peer=True), None, process_exits=True)
             diagnostics.say(diagnostics.printable(f"rank {rank} exits with {HUNG_EXIT_CODE}: {order.reason}", 600))
             self.flushing.shut_down()
             background.sleep(min(max(0.0, order.exit_at - time.time()), _LONGEST_EXIT_SECONDS))

@@ -26,6 +26,7 @@ from otel_train._internal.schema.thresholds import STALL_LONG_SECONDS
 from otel_train._internal.util import diagnostics
 
 if TYPE_CHECKING:
+    from otel_train._internal.core.health.lookout import Lookout
     from otel_train._internal.core.run import Run
     from otel_train._internal.host.job.identity import Identity, SharedIds, Start
     from otel_train._internal.profiling.director import Director
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _MAX_EARLY_INTERVALS = 256
 _CONTEXT_TRIES = 64
+_MOST_WAITING = 2048  # facts. Larger batches save nothing more
 
 
 class State(enum.Enum):
@@ -77,6 +79,7 @@ class LiveRun:
         self.slow_start = SlowStart()
         self._shared, self._start = shared, start
         self._context_tries, self._wants_site = _CONTEXT_TRIES, True
+        self._lookout: Lookout | None = None  # for the facts since the last that were taken
         self._exit_in_loop_at: int | None = None  # the thread's steps when `sys.exit` was called from its loop
 
     @functools.cached_property
@@ -121,6 +124,7 @@ class LiveRun:
         self.configure()
 
     def take_facts(self, at_most: int | None = None) -> None:
+        self._lookout = None
         for batch in self._shared.facts.batches(at_most):
             self.core.take(batch)
             if self.reporting is None:
@@ -199,6 +203,16 @@ class LiveRun:
 
     # The background thread calls those below, twice a second.
 
+    def can_wait(self, thread: ThreadState) -> bool:
+        """Whether a glance at the new facts is all that this tick needs."""
+        lookout, facts, now = self._lookout, self._shared.facts, perf_counter()
+        if lookout is None or self.reporting is None or now >= self.reporting.due or len(facts.waiting) > _MOST_WAITING:
+            return False
+        thread.must_check_in = self._wants_site = True
+        if can_wait := self.core.detectors.spikes.run(lookout.can_wait, facts.after(lookout.facts_seen)):
+            self.core.watchdog.seen_moving(now)
+        return bool(can_wait)
+
     def read_host(self, thread: ThreadState) -> None:
         """With no lock, since the kernel may be slow to answer."""
         if "watcher" in vars(self):
@@ -214,6 +228,8 @@ class LiveRun:
         reporting.post_if_due(perf_counter())
         if self.profiling is not None:
             self.profiling.schedule.look(core.tally.totals, now)
+        else:
+            self._lookout = core.detectors.spikes.run(core.lookout)
         is_over = core.watchdog.left_loop and now - core.watchdog.last_progress > core.tally.settings.idle_timeout
         # With its process group still there, other ranks may be waiting for this one.
         return is_over and self.options is None and not (reporting.world_size > 1 and process_group.exists())

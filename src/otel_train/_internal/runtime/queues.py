@@ -49,6 +49,10 @@ class FactQueue:
         self.waiting: deque[Fact] = deque()
         self.guard = Guard()  # of the core. Any thread may append without it
 
+    def after(self, count: int) -> list[Fact]:
+        """Those behind the first so many. They stay in the queue."""
+        return list(self.waiting)[count:]
+
     def batches(self, at_most: int | None = None) -> Iterator[list[Fact]]:
         """Takes out the facts that are there now. Gives at least one batch, which may be empty."""
         for left in range(min(len(self.waiting), at_most or len(self.waiting)), -1, -FACTS_AT_ONCE):

@@ -59,7 +59,7 @@ class Reporting:
         self._provisional = self._exports_opened = self._was_still = False
         self._announced_wait: float | None = None  # when it began
         self._longest_wait = 0.0
-        self._figures_due = now
+        self.due = now  # when the next report is, if nothing happens
         self._clock = WallClock()
         self.gauges = Gauges(identity, self.read(now))
         self.sinks: list[Sink] = [self.gauges, GoodCheckpoints()]
@@ -150,12 +150,12 @@ class Reporting:
         outwardly = run.steps.count > 0, watchdog.stall is not None, self._announce_long_wait(now)
         urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent)
         is_still = bool(watchdog.standstill or watchdog.long_pause)
-        if urgent or is_still or self._was_still or run.replicas or now >= self._figures_due:
+        if urgent or is_still or self._was_still or run.replicas or now >= self.due:
             self.post_intervals()
             figures = self.read(now)
             urgent = self._is_standstill_due(figures, now) or urgent
             self._flushed_as, self._was_still = outwardly, is_still
-            self._figures_due = now + report_interval(figures.elapsed)
+            self.due = now + report_interval(figures.elapsed)
             self._clock.resync()
             self._post_snapshot(now, figures, urgent, None)
 

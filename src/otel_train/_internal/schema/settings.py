@@ -18,6 +18,7 @@ _LIKE_PREFIX = re.compile(r"OTEL[_-]?TR(AI|IA|A)N(ING|ER|S)?[_-]")
 SIGNALS = ("TRACES", "METRICS", "LOGS")
 DEFAULT_DIR, NOWHERE = ".otel-train", "none"
 HUNG_EXIT_CODE = 124  # as that of `timeout`
+HUNG_ERROR = "HungJob"
 
 # Hydra, Ray and others change folder before the first step.
 first_folder = "."

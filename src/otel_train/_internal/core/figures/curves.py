@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
@@ -19,7 +18,7 @@ _FINEST, _COARSEST = 500, 4
 _SHARED = 2000  # among the logged names that have more points than are always kept
 _BUDGET = 2_000_000, 1.0  # for the logged names: bytes, and bytes a second
 _POINT_BYTES = 36
-_lowest, _highest = partial(min, key=itemgetter(2)), partial(max, key=itemgetter(2))
+_value = itemgetter(2)
 
 
 class Extremes(NamedTuple):
@@ -54,27 +53,25 @@ class _Curve:
         if not self._left:
             self.close()
 
-    def extend(self, points: list[Point]) -> None:
-        """As `add`, for finite points of one of our own curves. Whole stretches of one size are thinned together."""
-        while points:
+    def extend(self, first_step: int, times: Sequence[float], values: Sequence[float]) -> None:
+        """As `add`, for finite values of one of our own curves. Only the points that are kept are made."""
+        start = 0
+        while start < len(values):
             size = self._size
-            if self._left < size or len(points) < size:
-                part, points = points[: self._left], points[self._left :]
-                self._left, self.last = self._left - len(part), part[-1]
-                self._widen(_lowest(part))
-                self._widen(_highest(part))
-                if not self._left:
-                    self.close()
-                continue
-            whole = min(len(points) // size, self._owner.stretches_of_this_size(self.count, size)) * size
-            part, points = points[:whole], points[whole:]
-            stretches = list(zip(*[iter(part)] * size, strict=True)) if size > 1 else ()
-            kept = sorted({*map(_lowest, stretches), *map(_highest, stretches)}) or part
-            self._widen(_lowest(kept))
-            self._widen(_highest(kept))
-            self.kept += kept
-            self.count, self.last = self.count + whole, part[-1]
-            self._open(self._owner.next_stretch(self, kept))
+            whole = (len(values) - start) // size if self._left == size else 0
+            whole = min(whole, self._owner.stretches_of_this_size(self.count, size))
+            end = start + whole * size if whole else min(len(values), start + self._left)
+            points = [(first_step + at, times[at], values[at]) for at in _extreme_places(values, start, end, size)]
+            self._widen(min(points, key=_value))
+            self._widen(max(points, key=_value))
+            self._left, start = self._left - (end - start), end
+            if whole:
+                self.kept += points
+                self.count += whole * size
+                self._open(self._owner.next_stretch(self, points))
+            elif not self._left:
+                self.close()
+        self.last = first_step + start - 1, times[start - 1], values[-1]
 
     def _widen(self, point: Point) -> None:
         if not math.isfinite(value := point[2]):
@@ -114,8 +111,8 @@ class Curves:
             curve = self._curves[name] = _Curve(name, self)
         curve.add(point)
 
-    def extend(self, name: str, points: Iterable[Point]) -> None:
-        self._curves[name].extend(list(points))
+    def extend(self, name: str, first_step: int, times: Sequence[float], values: Sequence[float]) -> None:
+        self._curves[name].extend(first_step, times, values)
 
     def stretches_of_this_size(self, count: int, size: int) -> int:
         """Of one of our own curves that has that many points: how many follow before `next_stretch` gives more."""
@@ -148,3 +145,13 @@ class Curves:
 
     def extremes(self) -> dict[str, Extremes]:
         return {name: found for name, curve in self._curves.items() if (found := curve.extremes())}
+
+
+def _extreme_places(values: Sequence[float], start: int, end: int, size: int) -> Iterable[int]:
+    """Of the lowest and the highest value in each stretch of that size."""
+    part = values[start:end]
+    if size == 1 or part.count(part[0]) == len(part):
+        return range(start, end, size)
+    stretches = [part[at : at + size] for at in range(0, len(part), size)]
+    places = zip(range(start, end, size), stretches, map(min, stretches), map(max, stretches), strict=True)
+    return sorted({at + stretch.index(each) for at, stretch, low, high in places for each in (low, high)})

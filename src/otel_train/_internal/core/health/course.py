@@ -72,7 +72,9 @@ class _Away:
 class Course:
     def __init__(self) -> None:
         self.measures_progress = True  # a policy's loss, a GAN's or a signed one may rise in a sound run
-        self._latest: deque[tuple[int, float, float]] = deque(maxlen=_REMEMBERED)  # as in `_Loss`
+        self._steps: deque[int] = deque(maxlen=_REMEMBERED)  # these three are the columns of `_Loss`
+        self._sizes: deque[float] = deque(maxlen=_REMEMBERED)
+        self._work: deque[float] = deque(maxlen=_REMEMBERED)
         self._count = 0
         self._first = self._start = self._best = 0.0
         self._best_work = 1.0
@@ -83,7 +85,9 @@ class Course:
 
     def add(self, step: int, loss: float, work: float = 1.0) -> None:
         """A finite one."""
-        self._latest.append((step, abs(loss), work))
+        self._steps.append(step)
+        self._sizes.append(abs(loss))
+        self._work.append(work)
         self._count += 1
         if loss < 0 or not (loss or self._first):
             self.measures_progress = False
@@ -96,14 +100,15 @@ class Course:
         """As `add`, for consecutive steps after a run's first few."""
         if min(losses) < 0 or not (all(losses) or self._first):
             self.measures_progress = False
-        rows = list(zip(itertools.count(first_step), map(abs, losses), work))
         start = 0
-        for end in range(_LOOK_EVERY - self._count % _LOOK_EVERY, len(rows) + 1, _LOOK_EVERY):
-            self._latest.extend(rows[start:end])
+        while start < len(losses):
+            end = min(len(losses), start + _LOOK_EVERY - self._count % _LOOK_EVERY)
+            self._steps.extend(range(first_step + start, first_step + end))
+            self._sizes.extend(map(abs, losses[start:end]))
+            self._work.extend(work[start:end])
             self._count, start = self._count + end - start, end
-            self._look()
-        self._latest.extend(rows[start:])
-        self._count += len(rows) - start
+            if not self._count % _LOOK_EVERY:
+                self._look()
 
     def restarted(self) -> None:
         """The learning rate has jumped up, so the loss will too."""
@@ -112,9 +117,9 @@ class Course:
 
     def rise(self, ends_in_nan: bool = False) -> Rise | None:
         """With `ends_in_nan` even one high loss counts, since the next was not finite."""
-        if len(self._latest) < 2 or (self._is_on_course() and not ends_in_nan):
+        if self._count < 2 or (self._is_on_course() and not ends_in_nan):
             return None
-        losses = list(map(_Loss._make, self._latest))
+        losses = self._losses()
         lowest = min(each.size for each in losses[-(1 if ends_in_nan else _LAST_LOSSES) :])
         found = self._of_a_measure(losses, lowest) if self._is_a_measure() else self._of_any_loss(losses, lowest)
         if not ends_in_nan:
@@ -126,14 +131,17 @@ class Course:
     def _is_on_course(self) -> bool:
         """The usual case, told from the last loss alone: it is under each level at which a rise begins."""
         if not self._is_a_measure():
-            return self._latest[-1][1] <= thresholds.EXPLODED_ANY_LOSS_FACTOR
+            return self._sizes[-1] <= thresholds.EXPLODED_ANY_LOSS_FACTOR
         exploded = max(self._start, self._best) * thresholds.EXPLODED_FACTOR
-        return self._away is None and self._latest[-1][1] <= min(exploded, self._given_back(thresholds.DIVERGED_SHARE))
+        return self._away is None and self._sizes[-1] <= min(exploded, self._given_back(thresholds.DIVERGED_SHARE))
+
+    def _losses(self) -> list[_Loss]:
+        return list(map(_Loss, self._steps, self._sizes, self._work))
 
     def _begin(self) -> None:
-        step, self._first, self._best_work = self._latest[0]
+        step, self._first, self._best_work = self._losses()[0]
         self._best, self._last_as_low = self._first * _FIRST_LOSS_MARGIN, [(self._first, step)]
-        self._start = min(self._best, median(each[1] for each in self._latest))
+        self._start = min(self._best, median(self._sizes))
 
     def _is_a_measure(self) -> bool:
         return self.measures_progress and (self._first >= _NEAR_ZERO or self._count >= _WINDOW)
@@ -147,12 +155,12 @@ class Course:
         return max(self._best * thresholds.DIVERGED_FACTOR, self._best + share * (self._start - self._best))
 
     def _look(self) -> None:
-        steps, sizes, work = zip(*self._latest, strict=True)
+        sizes, work = list(self._sizes), list(self._work)
         window = sorted(sizes[-_WINDOW:])
         level, most = window[len(window) // 2], window[len(window) // 4]
         if self._count == _WINDOW and self._first < min(_NEAR_ZERO, level / _FIRST_LOSS_MARGIN):
             self.measures_progress = False  # it grows from 0, as a penalty for leaving the first policy does
-        self._note_level(median(sizes[-_LOOK_EVERY:]), steps[-1])
+        self._note_level(median(sizes[-_LOOK_EVERY:]), self._steps[-1])
         if (away := self._away) is not None:
             self._follow(away, level)
             return
@@ -174,7 +182,7 @@ class Course:
         lower.append((level, step))
 
     def _leave(self, level: float, limit: float, noise: float) -> None:
-        losses = list(map(_Loss._make, self._latest))
+        losses = self._losses()
         before, jump = _level_before(losses, level), None
         if level > before * _JUMP:
             step = _onset(losses, min(max(before, limit / 2) * 2, math.sqrt(max(before, limit / 4) * level)))

@@ -47,7 +47,7 @@ class Numerics:
 
     def configure(self, settings: Settings) -> None:
         self.watched = WatchedNames(settings.watch or ())
-        self._detector = SpikeDetector(settings.spike_window, settings.spike_tolerance)
+        self.spikes = SpikeDetector(settings.spike_window, settings.spike_tolerance)
 
     def finite_loss(self, step: Step, loss: float) -> None:
         if self._still_bad and step.number > self._bad_until:
@@ -59,7 +59,7 @@ class Numerics:
         """Takes in the losses up to any spike, or jump of the learning rate. Gives how many those are."""
         jumps = list(map(operator.gt, rates, map(operator.mul, [self._rate, *rates], repeat(RESTART_FACTOR))))
         losses = losses[: jumps.index(True)] if True in jumps else losses
-        calm = self._detectors.spikes.run(self._detector.take_calm, losses)
+        calm = self._detectors.spikes.run(self.spikes.take_calm, losses)
         if losses := losses[:calm]:
             self._rate = rates[len(losses) - 1] if rates else self._rate
             self._detectors.divergence.run(self._course.extend, first_step, losses, work)
@@ -76,10 +76,10 @@ class Numerics:
         course.add(step.number, loss, value_of(step.tokens or step.samples) or step.micro_steps or 1)
 
     def _look_for_spike(self, step: Step, loss: float) -> None:
-        usual = self._detector.usual
+        usual = self.spikes.usual
         # A loss that sums its micro-batches jumps when a step has more of them.
         growth, self._micro_steps = step.micro_steps / self._micro_steps, step.micro_steps or 1
-        if self._detector.begins_with(loss) and not (growth > 1 and loss < usual * growth * _SUM_MARGIN):
+        if self.spikes.begins_with(loss) and not (growth > 1 and loss < usual * growth * _SUM_MARGIN):
             step.spike = True
             self._anomalies.add(Spike(step.number, step.end, loss, usual))
 

@@ -36,6 +36,11 @@ class SpikeDetector:
         self._limit = math.inf
         self._above = False
 
+    def copy(self) -> SpikeDetector:
+        twin = SpikeDetector(self._block_size * _BLOCKS, self._tolerance)
+        twin._blocks, twin._filling, twin._limit = self._blocks.copy(), self._filling.copy(), self._limit
+        return twin
+
     def begins_with(self, loss: float) -> bool:
         """Take in a finite loss, and say whether a spike begins with it."""
         above = loss > self._limit

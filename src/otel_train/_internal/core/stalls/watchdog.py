@@ -118,6 +118,15 @@ class Watchdog:
         if self.stall is None:
             self.last_progress = self._looked_at = now
 
+    def is_at_ease(self) -> bool:
+        """Whether a run that goes on moving needs no look for some seconds."""
+        is_busy = self.stall or self.standstill or self.long_pause or self._peer_waits.since is not None
+        return not is_busy and self.step_threshold >= thresholds.STALL_MIN_SECONDS
+
+    def seen_moving(self, now: float) -> None:
+        """In place of `look`, while new steps wait in the queue."""
+        self._looked_at = self._unpaused_at = now
+
     def take_back(self) -> None:
         """It has been switched off, and would never notice the run moving again."""
         self.stand_by()

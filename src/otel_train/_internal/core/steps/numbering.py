@@ -94,6 +94,13 @@ class Steps:
             yield part, self.number + part.count
         yield self.loop.work, self.number_under_way
 
+    def unclosed_losses(self) -> list[float] | None:
+        """None unless the loop is past its first steps, and each step is one backward pass and one update."""
+        losses = [work.loss for work in (*self._groups.parts, self.loop.work) if work.micro_steps]
+        is_plain = self._last and self._last.micro_steps == 1 == self._groups.usual_parts and not self._explicit
+        known = [loss for loss in losses if type(loss) is float]
+        return known if is_plain and self.count >= FIRST_STEPS and len(known) == len(losses) else None
+
     def tick(self, now: float) -> None:
         work = self.loop.work
         # The first step's number may depend on whether a restored schedule is about to move.

@@ -22,7 +22,8 @@ from otel_train._internal.core.steps.tally import Tally
 
 _FED = [Emitter.fetch, Emitter.forward, Emitter.backward, Emitter.update]
 _OPTIONAL = Emitter.gradient_norm, Emitter.counter_move, Emitter.peer_wait
-_MOST_FACTS_IN_STEP, _MOST_FACTS = 12, 512
+STEADY_FACTS = frozenset([*_FED, *_OPTIONAL])
+_MOST_FACTS_IN_STEP, _MOST_FACTS = 12, 1024
 _FEWEST_STEPS = 3
 _LONGEST_REST = 64  # updates between two tries, in a loop that is never steady
 _first = itemgetter(0)

@@ -222,14 +222,13 @@ class Tally:
         ):
             return 0
         durations, losses = durations[:steps], losses[:steps]
-        numbers = range(self.totals.steps + 1, self.totals.steps + 1 + steps)
         for name, values in (
             (LOSS, losses),
             (LEARNING_RATE, block.learning_rates),
             (GRADIENT_NORM, block.gradient_norms),
         ):
             if values:
-                self.curves.extend(name, zip(numbers, block.ends, values, strict=False))
+                self.curves.extend(name, self.totals.steps + 1, block.ends, values[:steps])
         if isinstance(epoch := like.parent, Epoch):
             epoch.steps, epoch.losses, epoch.loss_sum = (
                 epoch.steps + steps,

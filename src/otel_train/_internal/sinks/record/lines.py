@@ -144,17 +144,18 @@ def checkpoint(interval: intervals.Checkpoint, run_start: float) -> lines.Checkp
 
 
 def curve_points(points: Mapping[str, Sequence[curves.Point]], start_step: int, run_start: float) -> lines.Curves:
-    return lines.Curves({name: [_placed(p, start_step, run_start) for p in each] for name, each in points.items()})
+    return lines.Curves({name: _placed(each, start_step, run_start) for name, each in points.items()})
 
 
 def _extremes(found: curves.Extremes, start_step: int, run_start: float) -> lines.Extremes:
-    lowest, highest = (each and _placed(each, start_step, run_start) for each in (found.lowest, found.highest))
-    return lines.Extremes(_placed(found.last, start_step, run_start), lowest, highest, found.points)
+    lowest, highest = (each and _placed([each], start_step, run_start)[0] for each in (found.lowest, found.highest))
+    return lines.Extremes(_placed([found.last], start_step, run_start)[0], lowest, highest, found.points)
 
 
-def _placed(point: curves.Point, start_step: int, run_start: float) -> lines.CurvePoint:
-    """A value keeps the nine digits that a 32-bit float needs."""
-    return start_step + point[0], rounded(point[1] - run_start), _digits(point[2], 9)
+def _placed(points: Sequence[curves.Point], start_step: int, run_start: float) -> list[lines.CurvePoint]:
+    """A value keeps the nine digits that a 32-bit float needs. A learning rate's is often the same at each point."""
+    shown = {value: _digits(value, 9) for value in {point[2] for point in points}}
+    return [(start_step + step, rounded(at - run_start), shown[value]) for step, at, value in points]
 
 
 def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:
@@ -170,9 +171,8 @@ def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:
 
 def window(summed: Window) -> lines.Window:
     delays = summed.peer_wait, summed.cpu_wait, summed.garbage_collection
-    work = [rounded(summed.work[phase]) for phase in phases.IN_STEP]
-    known = (None if each is None else rounded(each) for each in delays)
-    return lines.Window(summed.until, summed.steps, rounded(summed.seconds), work, *known)
+    work = list(map(rounded, summed.work.values()))
+    return lines.Window(summed.until, summed.steps, rounded(summed.seconds), work, *[d and rounded(d) for d in delays])
 
 
 def standstill(still: Standstill, run_start: float) -> lines.Standstill:
