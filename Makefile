@@ -16,7 +16,7 @@ ALONE := tests/stack/test_whole_path.py
 # The longest start first, and each worker is then given one test at a time.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxschedchunk 1 --durations 10
 
-BENCHMARKS ?= overhead model_size breakdown tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts
+BENCHMARKS ?= instructions overhead model_size tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts
 
 .NOTPARALLEL:
 .PHONY: demo check test test-beside test-alone test-oldest test-install durations corpus lint benchmark keep-release reference stack dashboards rules

@@ -359,7 +359,7 @@ class RunControl:
             return
         look_ups = functools.partial(self._enclosing_span, run), functools.partial(self.figures_of, run)
         run.activate(self.started + 1, look_ups, has_ended)
-        self.started += 1
+        self.started, thread.wants_site = self.started + 1, True
         if not has_ended:
             self._listener.run_activated(run)
             run.begin_watching(thread)

@@ -14,7 +14,6 @@ from otel_train._internal.core.emitter import Emitter
 from otel_train._internal.host import stacks
 from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.job import process_group
-from otel_train._internal.host.loop_site import LoopSite
 from otel_train._internal.readers.device_steps import DeviceSteps
 from otel_train._internal.runtime.flushing import EXPORT_SHARE, Flushing
 from otel_train._internal.runtime.options import FromHooks, Providers, RunOptions
@@ -78,7 +77,7 @@ class LiveRun:
         self.reporting: Reporting | None = None  # once it is active
         self.slow_start = SlowStart()
         self._shared, self._start = shared, start
-        self._context_tries, self._wants_site = _CONTEXT_TRIES, True
+        self._context_tries = _CONTEXT_TRIES
         self._lookout: Lookout | None = None  # for the facts since the last that were taken
         self._exit_in_loop_at: int | None = None  # the thread's steps when `sys.exit` was called from its loop
 
@@ -160,10 +159,10 @@ class LiveRun:
     def note_place(self, thread: ThreadState, in_step: bool) -> None:
         """On the training thread, with no lock: where its loop is, and that its own spans belong inside the run."""
         if self.reporting is not None:
-            if in_step and self._wants_site:
-                self._wants_site, thread.site = False, LoopSite()
+            if in_step and thread.wants_site:
+                thread.note_site()
             self._context_tries -= 1
-            thread.must_check_in = (not self.reporting.make_current() and self._context_tries > 0) or self._wants_site
+            thread.must_check_in = (not self.reporting.make_current() and self._context_tries > 0) or thread.wants_site
 
     def note_exit(self, thread: ThreadState, is_this_thread: bool) -> None:
         """With no lock."""
@@ -208,7 +207,7 @@ class LiveRun:
         lookout, facts, now = self._lookout, self._shared.facts, perf_counter()
         if lookout is None or self.reporting is None or now >= self.reporting.due or len(facts.waiting) > _MOST_WAITING:
             return False
-        thread.must_check_in = self._wants_site = True
+        thread.wants_site = True
         if can_wait := self.core.detectors.spikes.run(lookout.can_wait, facts.after(lookout.facts_seen)):
             self.core.watchdog.seen_moving(now)
         return bool(can_wait)
@@ -224,7 +223,7 @@ class LiveRun:
     def watch_steps(self, thread: ThreadState, reporting: Reporting) -> bool:
         """True once an inferred run has been out of its loop for the idle timeout."""
         core, now = self.core, self._look_at(thread)
-        thread.must_check_in = self._wants_site = True
+        thread.must_check_in = thread.wants_site = True
         reporting.post_if_due(perf_counter())
         if self.profiling is not None:
             self.profiling.schedule.look(core.tally.totals, now)

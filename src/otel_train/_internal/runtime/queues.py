@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Iterator
-from itertools import repeat, starmap
+from itertools import islice, repeat, starmap
 from typing import TYPE_CHECKING
 
 from otel_train._internal.core.emitter import Fact
@@ -51,7 +51,7 @@ class FactQueue:
 
     def after(self, count: int) -> list[Fact]:
         """Those behind the first so many. They stay in the queue."""
-        return list(self.waiting)[count:]
+        return list(islice(self.waiting, count, None))
 
     def batches(self, at_most: int | None = None) -> Iterator[list[Fact]]:
         """Takes out the facts that are there now. Gives at least one batch, which may be empty."""

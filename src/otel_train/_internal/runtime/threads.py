@@ -21,7 +21,7 @@ _BACKLOG = 1024
 class ThreadState:
     __slots__ = (
         "_failure", "backlog", "emit", "ident", "ignored", "inside", "module_calls", "must_check_in", "native_id",
-        "site", "steps", "waiting",
+        "site", "steps", "waiting", "wants_site",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -35,6 +35,7 @@ class ThreadState:
         self.ident, self.native_id = thread_id(), threading.get_native_id()
         self._failure: tuple[object, str | None] = None, None
         self.site: LoopSite | None = None
+        self.wants_site = False  # the next update or marked step is to call `note_site`
         self.steps = 0  # grows with each update or marked step
 
     def phase(self) -> str | None:
@@ -44,6 +45,9 @@ class ThreadState:
         if type(inside) is str:
             return inside
         return "evaluation" if getattr(inside, "optimized", False) and not getattr(inside, "grad", True) else "forward"
+
+    def note_site(self) -> None:
+        self.wants_site, self.site = False, LoopSite()
 
     def note_error(self, error: BaseException) -> None:
         """It is passing through a hook. The innermost knows the phase."""

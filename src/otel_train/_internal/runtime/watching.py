@@ -21,7 +21,7 @@ from otel_train._internal.schema import catalog, thresholds
 _STILL_SECONDS = 1.0  # with no progress, before the Flight Recorder is asked
 _SHORTEST_SECONDS = 0.05  # between two readings of the thread's times
 _BUSY_SECONDS = 2.0  # that a thread counts as busy after it has used the CPU
-_MEMORY_SECONDS = 1.0, 30.0  # between readings: a twentieth of the run so far, within these
+_MEMORY_SECONDS = 1.0, 30.0  # between readings: a part of the run so far, smaller once half is used
 _MEMORY = catalog.HOST_MEMORY_LIMIT, catalog.HOST_MEMORY_AVAILABLE, catalog.PROCESS_MEMORY, catalog.LOADER_MEMORY
 
 
@@ -57,10 +57,11 @@ class Watcher:
     def read_memory(self) -> None:
         if (now := perf_counter()) >= self._memory_due and self._run.steps.count > thresholds.WARM_UP_STEPS:
             shortest, longest = _MEMORY_SECONDS
-            self._memory_due = now + min(max(shortest, (now - self._run.start) / 20), longest)
             self._host = self._host or HostMonitor()
             values = self._host.read(*_MEMORY)
             self._memory = MemoryUse(*(int(values.get(each, 0)) for each in _MEMORY)) if _MEMORY[0] in values else None
+            parts = 4 if self._memory and self._memory.available > self._memory.limit / 2 else 20
+            self._memory_due = now + min(max(shortest, (now - self._run.start) / parts), longest)
 
     def apply_readings(self, now: float) -> None:
         """Before the facts that the readings were taken during."""

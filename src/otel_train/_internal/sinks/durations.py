@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import operator
 from collections import Counter
 
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 
 _BUCKETS_PER_E = 100  # each is 1% wide
-_SHORTEST = 1e-9
+_SHORTEST = 1e-12
 
 
 class Buckets:
@@ -22,11 +23,11 @@ class Buckets:
         self.state: tuple[tuple[int, ...], float] = (0,) * (len(self.bounds) + 1), 0.0  # and the sum
 
     def add(self, ascending: list[float]) -> None:
-        ends = [0, *(bisect.bisect_right(ascending, bound) for bound in self.bounds), len(ascending)]
+        ends = [0, *map(bisect.bisect_right, itertools.repeat(ascending), self.bounds), len(ascending)]
         counts, total = self.state
-        added = (end - start for start, end in itertools.pairwise(ends))
+        added = map(operator.sub, ends[1:], ends)
         # Replaced whole, since other threads read it.
-        self.state = tuple(map(sum, zip(counts, added, strict=True))), total + sum(ascending)
+        self.state = tuple(map(operator.add, counts, added)), total + sum(ascending)
 
 
 class StepTimes:
@@ -60,5 +61,5 @@ class StepTimes:
 
 
 def _buckets(durations: list[float]) -> list[int]:
-    log = math.log
-    return [round(log(seconds or _SHORTEST) * _BUCKETS_PER_E) for seconds in durations]
+    logarithms = map(math.log, map(operator.add, durations, itertools.repeat(_SHORTEST)))
+    return list(map(round, map(operator.mul, logarithms, itertools.repeat(_BUCKETS_PER_E))))

@@ -148,17 +148,13 @@ class PhaseTimes:
 
     def add_steady(self, block: Block, steps: int) -> None:
         """The block's first so many."""
-        totals, waited, start = self._totals, block.peer_waits, 0
+        totals = self._totals
         self._last_step_end = block.ends[steps - 1]
         totals["other"] += sum(block.durations[:steps])
         for phase, column in block.seconds.items():
             totals[phase] += (seconds := sum(column[:steps]))
             totals["other"] -= seconds
-        while start < steps:
-            part = slice(start, start := min(steps, start + self.windows.room))
-            work = {phase: sum(column[part]) for phase, column in block.seconds.items()}
-            waits = None if waited is None else {phase: sum(column[part]) for phase, column in waited.items()}
-            self.windows.add(part.stop - part.start, sum(block.durations[part]), work, waits)
+        self.windows.add_steady(block, steps)
 
     def _take_stalls(self, start: float, end: float) -> float:
         seconds = 0.0

@@ -9,6 +9,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from otel_train._internal.core.intervals import Block
 from otel_train._internal.schema import phases
 
 _PER_DOUBLING = 64  # windows, each time that the step count doubles
@@ -64,10 +65,15 @@ class Windows:
         self._count_delays()
         return self._closed.plus(self._open)
 
-    @property
-    def room(self) -> int:
-        """The steps that the open window still takes."""
-        return self._edge - self._steps - self._open.steps
+    def add_steady(self, block: Block, steps: int) -> None:
+        """The block's first so many. They are cut at the windows' edges."""
+        start, waited = 0, block.peer_waits
+        while start < steps:
+            end = min(steps, start + self._edge - self._steps - self._open.steps)
+            by_phase = {phase: sum(column[start:end]) for phase, column in block.seconds.items()}
+            waits = None if waited is None else {phase: sum(column[start:end]) for phase, column in waited.items()}
+            self.add(end - start, sum(block.durations[start:end]), by_phase, waits)
+            start = end
 
     def add(self, steps: int, seconds: float, by_phase: dict[str, float], waits: dict[str, float] | None) -> None:
         window = self._open
@@ -94,7 +100,7 @@ class Windows:
             window.until = self._steps = self._steps + window.steps
             self.finished.append(window)
             self._closed.add(window)
-            size = max(_FEWEST_STEPS, 2 ** (self._steps.bit_length() - 1) // _PER_DOUBLING)
+            size = max(_FEWEST_STEPS, (1 << self._steps.bit_length() - 1) // _PER_DOUBLING)
             self._open, self._edge, self._delays_counted = Window(), (self._steps // size + 1) * size, 0.0
 
     def _count_delays(self) -> None:

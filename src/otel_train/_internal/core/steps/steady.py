@@ -26,7 +26,7 @@ STEADY_FACTS = frozenset([*_FED, *_OPTIONAL])
 _MOST_FACTS_IN_STEP, _MOST_FACTS = 12, 1024
 _FEWEST_STEPS = 3
 _LONGEST_REST = 64  # updates between two tries, in a loop that is never steady
-_first = itemgetter(0)
+_first, _call = itemgetter(0), itemgetter(3)
 _Columns: TypeAlias = list[tuple[Any, ...]]  # the arguments of one fact, each over all the steps
 
 
@@ -50,9 +50,9 @@ class SteadySteps:
 
     def _take(self, facts: Sequence[Fact], kinds: list[object]) -> int:
         size = len(kinds)
-        all_kinds = list(map(_first, facts))
-        alike = size + next(compress(count(), map(is_not, all_kinds[size:], all_kinds)), len(facts) - size)
-        if (steps := alike // size - 1) < _FEWEST_STEPS:
+        steps = _repeating(list(map(_first, facts)), size) // size - 1
+        calls = list(map(_call, facts[kinds.index(Emitter.forward) : steps * size : size]))
+        if (steps := _repeating(calls, 1)) < _FEWEST_STEPS:
             return 0
         columns = [list(zip(*facts[place : steps * size : size], strict=True))[1:] for place in range(size)]
         of = dict(zip(kinds, columns, strict=True))
@@ -85,12 +85,18 @@ class SteadySteps:
             if not (_are_all(passes, data := passes[0]) and _are_all(samples, call.rows)):
                 return False
         return (
-            _are_all(calls, call)
-            and _are_all(audits, None)
+            _are_all(audits, None)
             and not any(repeats + repeated)
             and self._steps.would_count_as(like, call, data)
             and self._tally.would_count_as(like, call, has_norms=Emitter.gradient_norm in of)
         )
+
+
+def _repeating(items: list[Any], period: int) -> int:
+    """For how long the list repeats its first few items."""
+    if (later := items[period:]) == items[:-period]:
+        return len(items)
+    return next(compress(count(period), map(is_not, later, items)))
 
 
 def _repeated_kinds(facts: Sequence[Fact]) -> list[object]:

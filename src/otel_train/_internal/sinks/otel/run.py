@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from otel_train._internal.sinks.otel.metrics import Instruments
     from otel_train._internal.sinks.otel.prometheus import Endpoint
 
-DURATIONS_PER_SECOND = 5.0
+DURATIONS_PER_SECOND = 2.0
 
 
 class OtelSink:
@@ -90,7 +90,8 @@ class OtelSink:
 
     def _add(self, intervals: Iterable[AnyInterval], steady: Sequence[float]) -> None:
         run_trace, common, figures = self._trace, self.common, self._gauges.figures
-        share = DURATIONS_PER_SECOND / (figures.recent.steps or figures.overall.steps or 1e4)
+        rate = figures.recent.steps or figures.overall.steps or 1e4
+        share = DURATIONS_PER_SECOND / max(rate, len(steady) / (sum(steady) or 1.0))  # the rate lags after a slow start
         chance = self._chance
         for duration in [each for each in steady if chance() < share]:
             self._observe(catalog.STEP_DURATION, duration, common)

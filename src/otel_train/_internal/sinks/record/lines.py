@@ -52,10 +52,11 @@ _MAX_SECONDS = 1e9
 
 def rounded(seconds: float) -> float:
     """About seven digits. Whole numbers are written with no point."""
-    if seconds <= 0:
+    if seconds <= 0.0:
         return 0
-    parts = 1e6 if seconds < 10 else 1e4 if seconds < 1000 else 1e2
-    return (seconds * parts + 0.5) // 1 / parts if seconds < _MAX_SECONDS else _MAX_SECONDS  # `round` is far slower
+    parts = 1e6 if seconds < 10.0 else 1e4 if seconds < 1000.0 else 1e2
+    # `round` is far slower with a number of digits.
+    return math.floor(seconds * parts + 0.5) / parts if seconds < _MAX_SECONDS else _MAX_SECONDS
 
 
 def header(identity: Identity, started: float) -> lines.Header:
@@ -154,8 +155,21 @@ def _extremes(found: curves.Extremes, start_step: int, run_start: float) -> line
 
 def _placed(points: Sequence[curves.Point], start_step: int, run_start: float) -> list[lines.CurvePoint]:
     """A value keeps the nine digits that a 32-bit float needs. A learning rate's is often the same at each point."""
-    shown = {value: _digits(value, 9) for value in {point[2] for point in points}}
-    return [(start_step + step, rounded(at - run_start), shown[value]) for step, at, value in points]
+    shown: list[lines.CurvePoint] = []
+    latest, digits = math.nan, None
+    for step, at, value in points:
+        if value != latest:
+            latest, digits = value, _nine_digits(value)
+        shown.append((start_step + step, rounded(at - run_start), digits))
+    return shown
+
+
+def _nine_digits(value: float) -> float | None:
+    """Arithmetic is several times as fast as formatting, and as exact while the power of ten is."""
+    if not 1e-12 < value < 1e8:
+        return _digits(value, 9)
+    scale = 10.0 ** (8 - math.floor(math.log10(value)))
+    return math.floor(value * scale + 0.5) / scale
 
 
 def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:

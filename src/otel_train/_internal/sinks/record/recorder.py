@@ -84,8 +84,7 @@ class Recorder:
             self._event(event)
         self._add(update.intervals, update.durations)
         self._report(update.anomalies)
-        for window in update.windows:
-            self._put(record_lines.window(window))
+        self._unwritten += _encoder.encode_lines(map(record_lines.window, update.windows))
         for replica in update.replicas:
             self._put(record_lines.replica(replica, self._gauges.figures.step_number))
         for name, points in update.curves.items():
@@ -208,7 +207,9 @@ class Recorder:
             self._count(metric, operation, [interval.end - interval.start])
 
     def _count(self, metric: catalog.Metric, operation: str | None, seconds: list[float]) -> None:
-        self._buckets.setdefault((metric.name, operation), Buckets(metric)).add(sorted(seconds))
+        if (key := (metric.name, operation)) not in self._buckets:
+            self._buckets[key] = Buckets(metric)
+        self._buckets[key].add(sorted(seconds))
 
     def _count_steps(self) -> None:
         if self._durations:
@@ -221,7 +222,6 @@ class Recorder:
         self._progress_due = figures.elapsed + min(
             figures.elapsed / _PROGRESS_LINES, lines.report_interval(figures.elapsed)
         )
-        self._count_steps()
         self._put_curves()
         progress = record_lines.progress(figures, self._step_seconds)
         self._put(progress)
@@ -245,6 +245,7 @@ class Recorder:
         elapsed = self._gauges.figures.elapsed
         self._reading_due = elapsed + min(max(2.0, min(elapsed / 2, 15.0), elapsed / 20), 300.0)
         budget = self._budgets["reading"]
+        self._count_steps()
         self._essentials["reading"] = record_lines.reading(
             self._gauges, self._started(), self._run_start, self._step_times, self._buckets
         )
@@ -269,10 +270,13 @@ class Recorder:
 
 def _encoded(line: lines.Header | lines.Line) -> bytes:
     """Empty for a line that is longer than readers accept."""
-    encoded = msgspec.json.encode(line, enc_hook=_plain) + b"\n"
+    encoded = _encoder.encode(line) + b"\n"
     return encoded if len(encoded) <= lines.MAX_LINE_BYTES else b""
 
 
 def _plain(value: object) -> object:
     """The script's values may be subclasses, such as NumPy's, which msgspec does not encode."""
     return float(value) if isinstance(value, float) else int(value) if isinstance(value, int) else str(value)
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_plain)

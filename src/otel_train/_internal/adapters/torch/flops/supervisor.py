@@ -19,7 +19,9 @@ SHARE_OF_RUN = 0.0045
 _NO_GRAD_SHARE = 0.25  # evaluation and generation must not use up what training needs
 _FIRST_CHECKED_UPDATES = 3
 _MAX_UPDATES_BETWEEN_CHECKS = 2000
-_SECONDS_AN_UPDATE = 4e-6  # for later checks. Each goes through every layer, so a deep model has them further apart
+# A check goes through every layer. So after the first steps, a deep model's are as far apart as it takes to cost this
+# much for each update, unless that would leave its FLOPs unchecked for longer than ten minutes.
+_SECONDS_AN_UPDATE, _MAX_SECONDS_BETWEEN_CHECKS = 1e-6, 600.0
 
 
 class Supervisor:
@@ -31,6 +33,7 @@ class Supervisor:
         self.next_review = 0
         self._check_from, self._check_until = 0, _FIRST_CHECKED_UPDATES
         self._since = perf_counter()
+        self._last_check = 0, self._since
         self._spent = self._spent_without_grad = self._spent_before = 0.0
 
     def charge(self, seconds: float, grad: bool = True) -> None:
@@ -86,10 +89,7 @@ class Supervisor:
         """After an update, once `next_review` is reached."""
         updates, step = self.updates, updates_in_step
         if updates >= self._check_until:
-            affordable = (
-                0 if 2 * updates < FIRST_STEPS else int((self._spent - self._spent_before) / _SECONDS_AN_UPDATE)
-            )
-            self._check_from = updates + min(max(updates, affordable), _MAX_UPDATES_BETWEEN_CHECKS)
+            self._check_from = updates + max(min(updates, _MAX_UPDATES_BETWEEN_CHECKS), self._affordable_gap())
             self._check_until = self._check_from + step
         if not self.checking or updates <= self._check_from:
             self._spent_before = self._spent
@@ -103,3 +103,12 @@ class Supervisor:
                 count.typical, count.closed = False, True
         self.awaited = [each for each in self.awaited if not each[1].closed]
         self.next_review = 0 if self.checking or self.audits or self.awaited else self._check_from
+
+    def _affordable_gap(self) -> int:
+        """In updates, going by the check that has just ended and the pace since the one before."""
+        (updates, then), now = self._last_check, perf_counter()
+        self._last_check = self.updates, now
+        if 2 * self.updates < FIRST_STEPS:
+            return 0
+        longest = _MAX_SECONDS_BETWEEN_CHECKS * (self.updates - updates) / max(now - then, 1e-3)
+        return int(min((self._spent - self._spent_before) / _SECONDS_AN_UPDATE, longest))

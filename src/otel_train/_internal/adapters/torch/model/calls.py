@@ -36,7 +36,7 @@ from otel_train._internal.hooks.fit import current
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.host.stacks import frames_up_to
 from otel_train._internal.readers import tensors as tensor_readings
-from otel_train._internal.runtime import ThreadState, local, runs
+from otel_train._internal.runtime import ThreadState, runs
 from otel_train._internal.schema import features
 from otel_train._internal.util.own_time import spent
 
@@ -113,10 +113,10 @@ class ModelProbe(Probe):
 
         @dynamo.transparent
         @skipped_by_warnings
-        def observed(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def observed(thread: ThreadState, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if (
                 runs.training_thread.inside
-                or (thread := local.thread).inside
+                or thread.inside
                 or (seen := self._before(thread, model, args, kwargs)) is None
             ):
                 return call_layer(original, model, args, kwargs) if watches else original(model, *args, **kwargs)

@@ -7,11 +7,7 @@ of autograd nodes that a call makes. So only its other matrices are read each ti
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,7 +15,6 @@ import torch
 _FEW_PARAMETERS = 32
 _CAREFUL_CALLS = 200  # that read everything, after a change: one freeze is often followed by another
 _SHOWN_BY_NODES = torch.nn.Linear.forward, torch.nn.Embedding.forward
-_needs_gradient, _is_there = operator.attrgetter("requires_grad"), functools.partial(operator.is_not, None)
 
 
 class Freezing:
@@ -32,8 +27,7 @@ class Freezing:
         self._size = sum(map(len, self._held))
         others = [] if self._scripted else [each for each in layers if type(each).forward not in _SHOWN_BY_NODES]
         matrices = [(layer._parameters, name) for layer in others for name in layer._parameters]
-        matrices = [(table, name) for table, name in matrices if _may_be_a_matrix(table[name])]
-        self._matrix_tables, self._matrix_names = [each[0] for each in matrices], [each[1] for each in matrices]
+        self._matrices = [(table, name) for table, name in matrices if _may_be_a_matrix(table[name])]
         self.nodes_tell = self._size > _FEW_PARAMETERS and not self._scripted  # until a counted call shows otherwise
         self.is_assumed = False  # the latest state was not read in full, so the call's nodes are to be counted
         self._state = self._matrix_state = b""
@@ -41,15 +35,16 @@ class Freezing:
 
     def state(self) -> bytes:
         """For the call that is about to begin."""
-        if self._quick_calls > 0 and (not self._matrix_names or self._read_matrices() == self._matrix_state):
+        if self._quick_calls > 0 and (not self._matrices or self._read_matrices() == self._matrix_state):
             self._quick_calls, self.is_assumed = self._quick_calls - 1, True
             return self._state
         return self.read()
 
     def read(self) -> bytes:
         tables = [*self._held, *(each.values() for each in self._scripted)] if self._scripted else self._held
-        state, self.is_assumed = _read(itertools.chain.from_iterable(tables)), False
+        state = bytes([each.requires_grad for table in tables for each in table if each is not None])
         if self.nodes_tell:
+            self.is_assumed = False
             if self._state not in (b"", state):
                 self.be_careful()
             self._careful_calls -= 1
@@ -63,14 +58,10 @@ class Freezing:
 
     def distrust_nodes(self) -> None:
         """Compiled code, a reentrant checkpoint and a custom function each make one node, whatever is frozen."""
-        self.nodes_tell, self._quick_calls = False, 0
+        self.nodes_tell, self.is_assumed, self._quick_calls = False, False, 0
 
     def _read_matrices(self) -> bytes:
-        return _read(map(dict.get, self._matrix_tables, self._matrix_names))
-
-
-def _read(parameters: Iterable[Any]) -> bytes:
-    return bytes(map(_needs_gradient, filter(_is_there, parameters)))
+        return bytes([each.requires_grad for table, name in self._matrices if (each := table.get(name)) is not None])
 
 
 def _may_be_a_matrix(parameter: Any) -> bool:

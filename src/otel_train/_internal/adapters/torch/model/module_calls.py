@@ -42,7 +42,7 @@ def _call(  # `torch.profiler` reads its `self`
             undo = _otel_train.make_room(thread)
         if _otel_train.runs.training_thread.inside and not _otel_train.watches:  # other threads' calls don't count
             return _otel_train_original(self, *args, **kwargs)
-        return _otel_train.observed(self, args, kwargs)
+        return _otel_train.observed(thread, self, args, kwargs)
     except BaseException as error:
         _otel_train.passing(error)
         raise
@@ -55,7 +55,9 @@ def _call(  # `torch.profiler` reads its `self`
 class ModuleCall:
     """Set `function.__code__` to `stock_code` to step aside, and back to `own_code`."""
 
-    def __init__(self, original: Any, observed: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def __init__(
+        self, original: Any, observed: Callable[[ThreadState, Any, tuple[Any, ...], dict[str, Any]], Any]
+    ) -> None:
         self.observed, self.runs, self.watches, self.passing = observed, runs, watches, wrapping.passing
         self.local, self.deep = local, _DEEP
         # Another tool may have wrapped it first.

@@ -91,7 +91,7 @@ class HandUpdates:
         if (thread := local.thread) is self._thread and self._report(thread, last_chance):
             if runs.current.number is None and self._first_update_after != runs.started:
                 self._first_update_after = runs.started
-            elif thread.must_check_in or runs.current.number is None:
+            elif thread.must_check_in or thread.wants_site or runs.current.number is None:
                 runs.check_in(thread, training=True)
                 if not self.active:
                     self.active = True

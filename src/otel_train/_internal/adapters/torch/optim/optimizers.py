@@ -102,6 +102,8 @@ class OptimizerProbe(Probe):
             thread = local.thread
             if (described := known.described) is None or thread.must_check_in or known.run != runs.current.number:
                 described = self._check_in(thread, known, optimizer)
+            if thread.wants_site:
+                thread.note_site()
             groups, began = optimizer.param_groups, start or known.update_began or end
             first = groups[0]["params"] if groups else ()
             if (not first or id(first[0]) != known.first_parameter) and self._is_later_part(known, optimizer):
