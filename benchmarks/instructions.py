@@ -24,7 +24,7 @@ import sink
 MAX_RATIO = 0.25
 FIRST_STEPS = 150  # the first hundred each get a span, by design
 EARLY, LATER, BRIEF = 1000, 2000, 26  # steps that are counted
-PAUSE_SECONDS = 5.0  # before and after a count, so that all the work for its steps is in it, and no other
+LONG_STEP_SECONDS = 5.0  # two end each count, so that all the work for its steps is in it
 SMALL = [("mlp", 0.0005), ("mlp", 0.003), ("mlp", 0.03), ("compiled", 0.0006), ("ddp", 0.0015)]
 # Callgrind takes seconds for a step of these. So their hooks are counted briefly, and the rest is taken from the MLP.
 LARGE = [("frozen-600", 0.008), ("resnet-50", 0.012), ("transformer", 0.042), ("lora", 0.042)]
@@ -54,18 +54,19 @@ def count(task: Task) -> None:
             step()
             clock.move_to(began + seconds)
 
-    def pause() -> None:
-        for _ in range(2):  # for a tick, and then for the export of its spans
-            clock.move_to(time.perf_counter() + PAUSE_SECONDS)
+    def catch_up() -> None:
+        """One long step brings on a report, and another the export of its spans."""
+        for _ in range(2):
+            clock.skip(ctypes.c_double(LONG_STEP_SECONDS))
+            take(1, 0.0)
 
     take(FIRST_STEPS - 2, task.seconds or LARGE[-1][1])
-    pause()
-    take(2, task.seconds)
+    catch_up()
     clock.begin_counting()
     for steps in task.counts:
-        take(steps, task.seconds)
+        take(steps - 2 * bool(task.seconds), task.seconds)
         if task.seconds:
-            pause()
+            catch_up()
         clock.write_count(b"steps")
 
 

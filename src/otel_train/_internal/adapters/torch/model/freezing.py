@@ -2,17 +2,19 @@
 
 A small model's parameters are all read before each call. For a large one that would cost more than the rest of a step's
 hooks, and a cheaper sign serves: freezing or unfreezing the weight of a `Linear` or an `Embedding` changes the number
-of autograd nodes that a call makes. So only its other matrices are read each time, such as those of convolutions.
+of autograd nodes that a call makes. Its other matrices, such as a convolution's, are read in turns, a few at each call.
 """
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from typing import Any
 
 import torch
 
 _FEW_PARAMETERS = 32
+_MATRICES_AT_ONCE = 6  # spread over the model, so that a freeze of several layers is seen at once
 _CAREFUL_CALLS = 200  # that read everything, after a change: one freeze is often followed by another
 _SHOWN_BY_NODES = torch.nn.Linear.forward, torch.nn.Embedding.forward
 
@@ -27,18 +29,25 @@ class Freezing:
         self._size = sum(map(len, self._held))
         others = [] if self._scripted else [each for each in layers if type(each).forward not in _SHOWN_BY_NODES]
         matrices = [(layer._parameters, name) for layer in others for name in layer._parameters]
-        self._matrices = [(table, name) for table, name in matrices if _may_be_a_matrix(table[name])]
+        matrices = [(table, name) for table, name in matrices if _may_be_a_matrix(table[name])]
+        turns = math.ceil(len(matrices) / _MATRICES_AT_ONCE)
+        self._turns = [matrices[turn::turns] for turn in range(turns)]
         self.nodes_tell = self._size > _FEW_PARAMETERS and not self._scripted  # until a counted call shows otherwise
         self.is_assumed = False  # the latest state was not read in full, so the call's nodes are to be counted
-        self._state = self._matrix_state = b""
+        self._state = b""
+        self._turn_states: list[list[bool]] = []
         self._quick_calls, self._careful_calls = 0, 0
 
     def state(self) -> bytes:
         """For the call that is about to begin."""
-        if self._quick_calls > 0 and (not self._matrices or self._read_matrices() == self._matrix_state):
-            self._quick_calls, self.is_assumed = self._quick_calls - 1, True
-            return self._state
-        return self.read()
+        if self._quick_calls <= 0:
+            return self.read()
+        self._quick_calls, self.is_assumed = self._quick_calls - 1, True
+        if self._turns:
+            turn = self._quick_calls % len(self._turns)
+            if _read(self._turns[turn]) != self._turn_states[turn]:
+                return self.read()
+        return self._state
 
     def read(self) -> bytes:
         tables = [*self._held, *(each.values() for each in self._scripted)] if self._scripted else self._held
@@ -49,8 +58,8 @@ class Freezing:
                 self.be_careful()
             self._careful_calls -= 1
             # A bias or a norm's scale may change unseen, and counts among the trainable parameters.
-            self._quick_calls = self._size // 2 if self._careful_calls < 0 else 0
-            self._state, self._matrix_state = state, self._read_matrices()
+            self._quick_calls = self._size if self._careful_calls < 0 else 0
+            self._state, self._turn_states = state, list(map(_read, self._turns)) if self._quick_calls else []
         return state
 
     def be_careful(self) -> None:
@@ -60,8 +69,9 @@ class Freezing:
         """Compiled code, a reentrant checkpoint and a custom function each make one node, whatever is frozen."""
         self.nodes_tell, self.is_assumed, self._quick_calls = False, False, 0
 
-    def _read_matrices(self) -> bytes:
-        return bytes([each.requires_grad for table, name in self._matrices if (each := table.get(name)) is not None])
+
+def _read(matrices: list[tuple[Any, str]]) -> list[bool]:
+    return [each.requires_grad for table, name in matrices if (each := table.get(name)) is not None]
 
 
 def _may_be_a_matrix(parameter: Any) -> bool:
