@@ -25,19 +25,18 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from otel_train._internal.hooks.callback import FitCallback, guarded
     from otel_train._internal.hooks.checkpoint_files import checkpoint
-    from otel_train._internal.hooks.fit import Fit
+    from otel_train._internal.hooks.fit import Fit, FitCallback, guarded
     from otel_train._internal.hooks.logged_values import log
     from otel_train._internal.hooks.scopes import evaluation, phase, rollout
 else:
     # `opentelemetry-instrument` loads each instrumentor in every process. Only one that trains needs these.
     _MODULES = {
         "Fit": "fit",
-        "FitCallback": "callback",
+        "FitCallback": "fit",
         "checkpoint": "checkpoint_files",
         "evaluation": "scopes",
-        "guarded": "callback",
+        "guarded": "fit",
         "log": "logged_values",
         "phase": "scopes",
         "rollout": "scopes",

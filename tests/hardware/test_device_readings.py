@@ -9,7 +9,7 @@ from support.training import model_and_optimizer, step
 
 import otel_train
 from otel_train._internal.adapters.torch import devices
-from otel_train._internal.adapters.torch.optim import backward
+from otel_train._internal.adapters.torch.optim import backward, scalers
 from otel_train._internal.core import facts
 from otel_train._internal.readers import device_clock, device_steps, tensors
 from otel_train.instrumentation.torch import TorchInstrumentor
@@ -88,7 +88,7 @@ def test_backward_passes_with_no_update_do_not_pile_up(finish, work, live, monke
 
     monkeypatch.setattr(tensors, "start_copy", lambda _: (Arrived(), torch.tensor(0.5)))
     monkeypatch.setattr(backward, "function_mode_is_on", lambda: True)  # which takes it past its shortcut for a CPU
-    monkeypatch.setattr(backward, "read", read_as_on_a_device)
+    monkeypatch.setattr(scalers, "read", read_as_on_a_device)
     model, optimizer = model_and_optimizer()
     step(model, optimizer)
     objects = []

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from otel_train._internal.core.saves.files import SavedFiles
-from otel_train._internal.core.saves.good import is_before_a_rise, is_good, weights_among
+from otel_train._internal.core.saves.worth import is_before_a_rise, is_good, weights_among
 from otel_train._internal.diagnosis.divergence import onset
 from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.runs import RecordedRun

@@ -107,7 +107,7 @@ def _samples_in_steps(rank: Rank, steps: np.ndarray) -> np.ndarray:
 
 
 def _left(rise: Rise) -> str:
-    return f"The loss left its course at step {rise.step:,}, from a level of about {rise.usual:.4g}"
+    return f"The loss began to rise at step {rise.step:,}, from a level of about {rise.usual:.4g}"
 
 
 def _finding(culprits: list[Rank], seen_on: Rank, step: int, evidence: list[str]) -> Finding:

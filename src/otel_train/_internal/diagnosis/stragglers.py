@@ -23,7 +23,7 @@ _SHOWN_RANKS = 4
 _ON_DEVICE = "Check whether its batches are longer, or its GPU is throttled or shared. If not, try without that host."
 _ADVICE = {
     "data": "Look at that rank's shard, its loader's workers and its host's disk and network.",
-    "other": "Look for work that only this rank does in each step, such as logging.",
+    "other": "Look for work that only this rank does in each step, such as logging or a wait for a prefetching thread.",
 }
 _MAX_GAIN = 3.0  # times the limit: so that one very slow window does not outweigh a long stretch
 

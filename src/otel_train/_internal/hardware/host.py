@@ -1,4 +1,4 @@
-"""The memory and CPU that the job may use, and this process's share of them."""
+"""The memory and CPU that the job may use, this process's share of them, and what the scheduler gives a thread."""
 
 from __future__ import annotations
 
@@ -135,3 +135,20 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
 
 def _table(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
+
+
+class ThreadTimes(NamedTuple):
+    running: float
+    waiting: float  # ready to run, in the run queue or held back by a control group's quota
+
+
+def thread_times(native_id: int) -> ThreadTimes | None:
+    try:
+        descriptor = os.open(f"/proc/self/task/{native_id}/schedstat", os.O_RDONLY)
+        try:
+            running, waiting, turns = map(int, os.read(descriptor, 256).split())
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None
+    return ThreadTimes(running / 1e9, waiting / 1e9) if turns else None  # all 0 where the kernel does not count

@@ -1,12 +1,14 @@
-"""One call of a trainer's `fit` or `train`, as an adapter reports it."""
+"""One call of a trainer's `fit` or `train`, as an adapter reports it, and the base of every framework's callback."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
+from collections.abc import Callable
 from time import perf_counter
-from typing import Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat, TypeVar, cast
 
 from otel_train._internal.core import facts
 from otel_train._internal.core.intervals import Epoch, Evaluation, Scope, Stage
@@ -18,11 +20,12 @@ from otel_train._internal.hooks.instrumentor import switch_on
 from otel_train._internal.host.endings import error_name
 from otel_train._internal.host.stacks import frames_up_to
 from otel_train._internal.readers import read
-from otel_train._internal.runtime import ignored, local, runs
-from otel_train._internal.util.diagnostics import printable
+from otel_train._internal.runtime import NonFiniteError, ignored, local, runs
+from otel_train._internal.util.diagnostics import fault, printable
 
 _NESTING_FRAMES = 3  # the stack of a fit inside another's callback is at least this much deeper
 _PARTS: dict[str, type[Scope]] = {"stage": Stage, "epoch": Epoch, "evaluation": Evaluation}
+_Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 class _Current(threading.local):
@@ -203,3 +206,36 @@ def _prepare_run(model: object) -> None:
         if model is not None:
             with contextlib.suppress(TypeError):  # a dict of arrays, say, which no weak reference can point to
                 installed.fitted_models[id(model)] = model
+
+
+class FitCallback:
+    """Holds the `Fit` that a callback reports to. List it before the framework's own base class."""
+
+    fit: Fit | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Launchers and tuners copy a trainer's callbacks. A copy is a new callback, with no fit."""
+        return type(self), ()
+
+    def end_fit(self, error: BaseException | None = None, reason: str | None = None) -> None:
+        """End `fit`, if there is one, and set it to None. The arguments are those of `Fit.end`."""
+        fit, self.fit = self.fit, None
+        if fit is not None:
+            fit.end(error, reason)
+
+
+def guarded(method: _Method) -> _Method:
+    """Decorates a method of a `FitCallback`. An error in it ends the fit with one warning, and training goes on."""
+
+    @functools.wraps(method)
+    def safe(callback: FitCallback, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            method(callback, *args, **kwargs)
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                callback.end_fit()
+            fault("the trainer's callback", error)
+
+    return cast(_Method, safe)

@@ -44,7 +44,7 @@ def is_supported(module: ModuleType) -> bool:
     if (needed := needed_instead(package, version)) is None:
         return True
     left = "the explicit API" if package == "torch" else "the PyTorch hooks and the explicit API"
-    warn_once(f"{package} {version} is not supported (it takes {needed}), which leaves {left}")
+    warn_once(f"{package} {version} is not supported ({needed} is needed); you can still use {left}")
     return False
 
 

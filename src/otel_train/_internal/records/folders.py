@@ -53,7 +53,7 @@ class RunIndex:
             return []
         found = [each for each in self.runs if each.header.run_id.startswith(text)]
         if len(ids := sorted({each.header.run_id for each in found})) > 1:
-            raise RecordError(f"{text!r} begins the ids of several runs: {', '.join(ids[:5])}")
+            raise RecordError(f"{text!r} matches several runs: {', '.join(ids[:5])}")
         return found
 
 

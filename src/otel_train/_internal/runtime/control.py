@@ -205,7 +205,7 @@ class RunControl:
     def caught_up(self, run: LiveRun) -> Iterator[Run | None]:
         """Locks the run and takes every queued fact. Yields None if the run is over or the lock is busy."""
         guard = self.shared.facts.guard
-        if not guard.lock.acquire(timeout=_LOCK_WAIT_SECONDS):
+        if run.state is not State.ACTIVE or not guard.lock.acquire(timeout=_LOCK_WAIT_SECONDS):
             yield None
             return
         try:

@@ -27,7 +27,9 @@ def director_of(control: RunControl, run: LiveRun, theirs: Any, signals: Signals
     schedule = Schedule(run.core.tally.settings, reporting.rank)
     for name in schedule.signals:
         if not signals.take_as_request(name, schedule.heard_signal):
-            warn_once(f"{name} takes no profile: the script handles it itself, or does not train on its main thread")
+            warn_once(
+                f"{name} can't trigger a profile: the script handles it itself, or does not train on its main thread"
+            )
     return Director(_ProfiledRun(control, run, reporting), schedule, reporting.folder, reporting.rank, theirs)
 
 

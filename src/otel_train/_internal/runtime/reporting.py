@@ -39,7 +39,7 @@ from otel_train._internal.sinks.thinning import QUIET_CURVE_DETAIL, is_quiet
 from otel_train._internal.util.diagnostics import fault
 
 _REPEAT_SECONDS = 4.0, 8.0, 13.0, 18.0, 25.0
-_MANY_INTERVALS = 128
+_MANY_INTERVALS, _MANY_DURATIONS = 128, 8192
 # For the script's own spans, the span around them; and for an export, the figures of this moment.
 LookUps: TypeAlias = tuple[Callable[[], Span | None], Callable[[], Figures | None]]
 
@@ -140,7 +140,8 @@ class Reporting:
 
     def post_intervals(self, if_many: bool = False) -> None:
         tally = self._run.tally
-        if max(len(tally.finished), len(tally.steady) / _MANY_INTERVALS) > _MANY_INTERVALS * if_many:
+        are_many = len(tally.finished) > _MANY_INTERVALS or len(tally.steady) > _MANY_DURATIONS
+        if are_many if if_many else tally.finished or tally.steady:
             self._post(Update(self._run.watchdog.last_progress, intervals=tally.finished, durations=tally.steady))
             tally.finished, tally.steady = [], []
 
@@ -149,22 +150,22 @@ class Reporting:
         run, watchdog = self._run, self._run.watchdog
         outwardly = run.steps.count > 0, watchdog.stall is not None, self._announce_long_wait(now)
         urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent)
-        is_still = bool(watchdog.standstill or watchdog.long_pause)
-        if urgent or is_still or self._was_still or run.replicas or now >= self.due:
+        is_due, is_still = now >= self.due, bool(watchdog.standstill or watchdog.long_pause)
+        if urgent or is_still or self._was_still or run.replicas or is_due:
             self.post_intervals()
             figures = self.read(now)
             urgent = self._is_standstill_due(figures, now) or urgent
             self._flushed_as, self._was_still = outwardly, is_still
-            self.due = now + report_interval(figures.elapsed)
+            self.due = now + report_interval(figures.elapsed) if is_due else self.due
             self._clock.resync()
-            self._post_snapshot(now, figures, urgent, None)
+            self._post_snapshot(Update(now, figures=figures, urgent=urgent, is_due=is_due))
 
     def post_end(self, now: float, ending: Ending, process_exits: bool) -> None:
         self.leave_context()
         self.post_intervals()
         was_stopped = self._run.state == "interrupted" or (self._run.state == "failed" and ending.by_peer)
         ending = ending._replace(timed_out=was_stopped and time_limit.is_reached())
-        self._post_snapshot(now, self.read(now), True, RunEnd(ending, process_exits))
+        self._post_snapshot(Update(now, figures=self.read(now), urgent=True, end=RunEnd(ending, process_exits)))
 
     def post_end_alone(self, now: float, ending: Ending, process_exits: bool) -> None:
         """After an error in the core. With no final state, an alert would take the run for a lost one."""
@@ -205,19 +206,20 @@ class Reporting:
         self.sinks.append(recorder)
         return file
 
-    def _post_snapshot(self, now: float, figures: Figures, urgent: bool, end: RunEnd | None) -> None:
+    def _post_snapshot(self, update: Update) -> None:
+        """Adds what else is new to an update that has figures."""
         run, found, windows = self._run, self._run.anomalies, self._run.phase_times.windows
         if self._provisional:  # the run's own record is to have them too
-            self._post(Update(now, (), (), figures, found.unsent, found.unsent, urgent))
+            self._post(update._replace(anomalies=found.unsent, announced=found.unsent))
             found.unsent = []
             return
         replicas = []
         while run.replicas and all(map(is_ready, run.replicas[0].sums)):
             replicas.append(run.replicas.popleft())
         # Only the first step tells where a resumed run's numbers start.
-        curves = run.tally.curves.take(at_end=end is not None) if run.steps.count or end else {}
-        anomalies = found.unrecorded, found.unsent
-        self._post(Update(now, (), (), figures, *anomalies, urgent, end, windows.finished, replicas, curves))
+        curves = run.tally.curves.take(at_end=update.end is not None) if run.steps.count or update.end else {}
+        update = update._replace(anomalies=found.unrecorded, announced=found.unsent, windows=windows.finished)
+        self._post(update._replace(replicas=replicas, curves=curves))
         found.unrecorded, found.unsent, windows.finished = [], [], []
 
     def _announce_long_wait(self, now: float) -> bool:

@@ -11,8 +11,7 @@ from otel_train._internal.core.health.memory_growth import MemoryUse, MemoryWatc
 from otel_train._internal.core.run import Run
 from otel_train._internal.core.stalls.peer_waits import RENDEZVOUS, Collective, PeerSample
 from otel_train._internal.core.stalls.watchdog import StackSample
-from otel_train._internal.hardware.host import HostMonitor
-from otel_train._internal.hardware.scheduling import ThreadTimes, thread_times
+from otel_train._internal.hardware.host import HostMonitor, ThreadTimes, thread_times
 from otel_train._internal.host import collectives, stacks
 from otel_train._internal.host.job import process_group
 from otel_train._internal.runtime.threads import ThreadState

@@ -91,7 +91,7 @@ SKIPPED_STEPS = _metric("training.skipped_steps", "counter", "{step}", "maximum"
 STALLS = _metric("training.stalls", "counter", "{stall}", "maximum", "Stalls so far, including a current one.")
 STEP_DURATION = _metric("training.step.duration", "histogram", "s", "sum",
     "Time from the end of one step to the end of the next, without evaluations and checkpoints. "
-    "After 1,000 steps it counts an even sample of at most about 5 steps a second, and every stalled step.")
+    "After 100 steps it counts an even sample of at most about 2 steps a second, and every stalled step.")
 EPOCH_DURATION = _metric("training.epoch.duration", "histogram", "s", "sum", "Length of an epoch.")
 CHECKPOINT_DURATION = _metric("training.checkpoint.duration", "histogram", "s", "sum",
     "Length of a checkpoint that succeeded, by training.checkpoint.operation.")

@@ -67,6 +67,7 @@ class Gauges:
             self._gpus.check()
 
     def _stop(self) -> None:
+        self.look_up = lambda: None  # or the run's whole state would stay for as long as its last figures do
         if self._gpus:
             self._gpus.stop()
         if self._host:

@@ -51,6 +51,7 @@ class Update(NamedTuple):
     replicas: Sequence[Replica] = ()
     curves: Mapping[str, Sequence[Point]] = {}  # their new points
     withdrawn: bool = False  # a slow start is over, and its sinks get no more. With figures, these are their last
+    is_due: bool = False  # it comes by the clock, and the next may be seconds away
     durations: Sequence[float] = ()  # of the steady steps, which are not among the intervals
 
 

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from otel_train._internal.adapters.lightning import progress
+from otel_train._internal.adapters.lightning import state
 from otel_train._internal.adapters.lightning.probes import TrainerProbe
-from otel_train._internal.adapters.lightning.values import LoggedValues
+from otel_train._internal.adapters.lightning.state import LoggedValues
 from otel_train._internal.hooks.instrumentor import switch_on
 from otel_train.adapter import Fit, FitCallback, evaluation, guarded
 
@@ -132,7 +132,7 @@ class TelemetryCallback(FitCallback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.fit:
             self._values.report(trainer)
-            self.end_fit(reason=progress.stop_reason(trainer))
+            self.end_fit(reason=state.stop_reason(trainer))
 
     @guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -157,10 +157,10 @@ class TelemetryCallback(FitCallback):
     def _plan(self, fit: Fit, trainer: Any, batches_done: int) -> None:
         self._planned = True
         if self._automatic:
-            progress.plan_automatic(fit, trainer, batches_done)
+            state.plan_automatic(fit, trainer, batches_done)
         elif self._steps:
             rates = self._steps / self._batches_to_step, (self._updates - self._first_updates) / self._steps
-            progress.plan_manual(fit, trainer, batches_done, *rates)
+            state.plan_manual(fit, trainer, batches_done, *rates)
 
 
 @functools.cache

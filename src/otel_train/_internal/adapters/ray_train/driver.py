@@ -33,7 +33,7 @@ class OldTrainerProbe(FrameworkProbe):
         self.surround(self.module.BaseTrainer, "fit", self._warning)
 
     def _warning(self, _: Arguments) -> contextlib.nullcontext[None]:
-        warn_once("Ray Train V1 is not supported, which leaves the PyTorch hooks and the explicit API")
+        warn_once("Ray Train V1 is not supported; you can still use the PyTorch hooks and the explicit API")
         return contextlib.nullcontext()
 
 

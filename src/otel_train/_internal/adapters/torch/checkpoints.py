@@ -24,7 +24,7 @@ from otel_train._internal.adapters.torch.optim.registry import Optimizers, param
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks import checkpoint_files
 from otel_train._internal.hooks.probe import Probe
-from otel_train._internal.host.handlers import is_in_a_handler
+from otel_train._internal.host.stacks import is_in_a_handler
 from otel_train._internal.readers import tensors
 from otel_train._internal.runtime import local, runs
 from otel_train._internal.schema import features

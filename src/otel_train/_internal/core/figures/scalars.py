@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 
 from otel_train._internal.core.figures.curves import Curves, Point
-from otel_train._internal.core.saves.best import BestSaves
+from otel_train._internal.core.saves.worth import BestSaves
 from otel_train._internal.schema.curve_names import validation_order
 from otel_train._internal.util.diagnostics import printable, warn_once
 

@@ -18,7 +18,7 @@ from otel_train._internal.core.health.course import Rise
 from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.plan.forecast import Forecast, forecast
 from otel_train._internal.core.run import Run
-from otel_train._internal.core.saves.best import BestSave
+from otel_train._internal.core.saves.worth import BestSave
 from otel_train._internal.core.stalls.watchdog import Standstill
 from otel_train._internal.core.steps.trained import Role
 from otel_train._internal.schema.sources import PREFETCH_WAIT, estimates

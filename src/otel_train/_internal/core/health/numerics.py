@@ -16,7 +16,7 @@ from otel_train._internal.core.health.detectors import Detectors
 from otel_train._internal.core.health.spikes import SpikeDetector
 from otel_train._internal.core.intervals import Checkpoint, Step
 from otel_train._internal.core.pending import value_of
-from otel_train._internal.core.saves.good import is_before_a_rise, is_good, weights_among
+from otel_train._internal.core.saves.worth import is_before_a_rise, is_good, weights_among
 from otel_train._internal.core.steps.trained import Trained
 from otel_train._internal.schema.settings import Settings
 from otel_train._internal.schema.thresholds import RESTART_FACTOR

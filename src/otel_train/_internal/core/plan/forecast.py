@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from otel_train._internal.core.facts import Length, Script
 from otel_train._internal.core.plan.counters import Plan
+from otel_train._internal.core.plan.options import plan_of
 from otel_train._internal.core.run import Run
-from otel_train._internal.core.steps.epochs import Epochs
-from otel_train._internal.schema.sources import from_option, option_in
+from otel_train._internal.schema.sources import option_in
 
 
 class Forecast(NamedTuple):
@@ -61,23 +60,3 @@ def _inferred(run: Run, plans: list[Plan]) -> Plan | None:
     in_epochs = any(each.unit == "epochs" and each.name == option_in(by_options.source) for each in run.script.lengths)
     differs = abs(other.last_step - by_options.last_step) > 1
     return by_options if in_epochs and differs and other.source == "lr_schedule" else other
-
-
-def plan_of(script: Script, epochs: Epochs, before: int, accumulates: bool) -> Plan | None:
-    """`before`: the steps before a resume. Options that could each be meant must agree, to within an epoch."""
-    lengths = [each for each in script.lengths if each.holds()]
-    if not lengths or (script.resumes and not before):
-        return None
-    in_epoch = epochs.usual_steps(whole_loader=bool(before), measured_only=script.cuts_epochs)
-    ends = {each: end for each in lengths if (end := _end(each, in_epoch, accumulates)) is not None}
-    slack = (in_epoch or 0) * any(each.unit == "epochs" for each in lengths)
-    if len(ends) < len(set(lengths)) or max(ends.values()) - min(ends.values()) > max(0, slack - 1):
-        return None
-    first = min(ends, key=ends.__getitem__)
-    return Plan(ends[first] - before, from_option(first.name))
-
-
-def _end(length: Length, in_epoch: float | None, accumulates: bool) -> int | None:
-    if length.unit == "epochs":
-        return None if in_epoch is None else round(length.total * in_epoch)
-    return None if length.unit == "iterations" and accumulates else length.total

@@ -95,7 +95,7 @@ class Recorder:
             self._show_standstill(update.at)
             self._close(update.end.ending)
         elif update.figures is not None:
-            self._show(update.at)
+            self._show(update.at, update.is_due)
 
     def new_beginning(self) -> list[bytes]:
         """The lines that a verdict needs, for a record that has been deleted. Called on the file's own thread."""
@@ -145,7 +145,7 @@ class Recorder:
             else:
                 self._repeats[anomaly.event].append(anomaly.step_number)
 
-    def _show(self, now: float) -> None:
+    def _show(self, now: float, is_due: bool) -> None:
         figures = self._gauges.figures
         elapsed, health = figures.elapsed, figures.health
         # A change in any of these is written at once.
@@ -153,7 +153,7 @@ class Recorder:
         rise = health.rise and health.rise.kind
         outline = *known, len(health.first_anomalies), health.stalled, rise, self._started()
         reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
-        if self._show_standstill(now) or reading or elapsed >= self._progress_due:
+        if self._show_standstill(now) or reading or is_due or elapsed >= self._progress_due:
             self._progress()
         if reading:
             self._outline = outline

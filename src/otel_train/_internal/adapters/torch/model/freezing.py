@@ -62,6 +62,9 @@ class Freezing:
             self._state, self._turn_states = state, list(map(_read, self._turns)) if self._quick_calls else []
         return state
 
+    def forget_layers(self) -> None:
+        self._held, self._scripted, self._turns, self._turn_states = [], [], [], []
+
     def be_careful(self) -> None:
         self._quick_calls, self._careful_calls = 0, _CAREFUL_CALLS
 

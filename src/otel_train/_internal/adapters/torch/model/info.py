@@ -103,7 +103,8 @@ class ModelInfo:
         self._padding_id = embeddings[0].padding_idx if embeddings else None
 
     def _layer_gone(self, _: object) -> None:
-        self.generation, self.parameter_tables, self.freezing = -1, [], Freezing([])
+        self.generation, self.parameter_tables = -1, []
+        self.freezing.forget_layers()
 
     def choose_shape(self, key: list[Any]) -> Shape | None:
         shape = self.latest = self.shapes.get(tuple(key))

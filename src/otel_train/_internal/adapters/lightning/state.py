@@ -1,11 +1,15 @@
-"""How many steps a Lightning trainer has left. Its `global_step` is not that: it counts each optimizer's updates."""
+"""What a Lightning trainer's state says: how many steps are left, and what its module has given to `self.log`.
+
+Its `global_step` is no count of steps: it counts each optimizer's updates.
+"""
 
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
-from otel_train.adapter import Fit
+from otel_train.adapter import Fit, log
 
 
 def plan_automatic(fit: Fit, trainer: Any, batches_done: int) -> None:
@@ -74,3 +78,21 @@ def _steps_in_later_epochs(trainer: Any, epochs: int) -> int:
 def _seconds_left(trainer: Any) -> float | None:
     left = [each.time_remaining() for each in trainer.callbacks if type(each).__name__ == "Timer"]
     return min((seconds for seconds in left if seconds is not None), default=None)
+
+
+class LoggedValues:
+    """Lightning keeps each until the next, and the last epoch's validation loss is not that of this step."""
+
+    def __init__(self) -> None:
+        self._reported: dict[str, Any] = {}  # a tensor weakly, since it may have a graph
+
+    def report(self, trainer: Any) -> None:
+        new = {}
+        # `trainer.callback_metrics` would compute them again, with a wait for the device and perhaps a collective.
+        for name, value in trainer._logger_connector._callback_metrics.items():
+            before = self._reported.get(name)
+            if value is not (before() if type(before) is weakref.ref else before):
+                new[name] = value
+                self._reported[name] = weakref.ref(value) if type(value).__weakrefoffset__ else value
+        if new:
+            log(new)

@@ -1,17 +1,46 @@
-"""The saves of the step with the best validation score, which a record keeps however many others it leaves out."""
+"""Which checkpoints have good weights, for a live run and for its record alike; and which has the best score."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from otel_train._internal.core.intervals import Checkpoint
-from otel_train._internal.core.saves.good import is_good
 from otel_train._internal.schema import curve_names
 
 _MAX_SCORES, _MAX_FILES = 4, 4
 _order = functools.lru_cache(512)(curve_names.validation_order)
+
+
+class Save(Protocol):
+    step_number: int
+    error: str | None
+    finite: bool | None
+    holds_weights: bool | None
+    in_a_rise: bool
+
+
+def is_good(save: Save, bad_step: int | None = None, after_an_update: bool = True) -> bool:
+    """`bad_step`: the first at which a value was not finite.
+
+    With `after_an_update`, that value is a loss from the weights that an optimizer left in the step before. A bad
+    gradient there may be its cause, so a save of that step is good only if its weights were seen to be finite.
+    """
+    if save.error or save.finite is False:
+        return False
+    return bad_step is None or save.step_number < bad_step - (after_an_update and not save.finite)
+
+
+def is_before_a_rise(save: Save, onset: int | None) -> bool:
+    """`onset`: the first step with a high loss. That loss came from the weights of the step before."""
+    return not save.in_a_rise and (onset is None or save.step_number < onset - 1)
+
+
+def weights_among(saves: Sequence[Save]) -> bool | None:
+    """The `holds_weights` of those that count. Scripts also save predictions, statistics and an optimizer alone."""
+    return any(each.holds_weights for each in saves) or None
 
 
 class BestSave(NamedTuple):
@@ -20,7 +49,7 @@ class BestSave(NamedTuple):
 
 
 class BestSaves:
-    """A script may save before or after it logs the step's score."""
+    """A record keeps these, however many others it leaves out. A script may save before or after it logs a score."""
 
     def __init__(self) -> None:
         self._settled: dict[str, BestSave] = {}
