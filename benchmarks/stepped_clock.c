@@ -53,7 +53,7 @@ int sem_clockwait(sem_t *semaphore, clockid_t clock, const struct timespec *unti
 
 int sem_timedwait(sem_t *semaphore, const struct timespec *until) { return sem_clockwait(semaphore, 0, until); }
 
-void skip(double seconds) { now += seconds * SECOND; }
+void skip(double seconds) { now += (long)(seconds * SECOND); }
 
 // Returns when the threads whose time has come are waiting again.
 void move_to(double seconds) {

@@ -168,3 +168,6 @@ def test_instrument_takes_providers_as_other_instrumentors_do(finish, instrument
     step(*model_and_optimizer())
     instrumented.uninstrument()
     assert [span.name for span in exporter.get_finished_spans()] == ["training.step", "training.run"]
+    instrumented.instrument()
+    step(*model_and_optimizer())
+    assert (len(finish().spans("training.step")), len(exporter.get_finished_spans())) == (1, 2)

@@ -95,7 +95,7 @@ class Instrumentor(BaseInstrumentor):
             given = kwargs.get("tracer_provider"), kwargs.get("meter_provider"), kwargs.get("logger_provider")
             if any(given):
                 runs.from_hooks.providers = given
-                self._removals.append(lambda: setattr(runs, "providers", (None, None, None)))
+                self._removals.append(lambda: setattr(runs.from_hooks, "providers", (None, None, None)))
             self._wait_for_imports()
 
     def _uninstrument(self, **kwargs: Any) -> None:
