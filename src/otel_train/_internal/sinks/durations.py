@@ -12,7 +12,7 @@ from otel_train._internal.schema import catalog
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 
 _BUCKETS_PER_E = 100  # each is 1% wide
-_SHORTEST = 1e-12
+_SHORTEST = 1e-9
 
 
 class Buckets:
@@ -41,9 +41,9 @@ class StepTimes:
     def add(self, durations: list[float]) -> None:
         room = 2 * WARM_UP_STEPS - len(self._first)
         self._first += durations[:room]
-        if later := durations[room:]:
+        if later := sorted(durations[room:]):
             self._later.update(_buckets(later))
-            self._longest = max(self._longest, max(later))
+            self._longest = max(self._longest, later[-1])
 
     def percentiles(self, *shares: float) -> list[float] | None:
         """By nearest rank. The share 1 gives the longest, exactly."""
@@ -51,7 +51,7 @@ class StepTimes:
             return None
         warm = self._first[len(self._first) // 2 :]
         longest = max(self._longest, *warm)
-        buckets, counts = zip(*sorted((self._later + Counter(_buckets(warm))).items()), strict=True)
+        buckets, counts = zip(*sorted((self._later + Counter(_buckets(sorted(warm)))).items()), strict=True)
         ranks = list(itertools.accumulate(counts))
         found = [buckets[bisect.bisect_left(ranks, share * ranks[-1] - 1e-9)] for share in shares]
         return [
@@ -60,6 +60,12 @@ class StepTimes:
         ]
 
 
-def _buckets(durations: list[float]) -> list[int]:
-    logarithms = map(math.log, map(operator.add, durations, itertools.repeat(_SHORTEST)))
-    return list(map(round, map(operator.mul, logarithms, itertools.repeat(_BUCKETS_PER_E))))
+def _buckets(ascending: list[float]) -> dict[int, int]:
+    """How many fall in each. Most steps share a few buckets, so the work goes by bucket and not by step."""
+    counts: dict[int, int] = {}
+    start = 0
+    while start < len(ascending):
+        bucket = round(math.log(ascending[start] or _SHORTEST) * _BUCKETS_PER_E)
+        end = bisect.bisect_left(ascending, math.exp((bucket + 0.5) / _BUCKETS_PER_E), start + 1)
+        counts[bucket], start = counts.get(bucket, 0) + end - start, end
+    return counts

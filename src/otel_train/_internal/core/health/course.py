@@ -155,7 +155,7 @@ class Course:
         return max(self._best * thresholds.DIVERGED_FACTOR, self._best + share * (self._start - self._best))
 
     def _look(self) -> None:
-        sizes, work = list(self._sizes), list(self._work)
+        sizes = list(self._sizes)
         window = sorted(sizes[-_WINDOW:])
         level, most = window[len(window) // 2], window[len(window) // 4]
         if self._count == _WINDOW and self._first < min(_NEAR_ZERO, level / _FIRST_LOSS_MARGIN):
@@ -164,14 +164,14 @@ class Course:
         if (away := self._away) is not None:
             self._follow(away, level)
             return
-        growth = self._growth(work[-_WINDOW:])
-        if most > (limit := self._given_back(thresholds.DIVERGED_LEAST_SHARE) * growth):
+        limit = self._given_back(thresholds.DIVERGED_LEAST_SHARE)
+        if most > limit and most > (limit := limit * (growth := self._growth(list(self._work)[-_WINDOW:]))):
             noise = _noise(sizes)
             if most > (limit := max(limit, self._best * growth * math.exp(_NOISE_FACTOR * noise))):
                 self._leave(level, limit, noise)
                 return
         if (usual := median(sizes)) < self._best or self._count == _LOOK_EVERY:
-            self._best, self._best_work = usual, sum(work) / len(work)
+            self._best, self._best_work = usual, sum(self._work) / len(self._work)
 
     def _note_level(self, level: float, step: int) -> None:
         lower = self._last_as_low

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections import deque
 from typing import NamedTuple
 
@@ -22,8 +23,8 @@ _NORMAL_95TH, _NORMAL_HIGHEST = 1.645, 2.5  # in standard deviations; the highes
 class _Block(NamedTuple):
     size: int
     median: float
-    positive: bool
-    highest: list[float]  # its top quarter
+    highest: float
+    ratios: list[float]  # of its top quarter to its median. Empty unless all its losses are positive
 
 
 class SpikeDetector:
@@ -65,22 +66,24 @@ class SpikeDetector:
     def _close_block(self) -> None:
         losses, self._filling = sorted(self._filling), []
         size = len(losses)
-        self._blocks.append(_Block(size, losses[size // 2], losses[0] > 0, losses[size * 3 // 4 :]))
+        median = losses[size // 2]
+        ratios = [loss / median for loss in losses[size * 3 // 4 :]] if losses[0] > 0 else []
+        self._blocks.append(_Block(size, median, losses[-1], ratios))
         self._learn()
 
     def _learn(self) -> None:
-        blocks = self._blocks
-        count = sum(block.size for block in blocks)
-        usual = self.usual = blocks[-1].median
+        sizes, medians, highest, all_ratios = zip(*self._blocks, strict=True)
+        count = sum(sizes)
+        usual = self.usual = medians[-1]
         self._limit = math.inf
         if count < _MIN_LOSSES or not usual:  # a loss that is mostly zero has no scale
             return
         tolerance = self._tolerance * math.sqrt(max(1.0, _ENOUGH_LOSSES / count))
-        if all(block.positive for block in blocks):
-            ratios = sorted([loss / block.median for block in blocks for loss in block.highest])
+        if all(all_ratios):
+            ratios = sorted(itertools.chain(*all_ratios))
             deviation = math.log(ratios[-1 - count // 20]) / _NORMAL_95TH
             limit = usual * math.exp(min(tolerance * deviation, 700.0))
         else:
-            deviation = max(block.highest[-1] - block.median for block in blocks) / _NORMAL_HIGHEST
+            deviation = max(map(operator.sub, highest, medians)) / _NORMAL_HIGHEST
             limit = usual + tolerance * deviation
         self._limit = max(limit, usual + abs(usual) * SPIKE_MIN_RISE)

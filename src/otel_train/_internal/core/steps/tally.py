@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import deque
 from itertools import takewhile
@@ -194,7 +193,7 @@ class Tally:
         else:
             if duration > (limit := _slow_above(typical)):
                 step.slow, duration = duration - rollout > limit, typical * SLOW_STEP_FACTOR
-            self.typical_duration = _smoothed(typical, duration)
+            self.typical_duration = _smoothed(typical, [duration])
         return True
 
     def would_count_as(self, like: Step, call: Call, has_norms: bool) -> bool:
@@ -237,7 +236,7 @@ class Tally:
             )
         flops = (value_of(like.flops) or 0) * steps or None
         self.totals.add(steps, sum(durations), samples * steps, sum(block.tokens[:steps]), flops)
-        self.typical_duration = functools.reduce(_smoothed, durations, self.typical_duration)
+        self.typical_duration = _smoothed(self.typical_duration, durations)
         self.loss = losses[-1]
         self.steady += durations
         return steps
@@ -288,8 +287,10 @@ def _slow_above(typical: float) -> float:
     return max(typical * SLOW_STEP_FACTOR, typical + SLOW_STEP_MIN_SECONDS)
 
 
-def _smoothed(typical: float, duration: float) -> float:
-    return typical + (duration - typical) * 0.05
+def _smoothed(typical: float, durations: list[float]) -> float:
+    for duration in durations:
+        typical += (duration - typical) * 0.05
+    return typical
 
 
 def _has_arrived(step: Step) -> bool:
