@@ -134,16 +134,13 @@ class Steps:
     def rolled_out(self, start: float, end: float) -> None:
         self._pauses.close_inferred()
         self.loop.rollouts.seen = True
-        self._add_time("rollout", start, end)
+        work = self.loop.work
+        if seconds := self._phase_times.unpaused(start, end):
+            work.seconds["rollout"] += seconds
+            work.began = start if work.began is None else min(start, work.began)
 
     def fetch_elsewhere(self, data: Pass) -> None:
         self._read_elsewhere = data
-
-    def _add_time(self, phase: str, start: float, end: float) -> None:
-        work = self.loop.work
-        if seconds := self._phase_times.unpaused(start, end):
-            work.seconds[phase] += seconds
-            work.began = start if work.began is None else min(start, work.began)
 
     def trains_on(self, data: Pass) -> None:
         epochs = self.epochs
