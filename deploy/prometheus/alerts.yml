@@ -348,7 +348,7 @@ groups:
         annotations:
           summary: "{{ $labels.training_alert }} has ended, with no sign that the run or its rank has recovered"
           description: "Route alerts with the severity none to a receiver that does nothing, and copy the inhibit rules of the shipped alertmanager.yml."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=29
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=30
 
   - name: training-alerts
     interval: 10s
@@ -478,6 +478,23 @@ groups:
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
+      - alert: TrainingSilentMistake
+        expr: |
+          (((min by (namespace, training_run_id, training_run_name, training_mistake_kind) (training_mistake_step and on (namespace, training_run_id, training_run_name, training_rank) rank:training_live:bool)) + on (namespace, training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (namespace, training_run_id, training_run_name) (run:training_labels:info) * 0)))
+            + on (namespace, training_run_id, training_run_name) group_left (training_job_key, training_job_id, training_owner, training_team, training_job_user, training_job_account, training_job_partition, k8s_namespace_name) run:training_labels:info
+        labels: { severity: warning, training_alert: TrainingSilentMistake }
+        annotations:
+          summary: >-
+            {{ with $labels }}Run {{ .training_run_name }} ({{ .training_run_id }}){{ with .training_owner }} of {{ . }}{{ end }},
+            {{ if .training_rank }}rank {{ .training_rank }}{{ with .host_name }} on {{ . }}{{ end }}{{ else }}no single rank identified{{ end }}:{{ end }}
+            has the silent mistake {{ $labels.training_mistake_kind }} since step {{ $value | printf "%.0f" }}
+          record: >-
+            {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
+          description: "Read the evidence and the remedy in otel-train report, or on the job\u0027s stderr. Fix the script and start again. If the script does that on purpose, add the kind to OTEL_TRAIN_SKIP_CHECKS."
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=19
+          dashboard_url: >-
+            http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
+
       - alert: TrainingStoppedEarly
         expr: |
           (((group by (namespace, training_run_id, training_run_name) (group by (namespace, training_run_id, training_run_name, training_rank) (rank:training_condition:step{training_condition_name=~"stopped_early"})) unless on (namespace, training_run_id, training_run_name) (rank:training_running:timestamp or run:training_over:timestamp)) + on (namespace, training_run_id, training_run_name, training_rank) group_left (host_name) (rank:training_labels:info or group by (namespace, training_run_id, training_run_name) (run:training_labels:info) * 0)))
@@ -509,7 +526,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Check that the rank\u0027s host can reach the Collector. If the ranks work independently, check whether that rank has died."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=19
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=20
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -530,7 +547,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Save a checkpoint now. Then look for a list that keeps growing, in the loop or in the dataset."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=20
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=21
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -551,7 +568,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Call gc.freeze() after set-up, and keep large data in arrays and not in many Python objects."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=21
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=22
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -572,7 +589,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=22
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=23
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -596,7 +613,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "If the loss has come back down, do nothing. If not, resume from before the jump, with other data or a lower learning rate."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=23
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=24
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -615,7 +632,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "On the Run dashboard, see which phase has grown. Longer sequences or larger batches are a harmless cause. Otherwise look for another job that shares the machine, the network or the storage."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=24
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=25
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -633,7 +650,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Raise the loader\u0027s num_workers and the job\u0027s CPUs, copy the data to a local disk, or do the preprocessing once beforehand."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=25
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=26
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -656,7 +673,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Look for failed training.checkpoint spans, and for a full disk. If the script saves in a way that is not detected, wrap the save in otel_train.checkpoint()."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=26
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=27
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -692,7 +709,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "If the machine\u0027s other GPUs are hot too, check its fans and the room. If not, move the job and have the card\u0027s cooling serviced."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=27
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=28
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -710,7 +727,7 @@ groups:
           record: >-
             {{ $run := printf "training_run_id=%q, training_run_name=%q" $labels.training_run_id $labels.training_run_name }}{{ range printf "topk(1, rank:training_labels:info{%s, training_rank=%q} or on () run:training_labels:info{%[1]s})" $run $labels.training_rank | query }}{{ .Labels.training_record_folder }}{{ end }}
           description: "Check nvidia-smi -q -d PERFORMANCE, and exclude the machine until it is repaired."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=28
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=29
           dashboard_url: >-
             http://localhost:3000/d/otel-train-{{ if $labels.training_rank }}ranks{{ else }}run{{ end }}?var-name={{ $labels.training_run_name | urlquery }}{{ with $labels.training_run_id }}&var-run={{ . | urlquery }}{{ end }}&from=now-24h&to=now
 
@@ -728,8 +745,8 @@ groups:
       # An alert also ends when it expires, is replaced, or loses sight of its run. That must not be sent as a recovery.
       - record: alert:training_slow_ended:bool
         expr: |
-          group by (namespace, training_run_id, training_run_name, training_job_key, training_alert) (last_over_time(ALERTS{alertname=~"TrainingCrashLoop|TrainingValueNotFinite|TrainingReplicasDiffer|TrainingNotLearning|TrainingStoppedEarly|TrainingRankSilent|TrainingMemoryGrowing|TrainingGcBound|TrainingCpuStarved|TrainingLossSpike|TrainingThroughputDrop|TrainingInputBound|TrainingCheckpointOverdue|TrainingWillMissTimeLimit|TrainingGpuHot|TrainingGpuThrottled|TrainingCollectorDown", alertstate="firing"}[10m]))
-            unless on (namespace, training_run_id, training_run_name, training_job_key, training_alert) ALERTS{alertname=~"TrainingCrashLoop|TrainingValueNotFinite|TrainingReplicasDiffer|TrainingNotLearning|TrainingStoppedEarly|TrainingRankSilent|TrainingMemoryGrowing|TrainingGcBound|TrainingCpuStarved|TrainingLossSpike|TrainingThroughputDrop|TrainingInputBound|TrainingCheckpointOverdue|TrainingWillMissTimeLimit|TrainingGpuHot|TrainingGpuThrottled|TrainingCollectorDown", alertstate="firing"}
+          group by (namespace, training_run_id, training_run_name, training_job_key, training_alert) (last_over_time(ALERTS{alertname=~"TrainingCrashLoop|TrainingValueNotFinite|TrainingReplicasDiffer|TrainingNotLearning|TrainingSilentMistake|TrainingStoppedEarly|TrainingRankSilent|TrainingMemoryGrowing|TrainingGcBound|TrainingCpuStarved|TrainingLossSpike|TrainingThroughputDrop|TrainingInputBound|TrainingCheckpointOverdue|TrainingWillMissTimeLimit|TrainingGpuHot|TrainingGpuThrottled|TrainingCollectorDown", alertstate="firing"}[10m]))
+            unless on (namespace, training_run_id, training_run_name, training_job_key, training_alert) ALERTS{alertname=~"TrainingCrashLoop|TrainingValueNotFinite|TrainingReplicasDiffer|TrainingNotLearning|TrainingSilentMistake|TrainingStoppedEarly|TrainingRankSilent|TrainingMemoryGrowing|TrainingGcBound|TrainingCpuStarved|TrainingLossSpike|TrainingThroughputDrop|TrainingInputBound|TrainingCheckpointOverdue|TrainingWillMissTimeLimit|TrainingGpuHot|TrainingGpuThrottled|TrainingCollectorDown", alertstate="firing"}
       - record: alert:training_slow_recovered:bool
         expr: |
           alert:training_slow_ended:bool and (
@@ -742,11 +759,11 @@ groups:
               and on (namespace, training_job_key) (run:training_labels:info and on (namespace, training_run_id, training_run_name) (rank:training_live:bool and on (namespace, training_run_id, training_run_name, training_rank) training_run_elapsed_time_seconds
               unless on (namespace, training_run_id, training_run_name) (rank:training_fault:timestamp or run:training_over:timestamp or run:training_explained_by_gpu:bool)))
             or alert:training_slow_ended:bool{training_alert="TrainingCollectorDown"} and on () up{job="otel-collector"} == 1
-          ) unless on (namespace, training_run_id, training_run_name, training_job_key, training_alert) ALERTS{alertname=~"TrainingCrashLoop|TrainingValueNotFinite|TrainingReplicasDiffer|TrainingNotLearning|TrainingStoppedEarly|TrainingRankSilent|TrainingMemoryGrowing|TrainingGcBound|TrainingCpuStarved|TrainingLossSpike|TrainingThroughputDrop|TrainingInputBound|TrainingCheckpointOverdue|TrainingWillMissTimeLimit|TrainingGpuHot|TrainingGpuThrottled|TrainingCollectorDown"}
+          ) unless on (namespace, training_run_id, training_run_name, training_job_key, training_alert) ALERTS{alertname=~"TrainingCrashLoop|TrainingValueNotFinite|TrainingReplicasDiffer|TrainingNotLearning|TrainingSilentMistake|TrainingStoppedEarly|TrainingRankSilent|TrainingMemoryGrowing|TrainingGcBound|TrainingCpuStarved|TrainingLossSpike|TrainingThroughputDrop|TrainingInputBound|TrainingCheckpointOverdue|TrainingWillMissTimeLimit|TrainingGpuHot|TrainingGpuThrottled|TrainingCollectorDown"}
       - alert: TrainingNotRecovered
         expr: alert:training_slow_ended:bool unless alert:training_slow_recovered:bool
         labels: { severity: none, training_rules: slow }
         annotations:
           summary: "{{ $labels.training_alert }} has ended, with no sign that the run or its rank has recovered"
           description: "Route alerts with the severity none to a receiver that does nothing, and copy the inhibit rules of the shipped alertmanager.yml."
-          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=29
+          runbook_url: http://localhost:3000/d/otel-train-runbook?viewPanel=30

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.fake_record import command, report_of
 
-from otel_train._internal.diagnosis.overfitting import overfitting
+from otel_train._internal.diagnosis.learning.overfitting import overfitting
 from otel_train._internal.records.curves import Curve
 
 VALIDATION = [0.9, 0.7, 0.6, 0.55, 0.58, 0.66, 0.75, 0.85]

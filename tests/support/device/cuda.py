@@ -60,6 +60,7 @@ def _for_cuda(gpu):
         current_stream=lambda device=None: stream,
         get_device_properties=lambda device=None: card,
         is_current_stream_capturing=lambda: False,
+        mem_get_info=lambda device=None: (card.total_memory - _MEMORY["current"], card.total_memory),
         memory_stats_as_nested_dict=lambda device=None: memory,
         synchronize=lambda device=None: gpu.synchronize(),
     )

@@ -53,6 +53,8 @@ def init(
     hyperparameters: object = None,
     on_nonfinite: Literal["report", "raise"] | None = None,
     watch: str | Collection[str] | None = None,
+    skip_checks: str | Collection[str] | None = None,
+    inspect_step: int | str | None = None,
     spike_window: int | str | None = None,
     spike_tolerance: float | str | None = None,
     stall_timeout: float | str | None = None,

@@ -89,7 +89,8 @@ def compare(options: Namespace) -> int:
         _write_page(options.html, lambda: html.of_comparison(found))
     if not _print_data(options, found.as_data):
         shown = _SIDE_BY_SIDE if len(chosen) > 1 else len(found.runs)
-        parts = found.speeds().items(), found.outcomes().items(), list(found.settings().items())[:_SHOWN_SETTINGS]
+        outcomes = found.outcomes() | found.likeness()
+        parts = found.speeds().items(), outcomes.items(), list(found.settings().items())[:_SHOWN_SETTINGS]
         rows = [[label, *cells[:shown]] for part in parts for label, cells in part]
         terminal.show(terminal.table(["", *(run.name for run in found.runs[:shown])], rows, numeric_from=1))
         if found.runs[shown:] or sweep.differing[_SHOWN_SETTINGS:]:

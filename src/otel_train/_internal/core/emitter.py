@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 if TYPE_CHECKING:
     from otel_train._internal.core import facts
     from otel_train._internal.core.intervals import Checkpoint, Scope
+    from otel_train._internal.core.learning.notes import Note
     from otel_train._internal.core.pending import Value
 
 Fact: TypeAlias = tuple[Any, ...]  # a method of `Emitter`, then its arguments
@@ -107,6 +108,10 @@ class Emitter:
     def gradients(self, optimizer: facts.Optimizer, has_any: bool) -> None:
         """Whether any of its parameters has a gradient, in the coming update and until this is called again."""
         self.put((Emitter.gradients, optimizer, has_any))
+
+    def note(self, note: Note) -> None:
+        """What a look at the weights, the gradients or the inputs has shown, in the step under way."""
+        self.put((Emitter.note, note))
 
     def resumed(self, steps: int, source: str) -> None:
         """The run resumes after that many steps."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from otel_train._internal.core.pending import Pending, Value
 
@@ -19,6 +20,8 @@ PEER_WAIT = "peer_wait"  # among the phases of `DeviceTimes`: the end of a backw
 
 MAX_HYPERPARAMETERS = 100  # past 128 attributes the SDK drops the oldest, which name the run
 UNCOUNTABLE = -1  # for `Emitter.backward`: the graph holds work that the FLOP count cannot see
+OPENING_BATCHES = 16  # of a pass, whose indices are kept to its end
+_NUMPY_INTEGER = re.compile(r"<class 'numpy\.u?int\d+'>")
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,7 @@ class Call:
     compute_type: str | None = None
     parameters: Mapping[int, Parameter] | None = None  # by a key that is the same in any model
     share: Share | None = None
+    heeds_mode: bool | None = None  # in eval mode, whether that has switched all its dropout and batch norm off
     devices: Devices | None = None
 
 
@@ -152,6 +156,7 @@ class Optimizer:
     loss_source: str = "backward"
     parameters: Mapping[int, Parameter] = field(default_factory=dict)  # the trainable ones, by the keys of `Call`'s
     by_hand: bool = False  # it stands for the script's own changes to the weights
+    location: str | None = None  # the script's line that makes its updates
 
 
 class Trainer(NamedTuple):
@@ -188,6 +193,35 @@ class FitPlan(NamedTuple):
     deadline: float | None = None
 
 
+class Order:
+    """The indices that a pass has drawn, which may be well ahead of its batches. The loader's hook adds them."""
+
+    def __init__(self, key: Hashable, location: str | None, remembered: int) -> None:
+        self.key = key  # equal for the passes that one line makes over one dataset
+        self.location = location
+        self.is_shuffled = self.rows_follow_indices = False
+        self.reads_ahead = 0  # batches, by a library around the loader
+        self.workers_to_compare = self.repeating_workers = 0
+        self.first: list[object] = []
+        self.latest: deque[tuple[int, object]] = deque(maxlen=remembered)  # each with its place in the pass
+
+    def is_opening(self, fetches: int) -> bool:
+        return fetches < max(OPENING_BATCHES, 2 * self.workers_to_compare)
+
+    def first_indices(self) -> list[list[int]]:
+        return [_whole_numbers(each) or [] for each in self.first[:]]
+
+    def indices_of(self, place: int) -> list[int] | None:
+        return next((_whole_numbers(drawn) for at, drawn in self.latest.copy() if at == place), None)
+
+
+def _whole_numbers(drawn: object) -> list[int] | None:
+    """A sampler may give any keys, and those may be the data itself."""
+    items: Iterable[Any] = drawn if isinstance(drawn, list | tuple) else [drawn]
+    are_whole = all(type(each) is int or _NUMPY_INTEGER.fullmatch(str(type(each))) for each in items)
+    return list(map(int, items)) if are_whole else None
+
+
 class Pass:
     """One iteration over a data loader. An adapter makes it; the core keeps its state in it."""
 
@@ -207,6 +241,8 @@ class Pass:
         self.fetched_at = start
         self.since: float | None = start  # start of its activity that is not counted in a phase yet
         self.batches: deque[int | None] = deque(maxlen=1024)
+        self.order: Order | None = None
+        self.first_waiting = 0  # batches, at its first backward pass
         self.deferred: list[Callable[[], None]] = []
 
     def follows(self, other: Pass) -> bool:

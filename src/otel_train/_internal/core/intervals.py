@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from otel_train._internal.core.facts import UNCOUNTABLE, Amounts, DeviceTimes
+from otel_train._internal.core.learning.notes import Batch, Note
 from otel_train._internal.core.pending import Value, add, replace_unless_nonfinite
 from otel_train._internal.schema import phases
 from otel_train._internal.schema.stamps import FileStamp
@@ -91,6 +92,8 @@ class Step(Interval):
     ended_at_a_cut: bool = False  # its latest backward pass, at a tensor that was detached from a model's output
     has_whole_loss: bool = False  # from its first backward pass. The others carry that one's gradient into the model
     device_times: tuple[DeviceTimes, ...] = ()
+    notes: tuple[Note, ...] = ()
+    batches: tuple[Batch | None, ...] = ()  # None for one whose place in its pass is in doubt
 
     loss: Value | None = None
     reported_loss: Value | None = None
@@ -142,6 +145,7 @@ class Step(Interval):
             self.reported_loss = replace_unless_nonfinite(self.reported_loss, later.reported_loss)
             self.loss_source = later.loss_source
         self.device_times += later.device_times
+        self.notes, self.batches = self.notes + later.notes, self.batches + later.batches
         self.found_operations = add_found(self.found_operations, later.found_operations)
 
 

@@ -24,6 +24,12 @@ class Pending:
 Value: TypeAlias = float | Pending
 
 
+class Numbers(Pending):
+    """Several that arrive together. `values` stays None if they can't be had."""
+
+    values: list[float] | None = None
+
+
 def is_ready(reading: Value | None) -> bool:
     return not isinstance(reading, Pending) or reading.poll()
 

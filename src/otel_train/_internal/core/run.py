@@ -15,6 +15,7 @@ from otel_train._internal.core.health.detectors import Detectors
 from otel_train._internal.core.health.lookout import Lookout
 from otel_train._internal.core.health.numerics import Numerics
 from otel_train._internal.core.intervals import Checkpoint, Epoch, Evaluation, Interval, Scope, Stage
+from otel_train._internal.core.learning.ledger import SoFar
 from otel_train._internal.core.pending import Value, add
 from otel_train._internal.core.plan.counters import Plans
 from otel_train._internal.core.plan.eta import Interruptions
@@ -44,6 +45,7 @@ _IGNORED_WHILE_EVALUATING = _IGNORED_IN_ANY_BLOCK | {
     Emitter.update,
     Emitter.phase,
     Emitter.gradient_norm,
+    Emitter.note,
     Emitter.scaled_update,
     Emitter.fit_step_begin,
     Emitter.fit_step_end,
@@ -69,7 +71,9 @@ class Run:
         self.detectors = Detectors()
         self.numerics = Numerics(settings, self.anomalies, self.trained, self.detectors)
         self._device = DeviceTimeline(self.phase_times)
-        self.tally = Tally(settings, self.trained, self._device, self.numerics)
+        self.tally = Tally(settings, self.trained, self._device, self.numerics, self.detectors.mistakes)
+        self.learning = self.tally.learning
+        self.detectors.mistakes.take_back = self.learning.ledger.standing.clear
         self.plans = Plans()
         self.fits = Fits()
         self.named_by_script: set[str] = set()  # those of `curve_names.OWN` that it has logged
@@ -82,6 +86,7 @@ class Run:
         self.detectors.stalls.take_back = self.watchdog.take_back
         self.detectors.memory.take_back = lambda: self.phase_times.windows.set_delays(Delays())
         self._steady = SteadySteps(steps, self.tally, self.plans)
+        self._kept_layers_for: int | None = None  # the step of a first NaN
         self._rollouts: list[float] = []  # when each of those that are open began
         self._ignored: frozenset[object] = frozenset()
         self._handlers: dict[object, Callable[..., None]] = {}
@@ -112,6 +117,7 @@ class Run:
         route(Emitter.scaled_update, self._scaled_update)
         route(Emitter.gradient_norm, self._gradient_norm)
         route(Emitter.gradients, self.trained.set_gradients)
+        route(Emitter.note, steps.note)
         route(Emitter.peer_wait, self.peer_waits.add)
         route(Emitter.untimed_peer_wait, self.peer_waits.some_are_untimed)
         route(Emitter.point_to_point, lambda: setattr(self.peer_waits, "point_to_point", True))
@@ -174,6 +180,7 @@ class Run:
         """Before the first step."""
         self.tally.settings = settings
         self.numerics.configure(settings)
+        self.learning.ledger.skipped = settings.skip_checks or ()
 
     def take(self, batch: Sequence[Fact]) -> None:
         handlers, stalls = self._handlers, self.detectors.stalls
@@ -209,6 +216,7 @@ class Run:
         self.tally.advance()
         self._check_unclosed_work(now)
         self._take_gpu_faults(now)
+        self.detectors.mistakes.run(self._judge_learning, is_over=False)
 
     def finish(self, now: float, state: str, error: str | None = None) -> None:
         self.detectors.stalls.run(self.watchdog.close, now)
@@ -225,6 +233,7 @@ class Run:
         self.tally.advance(give_up=True)
         self._check_unclosed_work(now)
         self._take_gpu_faults(now)
+        self.detectors.mistakes.run(self._judge_learning, is_over=True)
         self._device.close(now)
         self.phase_times.close(self._loop.work, now, self.trained.accelerated)
         self.state, self.error = state, error
@@ -267,6 +276,16 @@ class Run:
         if not self.tally.waiting:
             for work, number in self.steps.unclosed():
                 self.numerics.check(work, number, now)
+
+    def _judge_learning(self, is_over: bool) -> None:
+        steps, first, done = self.steps, self.trained.first_optimizer, self.tally.totals.steps
+        if done:
+            so_far = SoFar((steps.start_step or 0) + done, steps.latest_ends[-1], done, is_over)
+            self.learning.judge(so_far, self._loop.rollouts.seen, first.location if first else None)
+            self.learning.judge_resume(trainer_resumes=bool(steps.start_step) and steps.start_source == TRAINER)
+        if self.numerics.first_nonfinite_step != self._kept_layers_for:
+            self._kept_layers_for = self.numerics.first_nonfinite_step
+            self.learning.layers.keep_recent()
 
     def _take_gpu_faults(self, now: float) -> None:
         while self.gpu_faults:
@@ -358,7 +377,7 @@ class Run:
         self.steps.scaled_update(skipped)
 
     def _gradient_norm(self, norm: Value, scaled: bool) -> None:
-        self.gradient_norm = norm
+        self.gradient_norm, self.learning.script_has_norm = norm, True
         if self._loop.work.gradient_norm is None and curve_names.GRADIENT_NORM not in self.named_by_script:
             self._loop.work.gradient_norm = norm
         if not scaled:  # a scaler expects overflows, and skips those updates
@@ -381,6 +400,7 @@ class Run:
             name = "evaluation/loss"
         elif name in curve_names.OWN:
             self.named_by_script.add(name)
+            self.learning.script_has_norm |= name == curve_names.GRADIENT_NORM
             self.steps.rate_is_logged = curve_names.LEARNING_RATE in self.named_by_script
         self._add_value(name, name, value, reduction)
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from otel_train._internal.core.saves.files import SavedFiles
 from otel_train._internal.core.saves.worth import is_good, started_from, to_resume_from, weights_among
-from otel_train._internal.diagnosis.divergence import onset
+from otel_train._internal.diagnosis.learning.divergence import onset
 from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog

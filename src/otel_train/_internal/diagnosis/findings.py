@@ -14,6 +14,16 @@ _NAMED_HOSTS = 4
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a divergence began. The fields are keys of `--json`, so they can't be renamed."""
+
+    source: str | None
+    module: str | None
+    operation: str | None
+    samples: list[int] | None
+
+
+@dataclass(frozen=True)
 class Finding:
     """The fields are keys of `--json`, so they can't be renamed."""
 
@@ -31,6 +41,7 @@ class Finding:
     ranks: list[int] = field(default_factory=list)  # at fault
     hosts: list[str] = field(default_factory=list)
     last_step: int | None = None  # where it held for a part of the run, from `step`
+    origin: Origin | None = None
 
 
 def blame(ranks: Sequence[Rank], headline: str, evidence: list[str], advice: str | None, **details: Any) -> Finding:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
-from otel_train._internal.diagnosis import divergence, endings, gpus, learning, mismatches, slowness, stalls, stragglers
+from otel_train._internal.diagnosis import endings, gpus, mismatches, slowness, stalls, stragglers
 from otel_train._internal.diagnosis.activity import activities, groups
 from otel_train._internal.diagnosis.checkpoints import Resumption, resumption
 from otel_train._internal.diagnosis.findings import Finding
+from otel_train._internal.diagnosis.learning import divergence, inert, mistakes
 from otel_train._internal.records import provenance
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog, sources
-from otel_train._internal.util.wording import counted, share
+from otel_train._internal.schema.mistakes import KINDS, NOT_LEARNING
+from otel_train._internal.util.wording import counted, sentence, share
 
 
 class Verdict(NamedTuple):
@@ -80,11 +83,16 @@ VERDICTS = (
     Verdict("killed", "bad", endings.killed, _needs_ends, resumes=True, gpu_evidence=gpus.before_the_end),
     Verdict("stalled", "bad", stalls.hang_after_a_crash),
     Verdict("replicas_differ", "bad", mismatches.replicas_differ, _needs_replicas),
-    Verdict("not_learning", "bad", learning.not_learning, learning.why_unchecked),
+    Verdict("not_learning", "bad", inert.not_learning, inert.why_unchecked),
     Verdict("timed_out", "warning", endings.timed_out, _needs_ends, resumes=True),
     Verdict("preempted", "warning", endings.preempted, _needs_ends, resumes=True),
     Verdict("stopped_early", "warning", endings.stopped_early, endings.why_plan_is_unchecked, resumes=True),
     Verdict("stalled", "bad", stalls.past_stalls),
+    *(
+        Verdict(kind, "warning", partial(mistakes.found, kind), partial(mistakes.why_unchecked, kind))
+        for kind in KINDS
+        if kind != NOT_LEARNING
+    ),
     Verdict("straggler", "warning", stragglers.straggler, stragglers.why_unchecked, gpu_evidence=gpus.while_slow),
     Verdict("gpu_fault", "warning", gpus.gpu_fault, gpus.why_unchecked),  # after those that have it as their evidence
     Verdict("gc_bound", "warning", slowness.gc_bound, _needs_column("gc", "the garbage collector's time")),
@@ -107,6 +115,11 @@ _LOOKS_FOR = {
     "timed_out": "Slurm's time limit",
     "preempted": "preemption",
     "stopped_early": "an early stop",
+    "untrained_parameters": "weights that are never trained",
+    "gradients_not_cleared": "gradients that are never cleared",
+    "wrong_mode": "training in eval mode",
+    "duplicate_data": "duplicate data",
+    "bad_resume": "a resume that loses something",
     "straggler": "a slow rank",
     "gpu_fault": "a GPU's faults",
     "gc_bound": "slow garbage collection",
@@ -120,6 +133,7 @@ _DETECTORS = {
     "diverged": (sources.NONFINITE_CHECK, sources.DIVERGENCE_CHECK),
     "stalled": (sources.STALL_CHECK,),
     "desynchronized": (sources.STALL_CHECK,),
+    **dict.fromkeys(KINDS, (sources.MISTAKE_CHECK,)),
 }
 _FOR_HEALTH = sources.NONFINITE_CHECK, sources.DIVERGENCE_CHECK, sources.SPIKE_CHECK, sources.STALL_CHECK
 # Any other anomaly is called by its event's name: `training.loss_spike` is a "loss spike".
@@ -181,13 +195,7 @@ def _gap(run: RecordedRun) -> str | None:
 
 
 def _unknown(gap: str) -> Finding:
-    return Finding(
-        "Can't tell", [_sentence(gap), "No problem was found in the part that could be read"], kind="unknown"
-    )
-
-
-def _sentence(reason: str) -> str:
-    return reason[0].upper() + reason[1:]
+    return Finding("Can't tell", [sentence(gap), "No problem was found in the part that could be read"], kind="unknown")
 
 
 def _with_checkpoint(finding: Finding, resume: Resumption, explain: bool) -> Finding:
@@ -201,7 +209,7 @@ def _with_checkpoint(finding: Finding, resume: Resumption, explain: bool) -> Fin
 def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
     anomalies = [counted(count, _noun(name)) for name, count in run.anomaly_counts().items()]
     if doubt := checks["diverged"].reason:
-        evidence = [f"{'The run had ' + ' and '.join(anomalies) if anomalies else 'No stall'}. {_sentence(doubt)}"]
+        evidence = [f"{'The run had ' + ' and '.join(anomalies) if anomalies else 'No stall'}. {sentence(doubt)}"]
     elif anomalies:
         evidence = [f"The run carried on after {' and '.join(anomalies)}"]
     else:
@@ -209,7 +217,7 @@ def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
     if not (means := slowness.mean_steps(run)):
         evidence.append("The run has too few steps to judge its speed")
     elif untimed := _needs_data_wait(run):
-        evidence.append(_sentence(untimed))
+        evidence.append(sentence(untimed))
     elif data_share := max(step.data_share for step in means):
         evidence.append(f"Waiting for data takes {share(data_share)} of a step")
     if checks["straggler"].status == "passed":

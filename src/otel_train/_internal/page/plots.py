@@ -77,7 +77,13 @@ class _Axes:
 def of_report(report: Report) -> list[Plot]:
     with np.errstate(all="ignore"):
         axes = _job_axes(report)
-        return [*_of_values(report, axes), *_of_speed(report), *_of_ranks(report), *_of_job(report, axes)]
+        return [
+            *_of_values(report, axes),
+            *_of_layers(report),
+            *_of_speed(report),
+            *_of_ranks(report),
+            *_of_job(report, axes),
+        ]
 
 
 def of_comparison(found: Comparison) -> list[Plot]:
@@ -155,6 +161,24 @@ def _marks(report: Report, axes: _Axes) -> Iterator[dict[str, Any]]:
             steps, seconds, texts = zip(*sorted(apart.values()), strict=True)
             placed = axes.of(np.array(steps, dtype=float), np.array(seconds, dtype=float))
             yield {"kind": kind, "texts": [escaped(each)[:120] for each in texts], **placed}
+
+
+def _of_layers(report: Report) -> Iterator[Plot]:
+    layers = report.layers
+    tables = {
+        "Gradient norm": layers.gradient_norms,
+        "Update ratio": layers.update_ratios,
+        "Weight norm": layers.weight_norms,
+    }
+    for title, values in tables.items() if len(layers.names) > 1 else ():
+        if np.isfinite(values).any():
+            grid = {
+                "names": list(map(escaped, layers.names)),
+                "steps": layers.steps,
+                "values": [_listed(row, 4) for row in values],
+            }
+            note = "a column for each sampled step; the colours are on a log scale"
+            yield Plot(f"{title} by layer", note, "wide", {"traces": [], "layers": grid, "byTime": True})
 
 
 def _of_speed(report: Report) -> Iterator[Plot]:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 import torch
 
-from otel_train._internal.core.pending import UNKNOWN, Pending, Value, value_of
+from otel_train._internal.core.pending import UNKNOWN, Numbers, Pending, Value, value_of
 from otel_train._internal.readers import latest_device
 from otel_train._internal.schema import features
 
@@ -56,6 +56,16 @@ class _Computed(Pending):
         del self.event, self._copies
 
 
+class _CopiedNumbers(Numbers):
+    event: Any
+    copy: torch.Tensor
+
+    def arrive(self) -> None:
+        with unseen_by_modes():
+            self.values, self.ready = self.copy.tolist(), True
+        del self.event, self.copy
+
+
 class Captured(Pending):
     """A number that a CUDA graph computes. Holding its memory keeps the graph's later kernels from reusing it."""
 
@@ -93,6 +103,13 @@ if hasattr(os, "register_at_fork"):
 
 def is_plain(tensor: Any) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_readable(tensor: Any) -> bool:
+    """FSDP frees the memory of a gathered weight, and to read it then would crash."""
+    if not is_plain(tensor) or tensor.device.type not in READABLE_DEVICES:
+        return False
+    return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
 
 
 def is_backed_up() -> bool:
@@ -160,6 +177,18 @@ def computed(function: Callable[..., float], *tensors: torch.Tensor) -> Value:
         return UNKNOWN
     in_flight.append(value := _Computed(copies[-1][0], function, [copy for _, copy in copies]))
     return value
+
+
+def read_numbers(row: torch.Tensor) -> Numbers:
+    """Of a plain tensor that nothing else will change."""
+    found = _CopiedNumbers()
+    copy = None if row.is_cpu or capturing() or is_backed_up() else start_copy(row)
+    if copy is None:
+        found.values, found.ready = row.tolist() if row.is_cpu else None, True
+    else:
+        found.event, found.copy = copy
+        in_flight.append(found)
+    return found
 
 
 def start_copy(tensor: torch.Tensor) -> tuple[Any, torch.Tensor] | None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from types import GenericAlias
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from otel_train._internal.schema.record_format import Layers
+
 Array = NDArray[np.float64]
 _Kind = TypeVar("_Kind")
 _MAX_ROWS = 512
+_MAX_LAYER_LINES, _TROUBLED_LAYER_LINES = 96, 32
 
 
 class History:
@@ -76,3 +79,34 @@ class PackedLines(Generic[_Kind]):
         kind = GenericAlias(list, self._kind)
         parts = (msgspec.json.decode(zlib.decompress(part), type=kind) for part in self._packed)
         return [line for part in parts for line in part] + self._unpacked
+
+
+class LayerNorms(NamedTuple):
+    updates: int
+    sharded: bool
+    near_trouble: bool
+    names: tuple[str, ...]
+    norms: NDArray[np.float32]  # a row of three for each name
+
+
+class LayerLines:
+    """Thins them by the count of updates, so that all ranks keep the same steps."""
+
+    def __init__(self) -> None:
+        self.by_step: dict[int, LayerNorms] = {}
+        self._names: tuple[str, ...] = ()  # shared between lines
+
+    def extend(self, found: list[Layers]) -> None:
+        for line in (each for each in found if len(each.norms) == 3 * len(each.names)):
+            self._names = self._names if self._names == tuple(line.names) else tuple(line.names)
+            with np.errstate(over="ignore"):
+                norms = np.array(line.norms, dtype=np.float32).reshape(-1, 3)
+            self.by_step[line.step] = LayerNorms(line.updates, line.sharded, line.near_trouble, self._names, norms)
+        stride = 1
+        while len(self.by_step) > _MAX_LAYER_LINES and stride < 2**62:
+            troubled = [step for step, each in self.by_step.items() if each.near_trouble]
+            kept = {*troubled[-_TROUBLED_LAYER_LINES:], max(self.by_step)}
+            stride *= 2
+            self.by_step = {
+                step: each for step, each in self.by_step.items() if step in kept or not each.updates % stride
+            }

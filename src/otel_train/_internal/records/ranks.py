@@ -16,7 +16,7 @@ import msgspec
 
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
-from otel_train._internal.records.compact import Array, History, PackedLines
+from otel_train._internal.records.compact import Array, History, LayerLines, PackedLines
 from otel_train._internal.records.lines import Depth, EarlierProgress, EarlierReading, Lines, RecordError, identity_of
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
@@ -30,7 +30,7 @@ CLOCK_SKEW_SECONDS = 2.0
 NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(lines.PHASE_COLUMNS))
 PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
-_NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT, catalog.PROFILE_EVENT
+_NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT, catalog.PROFILE_EVENT, catalog.MISTAKE_EVENT
 _KEPT_STANDSTILLS = 4
 _MAX_CRASH_BYTES = 2**18
 
@@ -67,6 +67,7 @@ class Rank:
         self.standstills: deque[lines.Standstill] = deque(maxlen=_KEPT_STANDSTILLS)
         self.replicas: list[lines.Replica] = []
         self.windows = Windows()
+        self.layers, self.digests = LayerLines(), lines.Fingerprints()
         self.gpu_history = History(1 + len(GPU_FIGURES))
         self._history = History(len(Progress._fields))
         self.catch_up(depth)
@@ -235,6 +236,9 @@ class Rank:
         self.windows.extend(of[lines.Window])
         self.standstills += of[lines.Standstill]
         self.replicas += of[lines.Replica]
+        self.layers.extend(of[lines.Layers])
+        for each in of[lines.Fingerprints]:
+            self.digests = msgspec.structs.replace(each, inputs=self.digests.inputs | each.inputs)
         if of[lines.Hyperparameters]:
             self.hyperparameters = of[lines.Hyperparameters][-1].values
             self.fingerprints = of[lines.Hyperparameters][-1].fingerprints

@@ -36,6 +36,7 @@ class RecordedRun:
         """The files in `skim` are read only to that depth."""
         self.ranks: list[Rank] = []
         self.folder = files.paths[0].parent
+        self.resumes: tuple[RecordedRun, int] | None = None  # the attempt before and its step, once a report has them
         self._depths, self._max_cores = dict.fromkeys(skim, depth), max_cores
         self._read: dict[Path, Rank] = {}
         self._files = run_containing(files.paths[0]) if files.left_out is None else files

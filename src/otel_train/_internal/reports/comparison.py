@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from otel_train._internal.diagnosis.differences import main_difference
+from otel_train._internal.diagnosis.learning.parting import Parting, parting
 from otel_train._internal.records.arithmetic import ratio, total
 from otel_train._internal.records.overview import Overview
 from otel_train._internal.reports import tables
 from otel_train._internal.reports.contents import money, rates_of
 from otel_train._internal.reports.filters import setting_in_words
-from otel_train._internal.reports.sweeps import Sweep
+from otel_train._internal.reports.sweeps import Sweep, Trial
+from otel_train._internal.schema.curve_names import LOSS
 from otel_train._internal.util.wording import duration, number, share, value_in_words
 
 
@@ -27,6 +29,7 @@ class Comparison:
         self.unit, self.slowdowns = _slowdowns(self.runs)
         paired = zip(self.trials, self.slowdowns, strict=True)
         self.differences = [main_difference(trial.run, self.trials[0].run, slowdown) for trial, slowdown in paired]
+        self.partings = _partings(self.trials)
         self.target = sweep.usual_target() if target is None else target
         self.reached = [sweep.reached(trial, self.target) for trial in self.trials]
 
@@ -38,9 +41,10 @@ class Comparison:
                 "slowdown_phase": difference and difference.phase,
                 "target": self.target,
                 **dict(zip(("target_step", "target_seconds", "target_cost"), reached or [None] * 3, strict=True)),
+                **dataclasses.asdict(parted),
             }
-            for trial, slowdown, difference, reached in zip(
-                self.trials, self.slowdowns, self.differences, self.reached, strict=True
+            for trial, slowdown, difference, reached, parted in zip(
+                self.trials, self.slowdowns, self.differences, self.reached, self.partings, strict=True
             )
         ]
 
@@ -58,6 +62,15 @@ class Comparison:
             cells[f"time {goal}"] = [self._time_to_reach(at) for at in range(len(self.trials))]
             cells[f"cost {goal}"] = [money(each.cost, run.currency) if each else "" for run, each in paired]
         return {label: row for label, row in cells.items() if any(row)}
+
+    def likeness(self) -> dict[str, list[str]]:
+        answers = {True: "same", False: "different", None: ""}
+        cells = {
+            "first weights": [answers[each.same_initial_weights] for each in self.partings],
+            "data": [_data_in_words(each) for each in self.partings],
+            "losses": [_losses_in_words(each) for each in self.partings],
+        }
+        return {f"{label}, against the first": row for label, row in cells.items() if any(row)}
 
     def speeds(self) -> dict[str, list[str]]:
         known = tables.known
@@ -91,6 +104,25 @@ class Comparison:
         if reached is not None:
             return f"{duration(reached.seconds)}, step {reached.step:,}"
         return "" if trial.run.lead.start_step or trial.score.best is None else "not reached"
+
+
+def _partings(trials: list[Trial]) -> list[Parting]:
+    losses = [trial.values.curves().get(LOSS) for trial in trials]
+    return [Parting(), *(parting(trials[at].run, trials[0].run, losses[at], losses[0]) for at in range(1, len(trials)))]
+
+
+def _data_in_words(parted: Parting) -> str:
+    if parted.data_differs_by_step is not None:
+        return f"different by step {parted.data_differs_by_step:,}"
+    return "same in the sampled steps" * bool(parted.same_data)
+
+
+def _losses_in_words(parted: Parting) -> str:
+    if parted.first_different_step is not None:
+        return f"differ from step {parted.first_different_step:,}"
+    equal = [f"same up to step {parted.last_equal_step:,}"] if parted.last_equal_step is not None else []
+    differ = [f"differ by step {parted.losses_differ_by_step:,}"] if parted.losses_differ_by_step is not None else []
+    return ", ".join(equal + differ)
 
 
 def _projected_to(run: Overview, total_steps: int) -> Overview:

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from otel_train._internal.core.learning.origins import listed_samples
 from otel_train._internal.diagnosis import activity, verdicts
+from otel_train._internal.diagnosis.learning.layers import layer_map
 from otel_train._internal.records import goodput, provenance, restarts
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.overview import Overview, overview
@@ -35,6 +37,8 @@ class Report:
         links = restarts.job_of(files, index.runs)
         self.job_runs = [self.run if link.files.header == files.header else _skimmed(link.files) for link in links]
         self.resumed_at = [link.resumed_at for link in links[1:]]
+        if (at := self.job_runs.index(self.run)) and self.resumed_at[at - 1]:
+            self.run.resumes = self.job_runs[at - 1], self.resumed_at[at - 1]
         self.learning = Learning(self.run, self.job_runs, metric, mode)
         self._analyse()
 
@@ -48,7 +52,7 @@ class Report:
         self.anomalies_by_step = functools.cache(self._anomalies_by_step)  # the page and the terminal both ask
         self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
         (self.verdict, *self.findings), self.checks = verdicts.diagnose(self.run)
-        self.missing = self.run.missing()
+        self.missing, self.layers = self.run.missing(), layer_map(self.run)
         self.job = goodput.job(self.job_runs, self.resumed_at) if self.resumed_at else None
         for other in (run for run in self.job_runs if run is not self.run):
             self.missing += [f"run {other.lead.header.run_id}: {each}" for each in other.missing()[:1]]
@@ -64,6 +68,7 @@ class Report:
     def anomalies(self) -> list[dict[str, Any]]:
         found = [
             {"name": event.name, "step": event.step, "rank": rank.number, "seconds": event.time, "text": event.text}
+            | {"samples": listed_samples(event.attributes.get(catalog.BATCH_SAMPLES))}
             for rank in self.run.ranks
             for event in rank.anomalies
         ]
@@ -108,6 +113,7 @@ class Report:
             "profiles": self.profiles(),
             "hyperparameters": self.run.lead.hyperparameters,
             **self.learning.as_json(),
+            "layers": [dataclasses.asdict(each) for each in self.layers.latest()],
             "job": dataclasses.asdict(self.job) if self.job else None,
         }
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_train._internal.diagnosis.checkpoints import BestCheckpoint, best_checkpoint
-from otel_train._internal.diagnosis.overfitting import Overfitting, overfitting
+from otel_train._internal.diagnosis.learning.overfitting import Overfitting, overfitting
 from otel_train._internal.records.curves import Curve, Values
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun

@@ -22,7 +22,8 @@ from otel_train._internal.util.wording import duration, number, short_duration, 
 _PERCENTILES = "p50", "p90", "p99", "max"
 _FORMULA_STARTS = "=", "+", "-", "@"
 _NESTED = "step_seconds", "phase_seconds", "scalars", "hyperparameters"
-_LATER_COLUMNS = "metric", "best", "best_step", "last", "slowdown_phase", "target"  # and all that start so
+# And all that start so.
+_LATER_COLUMNS = "metric", "best", "last", "slowdown_phase", "target", "same_", "data_", "first_different", "losses_"
 _MAX_SETTINGS, _LEAST_SETTINGS = 12, 2
 _SETTING_WIDTH = 32
 _TEXT_COLUMNS = "id", "name", "state", "started (UTC)"

@@ -232,6 +232,8 @@ class LiveRun:
                 self.watcher.read_children(thread)
                 if self.state is State.ACTIVE:
                     self.core.detectors.memory.run(self.watcher.read_memory)
+                if self.reporting is not None:
+                    self.core.detectors.mistakes.run(self.reporting.learning.ask_other_ranks)
 
     def watch_steps(self, thread: ThreadState, reporting: Reporting) -> bool:
         """True once an inferred run has been out of its loop for the idle timeout."""

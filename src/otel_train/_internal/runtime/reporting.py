@@ -20,6 +20,7 @@ from otel_train._internal.host.endings import Ending
 from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.host.job.time_limit import time_limit
 from otel_train._internal.runtime.exports import Exports
+from otel_train._internal.runtime.learning import LearningReports
 from otel_train._internal.runtime.options import Providers
 from otel_train._internal.runtime.queues import Outbox
 from otel_train._internal.schema import catalog
@@ -56,6 +57,7 @@ class Reporting:
         self.folder: Path | None = None  # the run's own
         self.record: RecordFile | None = None
         self._reader = FigureReader(run, peak_flops, self.rank)
+        self.learning = LearningReports(run, identity)
         self._flushed_as = False, False, False  # with a step, stalled, waiting for peers
         self._standstill: Condition | None = None
         self._repeats_due: list[float] = []
@@ -167,7 +169,7 @@ class Reporting:
         """Trouble is reported at once. A run that is moving is reported every few seconds."""
         run, watchdog = self._run, self._run.watchdog
         outwardly = run.steps.count > 0, watchdog.stall is not None, self._announce_long_wait(now)
-        urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent)
+        urgent = outwardly != self._flushed_as or bool(run.anomalies.unsent or run.learning.ledger.unsent)
         is_due, is_still = now >= self.due, bool(watchdog.standstill or watchdog.long_pause)
         if urgent or is_still or self._was_still or run.replicas or is_due:
             self.post_intervals()
@@ -238,7 +240,7 @@ class Reporting:
         # Only the first step tells where a resumed run's numbers start.
         curves = run.tally.curves.take(at_end=update.end is not None) if run.steps.count or update.end else {}
         update = update._replace(anomalies=found.unrecorded, announced=found.unsent, windows=windows.finished)
-        self._post(update._replace(replicas=replicas, curves=curves))
+        self._post(self.learning.added_to(update._replace(replicas=replicas, curves=curves)))
         found.unrecorded, found.unsent, windows.finished = [], [], []
 
     def _announce_long_wait(self, now: float) -> bool:

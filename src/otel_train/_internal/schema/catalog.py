@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from otel_train._internal.schema import phases
+from otel_train._internal.schema import mistakes, phases
 
 Kind = Literal["counter", "updowncounter", "gauge", "histogram"]
 # How the ranks' values make the job's figure. The report and the Prometheus rules both follow this column.
@@ -131,7 +131,10 @@ JOINING_RANK = _metric("training.rendezvous.rank", "gauge", "{rank}", "one for e
 LOSS = _metric("training.loss", "gauge", "", "mean", "The latest step's loss. Absent while it is not finite.")
 LOSS_SCALE = _metric("training.loss_scale", "gauge", "", "mean", "The gradient scaler's factor in the latest step.")
 GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
-    "The latest gradient norm that the script computed, before clipping.")
+    "The latest gradient norm that the script computed, before clipping. If it computes none, that of the latest "
+    "sampled step; then absent for a sharded model.")
+MISTAKE_STEP = _metric("training.mistake.step", "gauge", "{step}", "minimum",
+    "The step at which a [silent mistake](mistakes.md) began, by training.mistake.kind. Absent with none.")
 LEARNING_RATE = _metric("training.learning_rate", "gauge", "", "mean",
     "The rate used by the latest update, by training.optimizer.index and training.optimizer.group.")
 SCALAR = _metric("training.scalar", "gauge", "", "mean", "Any other logged number, by training.scalar.name.")
@@ -239,8 +242,11 @@ END_EVENT = _named(EVENTS, "training.run.end",
     "The run is over. Has its state and, where known, training.run.stop_reason, error.type and process.exit.code.")
 NONFINITE_EVENT = _named(EVENTS, "training.nonfinite",
     "The loss, or the watched value in training.scalar.name, has turned NaN or infinite. "
-    "Has the last good checkpoint's path and step.")
-SPIKE_EVENT = _named(EVENTS, "training.loss_spike", "The loss has jumped. Has training.loss and training.usual_loss.")
+    "Has the last good checkpoint's path and step, and what is known of its origin and its batch.")
+SPIKE_EVENT = _named(EVENTS, "training.loss_spike",
+    "The loss has jumped. Has training.loss, training.usual_loss and training.batch.samples.")
+MISTAKE_EVENT = _named(EVENTS, "training.mistake",
+    "A silent mistake was found. Has training.mistake.kind and training.mistake.location. Not an anomaly.")
 STALL_EVENT = _named(EVENTS, "training.stall",
     "The run has stopped making progress. Has the phase, the idle time, the threshold and code.stacktrace.")
 PEER_WAIT_EVENT = _named(EVENTS, "training.peer_wait",
@@ -305,6 +311,15 @@ CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after 
 PROFILE_PATH = _attribute("training.profile.path", "The Chrome trace that a step is in, on that rank's machine.")
 PROFILE_TRIGGER = _attribute("training.profile.trigger", "step, signal or slow.")
 NONFINITE_VALUE = _attribute("training.nonfinite.value", "nan, inf or -inf.")
+ORIGIN_SOURCE = _attribute("training.origin.source", "What went bad first: input, activation, gradient or weight.")
+ORIGIN_MODULE = _attribute("training.origin.module", "The module in which that was.")
+ORIGIN_AFTER = _attribute("training.origin.after_module",
+    "In its place, for an operator with no weights: the nearest module before it that has some.")
+ORIGIN_OPERATION = _attribute("training.origin.operation", "The operator that made the value, such as log.")
+ORIGIN_SAMPLES = _attribute("training.origin.samples", "The dataset's indices of the bad rows, with commas between.")
+BATCH_SAMPLES = _attribute("training.batch.samples", "The same for the whole batch, if it has at most 1,024.")
+MISTAKE_KIND = _attribute("training.mistake.kind", "One of " + ", ".join(mistakes.KINDS) + ".")
+MISTAKE_LOCATION = _attribute("training.mistake.location", "The script's line near which the remedy belongs.")
 USUAL_LOSS = _attribute("training.usual_loss", "The median of the latest losses before a spike.")
 STACK = _attribute("code.stacktrace",
     "The training thread's files, lines and functions, innermost last, and then those of a worker that it waits for.")

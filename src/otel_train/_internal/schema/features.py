@@ -70,7 +70,7 @@ BATCHES = _feature(
     BACKWARD,
 )
 CUSTOM_BATCH_SIZES = _feature(
-    "samples from a DataLoader with a custom sampler",
+    "the indices of a bad batch, and samples from a DataLoader with a custom sampler",
     {"torch.utils.data.dataloader": "_BaseDataLoaderIter._next_index"},
     BATCHES,
 )
@@ -143,6 +143,11 @@ PEER_WAITS = _feature(
     },
     BACKWARD,
     TENSOR_VALUES,
+)
+LAYERS = _feature(
+    "each layer's norms, where a NaN began, and the checks for silent mistakes",
+    {"torch": "_foreach_norm _foreach_mul _foreach_sub_", "torch._C": "_autograd.SavedTensor"},
+    MODEL_CALLS,
 )
 PROFILES = _feature(
     "profiles",

@@ -271,6 +271,16 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
+    def parse(value: object) -> tuple[str, ...]:
+        typed = {_folded(each).replace("-", "_") for each in names(value)} - {"none"}
+        if not typed <= {*choices, "all"}:
+            raise ValueError
+        return tuple(each for each in choices if each in typed or "all" in typed)
+
+    return parse
+
+
 def any_number(value: object) -> float:
     typed = _folded(value).replace("\u2212", "-")
     return -_scaled(typed[1:]) if typed.startswith("-") else _scaled(typed)

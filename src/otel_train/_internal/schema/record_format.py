@@ -150,6 +150,27 @@ class Rise(Struct):
     kind: RiseKind
 
 
+class Mistake(Struct, omit_defaults=True):
+    kind: str
+    step: Count
+    headline: str
+    evidence: str
+    advice: str
+    location: str | None = None
+
+
+class Restored(Struct, omit_defaults=True):
+    """What the run's first update had from a checkpoint."""
+
+    anything: bool = False  # other than weights, so that the run is a resume and no fine-tuning
+    lacks_state: bool = False  # an optimizer that keeps state began with none
+    weights: bool | None = None  # whether they were those of a file that the script had read
+    file_has_optimizer: bool = False
+    loaded_rate: float | None = None
+    schedule_rate: float | None = None  # the first of a schedule that began at its start
+    location: str | None = None
+
+
 class Interval(_Line):
     start: Seconds
     end: Seconds
@@ -232,6 +253,11 @@ class Reading(_Line):
     judges_loss: bool = False  # so no `rise` means that there is none
     rise: Rise | None = None
     best_saves: dict[str, BestSave] = {}  # by validation score, where the record may lack their lines or their values
+    mistakes: list[Mistake] = []  # that stand
+    checked: list[str] | None = None  # the kinds of mistake that could have been seen
+    skipped_checks: list[str] = []
+    restored: Restored | None = None
+    epoch_steps: Count | None = None
 
 
 class Event(_Line):
@@ -307,6 +333,27 @@ class Replica(_Line):
     sums: list[float | None]
 
 
+class Layers(_Line):
+    """The norms of each block at one step."""
+
+    step: Count
+    updates: Count
+    names: list[str]
+    norms: list[Amount | None]  # three for each name: of the gradient, the weights and the update
+    sharded: bool = False  # then the model's norm is the root of the mean of the ranks' squares
+    near_trouble: bool = False
+
+
+class Fingerprints(_Line):
+    """Keyed digests, by which runs and ranks are compared. Each line adds to those before."""
+
+    key: str | None = None  # `weights` and `inputs` can be compared only where this is equal
+    weights: str | None = None
+    sharded: bool = False
+    inputs: dict[Count, str] = {}  # by the steps since the run began
+    among_ranks: str | None = None  # equal on data-parallel ranks whose first batches are
+
+
 class Hyperparameters(_Line):
     values: Attributes
     fingerprints: dict[str, str] = {}  # of withheld values: `key:digest`, comparable only under one key
@@ -343,7 +390,8 @@ class End(_Line):
 Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint
 Line: TypeAlias = (
     Progress | Reading | Span | Event | Repeats | Window | Standstill | Replica | Hyperparameters | Curves | Code | End
-)
+    | Layers | Fingerprints
+)  # fmt: skip
 
 
 def report_interval(elapsed: float) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from otel_train._internal.schema import parsing
+from otel_train._internal.schema import mistakes, parsing
 from otel_train._internal.util.diagnostics import warn_once
 from otel_train._internal.util.redaction import WITHHELD, redacted
 
@@ -47,6 +47,8 @@ class Settings(NamedTuple):
     currency: str = "USD"
     on_nonfinite: str = "report"
     watch: tuple[str, ...] | None = None
+    skip_checks: tuple[str, ...] | None = None
+    inspect_step: int | None = None
     spike_window: int = 100
     spike_tolerance: float = 7.0
     stall_timeout: float | None = None
@@ -94,6 +96,7 @@ PEAK = Form(parsing.peak_flops, "a number of FLOP/s from 1e6, such as 312e12 or 
 DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms, 5m or 01:30:00")
 TIMEOUT = Form(parsing.positive_duration, "a duration above 0, such as 90, 90s, 5m or 01:30:00")
 SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
+_CHECKS = *mistakes.KINDS, mistakes.LAYERS
 
 TABLE = {
     "run_name": Setting(
@@ -139,6 +142,16 @@ TABLE = {
     "watch": Setting(
         Form(parsing.names, "names or patterns with commas between, such as gradient_norm,val/*"),
         "Logged values to check for NaN and infinity, in addition to the loss. The names are case-sensitive.",
+    ),
+    "skip_checks": Setting(
+        Form(parsing.some_of(*_CHECKS), f"all, or some of these with commas between: {', '.join(_CHECKS)}"),
+        "[Checks for silent mistakes](mistakes.md) to switch off, for a training that breaks their rule on purpose. "
+        "`layers` stops the reading of [each layer's norms](layers.md).",
+    ),
+    "inspect_step": Setting(
+        COUNT,
+        "For a rerun: [find where the NaN of this step began](layers.md#on-a-gpu). That step and the step before "
+        "wait for the device.",
     ),
     "spike_window": Setting(
         Form(parsing.count_within(20, 100_000), "a whole number from 20 to 100,000"),

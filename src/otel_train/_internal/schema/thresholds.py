@@ -58,6 +58,15 @@ RECENT_MINUTES = 10  # that a one-off event counts as news: its alert stays up, 
 REPLICA_TOLERANCE = 1e-4  # relative: two kinds of processor round an update differently
 NOT_LEARNING_SHARE = 0.5  # of the steps
 NOT_LEARNING_MIN_STEPS = 20  # a scaler may skip 16 while it finds its scale
+NOT_LEARNING_LAST_SHARE = 0.1  # of the steps, for a last stretch: a schedule may well end a few steps before the run
+UNREWARDED_MIN_STEPS = 200  # with no gradient after rollouts, where rewards may be rare
+VANISHED_RATE_SHARE = 1e-8  # of the highest learning rate so far: a 32-bit weight no longer moves
+MISTAKE_PATIENCE_SECONDS = 30.0  # before a run that goes on is told of what may yet pass, such as a rate of 0
+UNTRAINED_MIN_STEPS = 50  # the same for weights with no gradient, whose loss may be left out of most steps
+CARRIED_OVER_UPDATES = 3  # a first update may use a gradient from a dry run
+WRONG_MODE_UPDATES = 10  # in a row
+RESUMED_RATE_TOLERANCE = 0.1  # relative: the saved rate may be that of a step earlier or later
+FIRST_BATCHES = 8  # steps whose inputs are compared between ranks and between attempts
 STOPPED_EARLY_SHARE = 0.9  # of the planned steps: a dropped last batch, or a plan that is rounded up, costs less
 GC_BOUND_SHARE = 0.15  # of the steps' time
 CPU_STARVED_SHARE = 0.3  # the same
@@ -91,6 +100,7 @@ CHECKPOINT_OVERDUE_FACTOR = 3  # times the run's usual interval, so that a run t
 FIRST_CHECKPOINT_MINUTES = 360  # a shorter run may have no need to save
 GPU_HOT_CELSIUS = 85  # close to where data-centre GPUs lower their clocks
 
+LAYER_GROWTH_FACTOR = 10.0  # times its usual gradient norm: one batch differs from the next by less
 OVERFITTING_SHARE = 0.02  # by which validation must have worsened, and the training loss have fallen
 
 FIRST_STEPS = 100  # each is reported by itself, with a span. Later steps are sampled

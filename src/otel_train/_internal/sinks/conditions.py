@@ -18,7 +18,7 @@ from otel_train._internal.core.stalls.progress import Progress
 from otel_train._internal.host.endings import LIBRARY_ERRORS, Ending
 from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.host.stacks import users_line
-from otel_train._internal.schema import catalog, thresholds
+from otel_train._internal.schema import catalog, mistakes, thresholds
 from otel_train._internal.sinks.points import Point, known
 from otel_train._internal.sinks.sink import Update
 
@@ -136,7 +136,8 @@ class Conditions:
         if first and last and first is not last and first.collectives == last.collectives:  # noqa: SIM102
             if not last.sums or list(map(value_of, first.sums)) != list(map(value_of, last.sums)):
                 return Condition("unsynchronized")
-        if judgements.main_inert_reason(health.inert_steps, health.skipped_steps or 0, figures.steps):
+        is_inert = judgements.main_inert_reason(health.inert_steps, health.skipped_steps or 0, figures.steps)
+        if is_inert and mistakes.NOT_LEARNING not in figures.skipped_checks:
             return Condition("not_learning")
         if now < self._memory_grew_until:
             return Condition("memory_growing")

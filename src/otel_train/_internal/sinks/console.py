@@ -9,12 +9,13 @@ from otel_train._internal.core.figures.rates import WINDOW_STEPS
 from otel_train._internal.core.figures.snapshot import Figures, Health
 from otel_train._internal.core.health.anomalies import MemoryGrowth, NonFinite, Stall
 from otel_train._internal.host.job.identity import Identity
-from otel_train._internal.schema import catalog
+from otel_train._internal.schema import catalog, mistakes
 from otel_train._internal.schema.settings import DEFAULT_DIR, Settings, variable
 from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 from otel_train._internal.sinks.record.file import RecordFile, folder_name
-from otel_train._internal.sinks.sink import Update
+from otel_train._internal.sinks.sink import Event, Update
 from otel_train._internal.sinks.summary import summary
+from otel_train._internal.sinks.thinning import is_quiet
 from otel_train._internal.util.diagnostics import printable, say, warn_once
 from otel_train._internal.util.wording import duration
 
@@ -33,6 +34,9 @@ class Console:
         for event in update.events:
             if event.name == catalog.PEER_WAIT_EVENT:
                 say(event.text)
+            elif event.name == catalog.MISTAKE_EVENT and self._speaks_of(event):
+                off = f"{variable('skip_checks')}={event.attributes[catalog.MISTAKE_KIND]}"
+                say(printable(f"{event.text} If that is meant, set {off}", 2000))
         for anomaly in update.announced:
             if isinstance(anomaly, Stall):
                 say("\n".join(filter(None, [anomaly.describe(identity.rank), anomaly.stack])))
@@ -48,6 +52,11 @@ class Console:
             _warn_of_unmatched_patterns(figures.health)
         if update.end is not None and self._settings.summary:
             say(summary(identity.name, figures, self._report_command(), identity.world_size))
+
+    def _speaks_of(self, mistake: Event) -> bool:
+        """A big job's ranks mostly make the same mistakes. Of those that share their batches, only one is told."""
+        is_duplicate = mistakes.SAME_ON_RANKS.advice in mistake.text
+        return is_duplicate or not is_quiet(self._identity.rank, self._identity.world_size)
 
     def _report_command(self) -> str | None:
         settings, record = self._settings, self._record

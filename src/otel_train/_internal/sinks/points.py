@@ -136,6 +136,8 @@ def points(figures: Figures) -> Iterator[Point]:
         yield catalog.PHASE_TIME, seconds, {catalog.PHASE_NAME: phase}
     for (index, group), rate in figures.learning_rates.items():
         yield catalog.LEARNING_RATE, rate, {catalog.OPTIMIZER_INDEX: index, catalog.OPTIMIZER_GROUP: group}
+    for kind, step in {each.cause.kind: each.step for each in reversed(health.mistakes)}.items():
+        yield catalog.MISTAKE_STEP, step, {catalog.MISTAKE_KIND: kind}
     for name, count in health.nonfinite_values.items():
         yield catalog.NONFINITE_VALUES, count, {catalog.SCALAR_NAME: name}
     for name, scalar in figures.scalars.items():

@@ -11,6 +11,8 @@ from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.core.figures.windows import Window
 from otel_train._internal.core.health.anomalies import Anomaly, NonFinite, OutOfMemory
 from otel_train._internal.core.intervals import AnyInterval
+from otel_train._internal.core.learning.layers import Layers
+from otel_train._internal.core.learning.ledger import Mistake
 from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.core.stalls.watchdog import Standstill
 from otel_train._internal.hardware.host import HostMonitor
@@ -29,6 +31,15 @@ class Event(NamedTuple):
     severity: str = "INFO"
     text: str = ""
     attributes: Mapping[str, Attribute] = {}
+
+
+class Digests(NamedTuple):
+    """Not keyed yet, so no sink may write them as they are."""
+
+    weights: bytes | None
+    is_sharded: bool
+    inputs: Mapping[int, bytes]
+    among_ranks: str | None  # but for this
 
 
 class RunEnd(NamedTuple):
@@ -53,6 +64,8 @@ class Update(NamedTuple):
     withdrawn: bool = False  # a slow start is over, and its sinks get no more. With figures, these are their last
     is_due: bool = False  # it comes by the clock, and the next may be seconds away
     durations: Sequence[float] = ()  # of the steady steps, which are not among the intervals
+    layers: Sequence[Layers] = ()
+    digests: Digests | None = None  # those that are new
 
 
 class Sink(Protocol):
@@ -88,6 +101,13 @@ def peer_wait_event(still: Standstill, waited: float, now: float, rank: int) -> 
         catalog.CURRENT_PEER_WAIT.name: waited,
     }
     return Event(catalog.PEER_WAIT_EVENT, now, still.step_number, "INFO", text, known(attributes))
+
+
+def mistake_event(mistake: Mistake, now: float, rank: int) -> Event:
+    cause, near = mistake.cause, f" See {mistake.location}." * bool(mistake.location)
+    text = f"{cause.kind} on rank {rank}: {mistake.evidence}. {cause.advice}{near}"
+    attributes = {catalog.MISTAKE_KIND: cause.kind, catalog.MISTAKE_LOCATION: mistake.location}
+    return Event(catalog.MISTAKE_EVENT, now, mistake.step, "WARN", text, known(attributes))
 
 
 def event_of(anomaly: Anomaly, rank: int) -> Event:

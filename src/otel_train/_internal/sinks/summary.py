@@ -60,6 +60,8 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
         yield "trouble", f"the loss began to diverge at step {rise.step:,}, from about {rise.usual:.4g}"
     for first in figures.health.first_anomalies:
         yield "trouble", first.summarize(figures.health.anomaly_counts[type(first)] or 1)
+    for mistake in figures.health.mistakes:
+        yield "trouble", f"{mistake.cause.kind}: {mistake.evidence}"
 
     total = sum(figures.phases.values())
     on_device = figures.devices is not None and figures.devices.accelerated

@@ -48,3 +48,7 @@ def short_duration(seconds: float) -> str:
 def value_in_words(value: float) -> str:
     """For a loss or any other logged value."""
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def sentence(words: str) -> str:
+    return words[0].upper() + words[1:]

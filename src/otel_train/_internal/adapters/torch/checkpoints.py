@@ -57,8 +57,9 @@ class _Transfer:
 class CheckpointProbe(Probe):
     name = "watching checkpoints"
 
-    def __init__(self, optimizers: Optimizers) -> None:
+    def __init__(self, optimizers: Optimizers, on_load: Callable[[object], None]) -> None:
         super().__init__()
+        self._on_load = on_load
         self._optimizers, self._hand = optimizers, optimizers.by_hand
 
     def install(self) -> None:
@@ -162,6 +163,8 @@ class CheckpointProbe(Probe):
             checkpoint.error = error
             checkpoint.holds_weights = None if error else True if moved is None else holds_weights(moved)
             checkpoint_files.end_with(checkpoint, getattr(pending, "upload_completion", pending), seen.measure)
+            if checkpoint.operation == "load" and not error:
+                self._on_load(moved)
         except Exception as failure:
             self.fail(failure)
 
@@ -201,8 +204,7 @@ def weights_are_finite(optimizers: Optimizers, saved_bytes: int) -> bool | None:
 
 
 def _is_readable(weight: torch.Tensor) -> bool:
-    is_plain = tensors.is_plain(weight) and weight.is_cpu and weight.is_floating_point()
-    return is_plain and bool(weight.untyped_storage().size() or not weight.numel())  # a sharding may have freed it
+    return tensors.is_readable(weight) and weight.is_cpu and weight.is_floating_point()
 
 
 def holds_weights(saved: object) -> bool | None:

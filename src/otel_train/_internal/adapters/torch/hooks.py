@@ -20,6 +20,7 @@ from otel_train._internal.adapters.torch.distributed.peers import PeerProbe
 from otel_train._internal.adapters.torch.distributed.pipelines import PipelineProbe
 from otel_train._internal.adapters.torch.distributed.replicas import Replicas
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
+from otel_train._internal.adapters.torch.learning.probe import LearningProbe
 from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.model.compiled import CompiledProbe
 from otel_train._internal.adapters.torch.model.generation import GenerationProbe
@@ -46,11 +47,13 @@ class Hooks:
         known, backward, supervisor, timer = Optimizers(), BackwardPass(), Supervisor(), PhaseTimer()
         schedules, samplers, replicas = ScheduleProbe(), SamplerProbe(), Replicas(timer)
         models = ModelProbe(known, backward, supervisor, timer)
-        optimizers = OptimizerProbe(known, backward, models, schedules, supervisor, timer)
+        learning = LearningProbe(known, backward, models, schedules, replicas)
+        optimizers = OptimizerProbe(known, backward, models, schedules, supervisor, timer, learning)
         self._compiled = CompiledProbe(known, backward, models, supervisor, timer)
         self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(known, optimizers)
-        self._checkpoints = CheckpointProbe(known)
+        self._checkpoints = CheckpointProbe(known, learning.loaded)
+        learning.scale_of = self._scalers.scale_of
         self._engines = EngineProbe(known, optimizers, self._scalers)
         self._peers, self._contexts = PeerProbe(replicas), ContextProbe()
         self._pipelines, self._generation = (
@@ -63,12 +66,13 @@ class Hooks:
             LoaderProbe(samplers, known.by_hand, timer): features.BATCHES,
             models: features.MODEL_CALLS,
             BackwardProbe(
-                backward, known, optimizers, self._scalers, models, replicas, supervisor, timer
+                backward, known, optimizers, self._scalers, models, replicas, supervisor, timer, learning
             ): features.BACKWARD,
             optimizers: None,
             GraphProbe(optimizers): None,
             self._scalers: None,
-            ClippingProbe(self._scalers): None,
+            ClippingProbe(self._scalers, learning): None,
+            learning: None,
             self._checkpoints: None,
             schedules: features.SCHEDULES,
             self._compiled: None,

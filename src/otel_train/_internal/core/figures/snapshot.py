@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,12 +15,14 @@ from otel_train._internal.core.figures.rates import Rates
 from otel_train._internal.core.figures.recent_work import RecentWork, Work
 from otel_train._internal.core.health.anomalies import KINDS, Anomaly
 from otel_train._internal.core.health.course import Rise
+from otel_train._internal.core.learning.ledger import Mistake
 from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.plan.forecast import Forecast, forecast
 from otel_train._internal.core.run import Run
 from otel_train._internal.core.saves.worth import BestSave
 from otel_train._internal.core.stalls.progress import Progress
 from otel_train._internal.core.stalls.watchdog import Standstill
+from otel_train._internal.schema.record_format import Restored
 from otel_train._internal.schema.sources import PREFETCH_WAIT, estimates
 
 PeakTable: TypeAlias = Callable[[str, str], float | None]  # device name, compute type
@@ -37,6 +39,8 @@ class Health:
     skipped_steps: int | None
     stalled: bool
     inert_steps: dict[str, int]
+    mistakes: list[Mistake]
+    checked: list[str]  # the kinds of mistake whose checks have had something to look at
     idle_time: float
     standstill: Standstill | None
     groups: tuple[Progress, ...]
@@ -105,6 +109,9 @@ class Figures:
     start_step: int
     extremes: dict[str, Extremes]
     best_saves: dict[str, BestSave]
+    skipped_checks: Collection[str]
+    restored: Restored | None
+    epoch_steps: int | None  # of a pass over the whole loader
 
     def configuration(self) -> dict[str, Attribute]:
         """The hyperparameters, and then the options of other names."""
@@ -192,6 +199,7 @@ class FigureReader:
         if "learning_rate" in logged:
             rates[0, 0] = logged["learning_rate"]
         norm = logged.get("gradient_norm", self._arrived("gradient_norm", run.gradient_norm))
+        norm = norm if run.learning.script_has_norm else run.learning.gradient_norm
         return Figures(
             state=run.state,
             error=run.error,
@@ -251,6 +259,9 @@ class FigureReader:
             start_step=run.steps.start_step or 0,
             extremes=tally.curves.extremes(),
             best_saves=tally.scalars.best_saves.by_score(),
+            skipped_checks=run.learning.ledger.skipped,
+            restored=run.learning.restored,
+            epoch_steps=run.epochs.loader_steps(),
         )
 
     def _forecast(self, now: float, withdrawn: dict[str, str]) -> Forecast:
@@ -281,6 +292,8 @@ class FigureReader:
             skipped_steps=None if run.loss_scale is None else numerics.skipped_steps,
             stalled=watchdog.stall is not None,
             inert_steps=dict(run.steps.inert),
+            mistakes=list(run.learning.ledger.standing.values()),
+            checked=run.learning.ledger.checked(),
             idle_time=0.0 if detectors.stalls.failure else max(0.0, now - watchdog.last_progress),
             standstill=watchdog.standstill or watchdog.long_pause,
             groups=run.peer_waits.latest.groups,

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from otel_train._internal.core.facts import Attribute, GpuFault, Memory
 from otel_train._internal.core.intervals import Checkpoint
+from otel_train._internal.core.learning.origins import NOWHERE, Beginning, joined_samples, rerun_in_words
 from otel_train._internal.core.saves.files import last_that_exists
 from otel_train._internal.schema import catalog, sources
 from otel_train._internal.util.rate_limit import RateLimit
@@ -64,6 +65,8 @@ class NonFinite(Anomaly):
     rose_at: int | None  # the step at which the loss left its course, on its way here
     last_good: Checkpoint | None = None  # that exists, under its present path
     none_is_left: bool = False
+    began: Beginning = NOWHERE
+    needs_rerun: bool = False  # its graph was gone by the time that the loss had come from the device
 
     def look_for_last_good(self) -> None:
         """It reads the disk, so call it outside the core's lock."""
@@ -76,21 +79,28 @@ class NonFinite(Anomaly):
         return NonFinite, self.name is None  # watched values must not crowd out the loss
 
     def attributes(self) -> dict[str, Attribute | None]:
-        save = self.last_good
+        save, began = self.last_good, self.began
         return {
             catalog.NONFINITE_VALUE: str(self.value),
             catalog.SCALAR_NAME: self.name,
             catalog.PATH: save.path if save else None,
             catalog.CHECKPOINT_STEP: save.step_number if save else None,
+            catalog.ORIGIN_SOURCE: began.source,
+            catalog.ORIGIN_AFTER if began.is_after_module else catalog.ORIGIN_MODULE: began.module,
+            catalog.ORIGIN_OPERATION: began.operation,
+            catalog.ORIGIN_SAMPLES if began.are_at_fault else catalog.BATCH_SAMPLES: joined_samples(began.samples),
         }
 
     def describe(self, rank: int) -> str:
         text = f"{self.name or 'the loss'} is {self.value} {self._where(rank)}"
         text += f", after a rise of the loss from step {self.rose_at:,}" if self.rose_at else ""
         if (save := self.last_good) is None:
-            return text + "; no good checkpoint is left" * self.none_is_left
-        path = f"{save.path}, " if save.path else ""
-        return f"{text}; the last good checkpoint is {path}from step {save.step_number:,}"
+            text += "; no good checkpoint is left" * self.none_is_left
+        else:
+            path = f"{save.path}, " if save.path else ""
+            text += f"; the last good checkpoint is {path}from step {save.step_number:,}"
+        rerun = [rerun_in_words(self.step_number)] * self.needs_rerun
+        return "; ".join([text, *self.began.in_words(), *rerun])
 
     def summarize(self, count: int) -> str:
         good = f"; last good checkpoint {self.last_good.path}" if self.last_good and self.last_good.path else ""
@@ -104,12 +114,15 @@ class Spike(Anomaly):
 
     loss: float
     usual: float
+    samples: list[int] | None = None
 
     def attributes(self) -> dict[str, Attribute | None]:
-        return {catalog.LOSS.name: self.loss, catalog.USUAL_LOSS: self.usual}
+        samples = joined_samples(self.samples)
+        return {catalog.LOSS.name: self.loss, catalog.USUAL_LOSS: self.usual, catalog.BATCH_SAMPLES: samples}
 
     def describe(self, rank: int) -> str:
-        return f"the loss jumped from about {self.usual:.4g} to {self.loss:.4g} {self._where(rank)}"
+        jump = f"the loss jumped from about {self.usual:.4g} to {self.loss:.4g} {self._where(rank)}"
+        return "; ".join([jump, *Beginning(samples=self.samples).in_words()])
 
 
 @dataclass

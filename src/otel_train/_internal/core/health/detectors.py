@@ -35,6 +35,7 @@ class Detectors:
         self.nonfinite, self.spikes = Detector(sources.NONFINITE_CHECK), Detector(sources.SPIKE_CHECK)
         self.divergence, self.stalls = Detector(sources.DIVERGENCE_CHECK), Detector(sources.STALL_CHECK)
         self.memory, self.forecast = Detector(sources.MEMORY_CHECK), Detector(sources.FORECAST)
+        self.mistakes = Detector(sources.MISTAKE_CHECK)
 
     def failures(self) -> dict[str, str]:
         return {each.name: each.failure for each in vars(self).values() if each.failure}

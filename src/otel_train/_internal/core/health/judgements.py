@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from otel_train._internal.schema import thresholds
+from otel_train._internal.schema.mistakes import SKIPPED
 from otel_train._internal.schema.sources import estimates
-
-SKIPPED = "skipped"
 
 
 def main_inert_reason(inert_steps: Mapping[str, int], skipped_steps: int, steps: int) -> tuple[str, int] | None:

@@ -15,6 +15,7 @@ from otel_train._internal.core.health.course import Course, Rise
 from otel_train._internal.core.health.detectors import Detectors
 from otel_train._internal.core.health.spikes import SpikeDetector
 from otel_train._internal.core.intervals import Checkpoint, Step
+from otel_train._internal.core.learning.origins import beginning, samples_in
 from otel_train._internal.core.pending import value_of
 from otel_train._internal.core.saves.worth import is_before_a_rise, is_good, weights_among
 from otel_train._internal.core.steps.trained import Trained
@@ -27,6 +28,7 @@ _REMEMBERED_STRETCHES = 64
 _SUM_MARGIN = 1.5
 _RECOVERY_STEPS = 100  # counted in steps, so that every rank takes the same NaN for a new one
 _MAX_WORDS = 5
+_SOLVED_SHARE = 0.25
 
 
 class Numerics:
@@ -43,13 +45,23 @@ class Numerics:
         self._bad_until = -1
         self._still_bad = False
         self._bad_names: set[str] = set()
+        self._last_finite: Step | None = None
+        self._first_size = self._last_size = 0.0  # of the losses that were not 0
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self.watched = WatchedNames(settings.watch or ())
         self.spikes = SpikeDetector(settings.spike_window, settings.spike_tolerance)
 
+    @property
+    def has_come_down(self) -> bool:
+        """Whether the last loss that was not 0 was far below the first."""
+        return self._last_size < _SOLVED_SHARE * self._first_size
+
     def finite_loss(self, step: Step, loss: float) -> None:
+        self._last_finite = step
+        if loss:
+            self._first_size, self._last_size = self._first_size or abs(loss), abs(loss)
         if self._still_bad and step.number > self._bad_until:
             self._still_bad = False
         self._detectors.divergence.run(self._follow_course, step, loss)
@@ -61,6 +73,7 @@ class Numerics:
         losses = losses[: jumps.index(True)] if True in jumps else losses
         calm = self._detectors.spikes.run(self.spikes.take_calm, losses)
         if losses := losses[:calm]:
+            self._last_size = abs(next(filter(None, reversed(losses)), self._last_size))
             self._rate = rates[len(losses) - 1] if rates else self._rate
             self._detectors.divergence.run(self._course.extend, first_step, losses, work)
         return len(losses)
@@ -81,20 +94,24 @@ class Numerics:
         growth, self._micro_steps = step.micro_steps / self._micro_steps, step.micro_steps or 1
         if self.spikes.begins_with(loss) and not (growth > 1 and loss < usual * growth * _SUM_MARGIN):
             step.spike = True
-            self._anomalies.add(Spike(step.number, step.end, loss, usual))
+            self._anomalies.add(Spike(step.number, step.end, loss, usual, samples_in(step.batches)))
 
     def check(self, step: Step, number: int, now: float) -> None:
         """Check those of a step's losses that have reached the host. The step need not be over."""
         for loss in (value_of(step.reported_loss), value_of(step.loss)):
             if loss is not None and not isfinite(loss) and not step.nonfinite:
                 step.nonfinite = True
-                self.nonfinite_loss(loss, number, step.end or now)
+                self.nonfinite_loss(loss, step, number, step.end or now)
 
-    def nonfinite_loss(self, loss: float, number: int, at: float) -> None:
-        self._detectors.nonfinite.run(self._count_nonfinite, loss, number, at)
+    def nonfinite_loss(self, loss: float, step: Step, number: int, at: float) -> None:
+        self._detectors.nonfinite.run(self._count_nonfinite, loss, step, number, at)
 
-    def _count_nonfinite(self, loss: float, number: int, at: float) -> None:
+    def _count_nonfinite(self, loss: float, step: Step, number: int, at: float) -> None:
         found = self._found(loss, None, number, at) if self.unraised is None or not self._still_bad else None
+        if found is not None:
+            before = self._last_finite
+            found.began = beginning(step, before if before and before.number == number - 1 else None)
+            found.needs_rerun = self._trained.accelerated and found.began.source is None
         if number == self._bad_until:
             return
         self.nonfinite_steps += 1

@@ -74,3 +74,10 @@ def take_batch(data: Pass, rows: int, may_join: bool) -> int | None:
         while rows in waiting and samples != rows:  # the script skipped some
             samples = waiting.popleft()
     return samples
+
+
+def place_taken(data: Pass, waiting: int, in_fit: bool) -> int | None:
+    """Of the batch that `take_batch` has just taken. Where several waited, the loop may have skipped some instead."""
+    data.first_waiting = data.first_waiting or waiting
+    ahead = data.first_waiting - 1 if in_fit else data.order.reads_ahead if data.order else 0
+    return data.fetches - waiting if waiting - 1 == len(data.batches) <= ahead else None

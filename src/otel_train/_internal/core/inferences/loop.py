@@ -11,7 +11,7 @@ from math import inf
 from typing import Protocol, TypeAlias
 
 from otel_train._internal.core.facts import Call, DeviceTimes, Pass
-from otel_train._internal.core.inferences.batches import ModelInput, side_calls, take_batch
+from otel_train._internal.core.inferences.batches import ModelInput, place_taken, side_calls, take_batch
 from otel_train._internal.core.inferences.rollouts import Rollouts
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.pending import UNKNOWN, Value, add
@@ -33,6 +33,7 @@ class LoopListener(Protocol):
     def rolled_out(self, start: float, end: float) -> None: ...
     def first_rollout_decided(self, was_one: bool) -> None: ...
     def trains_on(self, data: Pass) -> None: ...
+    def first_trains_on(self, data: Pass) -> None: ...
     def trains(self, call: Call) -> None: ...
 
 
@@ -261,6 +262,7 @@ class Loop:
         if data.since is not None and (work.began is None or data.since < work.began):
             work.began = data.since
         self._listener.trains_on(data)
+        self._listener.first_trains_on(data)
         self._release(data)
 
     def _use_batches(self, work: Step) -> None:
@@ -269,7 +271,10 @@ class Loop:
         for data in tuple(self.feeding):
             if not data.training:
                 continue
+            waiting = len(data.batches)
             samples = take_batch(data, rows, may_join=not self.in_fit)
+            if len(work.batches) <= _MAX_UNDECIDED:
+                work.batches += (None if (place := place_taken(data, waiting, self.in_fit)) is None else (data, place),)
             if not data.batches:
                 self.feeding.remove(data)
             if samples != rows and samples and given is not None:

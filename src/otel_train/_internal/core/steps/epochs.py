@@ -62,11 +62,15 @@ class Epochs:
             return None
         return EpochSpan(self._first_step, length * steps / self._used_batches, length)
 
-    def usual_steps(self, whole_loader: bool, measured_only: bool) -> float | None:
-        """Of an epoch: the mean of those that are over, or else what the loader's length gives."""
+    def loader_steps(self) -> int | None:
         if (span := self.span()) is not None:
             self._loader_steps = span.last_step - span.first_step
-        by_loader = None if measured_only else self._loader_steps
+        return self._loader_steps
+
+    def usual_steps(self, whole_loader: bool, measured_only: bool) -> float | None:
+        """Of an epoch: the mean of those that are over, or else what the loader's length gives."""
+        by_loader = self.loader_steps()
+        by_loader = None if measured_only else by_loader
         if self.count < 2 or whole_loader:  # after a resume, the first may have been only a part
             return by_loader
         return self._steps_before_latest / (self.count - 1) or None

@@ -11,6 +11,7 @@ from otel_train._internal.core.facts import Call, Optimizer, Pass
 from otel_train._internal.core.figures.phase_times import PhaseTimes
 from otel_train._internal.core.inferences.loop import Loop
 from otel_train._internal.core.intervals import Block, Epoch, Stage, Step, add_found, did_its_work
+from otel_train._internal.core.learning.notes import Note, Origin
 from otel_train._internal.core.pending import Value, add, divide, replace_unless_nonfinite
 from otel_train._internal.core.plan.counters import Plans
 from otel_train._internal.core.plan.fits import TRAINER
@@ -24,6 +25,7 @@ from otel_train._internal.core.steps.update_groups import UpdateGroups
 from otel_train._internal.schema.thresholds import FIRST_STEPS
 
 _REMEMBERED_ENDS = 3
+_MAX_NOTES = 1024
 
 
 class Steps:
@@ -45,6 +47,7 @@ class Steps:
         self.epochs = Epochs(self._epoch_finished, self.done)
         self._phase_times, self._trained, self._plans = phase_times, trained, plans
         self._pauses, self._tally = pauses, tally
+        self._learning, self._mistakes = tally.learning, tally.mistakes
         self._groups = UpdateGroups(self._finished)
         self._explicit = False  # the API or a trainer marks the steps, so updates don't
         self._by_api = self._trainer_mark = False
@@ -190,8 +193,16 @@ class Steps:
         if data is epochs.lead:
             self.loop.work.parent = epochs.open
 
+    def first_trains_on(self, data: Pass) -> None:
+        self._mistakes.run(self._learning.repeats.pass_began, data, self.number_under_way)
+
     def trains(self, call: Call) -> None:
         self._trained.add_call(call)
+        self._mistakes.run(self._learning.modes.called, call)
+
+    def note(self, note: Note) -> None:
+        if len((work := self.loop.work).notes) < _MAX_NOTES:
+            work.notes += (note,)
 
     def backward(self, start: float, end: float, loss: Value | None, found: int | None, repeat: bool) -> None:
         loop = self.loop
@@ -200,6 +211,8 @@ class Steps:
         if self._pauses.inferred is not None:
             self._pauses.close_inferred()
         work = loop.work
+        if work.notes and isinstance(origin := work.notes[-1], Origin) and len(work.batches) == work.micro_steps + 1:
+            origin.batch = origin.batch or work.batches[-1]
         if work.began is None:
             work.began = start
         if after_forward and self._phase_times.last_pause_end <= loop.busy_until < start:
@@ -244,6 +257,8 @@ class Steps:
         own_loss, self._since_update = self._since_update if work.updated else work.loss, None
         if existing > 1 and own_loss is not None and (index := self._trained.index_of(optimizer)) is not None:
             work.own_losses += ((index, own_loss),)
+        if self._learning.modes.in_eval:
+            self._mistakes.run(self._learning.modes.updated, optimizer, existing, self.number_under_way)
         work.updated, work.inert = True, self._trained.inert
         loop.busy_until = self._updated_until = self._trained_until = end
         if not self._explicit:
@@ -277,11 +292,16 @@ class Steps:
         is_fed_alike = data is None or (data.training and not data.batches and (epochs.declared or data is epochs.lead))
         in_same_scope = like.parent is (epochs.at(inf) or self.stage) and not work.parent
         is_untouched = not (work.device_times or work.loss_weight or work.gradient_norm or work.reported_loss)
+        is_untouched = is_untouched and not (work.notes or like.skipped)
         is_accounted = self._phase_times.is_settled_at(like.end) and self.peer_waits.is_settled(like)
         is_plain = like.micro_steps == 1 and not (like.inert or self._trained.inert or self._trained.accelerated)
         return bool(is_fed_alike and in_same_scope and is_untouched and is_accounted and is_plain) and self.loop.knows(
             call
         )
+
+    @property
+    def vanished_rate(self) -> float:
+        return self._trained.vanished_rate
 
     def add_steady(self, block: Block, steps: int, data: Pass | None) -> None:
         """The block's first so many."""

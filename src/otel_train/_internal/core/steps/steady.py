@@ -62,6 +62,8 @@ class SteadySteps:
         waits = [each for kind, each in zip(kinds, columns, strict=True) if kind is Emitter.peer_wait]
         if not self._are_like(like, of) or (block := _block(like, of, waits)) is None:
             return 0
+        if block.learning_rates and min(block.learning_rates) <= self._steps.vanished_rate:
+            return 0
         before, taken = self._steps.count, self._tally.add_steady(like, block)
         if taken:
             self._steps.add_steady(block, taken, of[Emitter.fetch][2][0] if like.fetched else None)

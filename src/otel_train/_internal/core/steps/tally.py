@@ -11,8 +11,10 @@ from otel_train._internal.core.facts import UNCOUNTABLE, Call, Share
 from otel_train._internal.core.figures.curves import Curves
 from otel_train._internal.core.figures.rates import Totals
 from otel_train._internal.core.figures.scalars import Scalars
+from otel_train._internal.core.health.detectors import Detector
 from otel_train._internal.core.health.numerics import Numerics
 from otel_train._internal.core.intervals import AnyInterval, Block, Checkpoint, Epoch, Step
+from otel_train._internal.core.learning.watch import LearningWatch
 from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
 from otel_train._internal.core.plan.fits import TRAINER
 from otel_train._internal.core.steps.device_time import DeviceTimeline
@@ -52,7 +54,9 @@ _Value = (Logged, Watched, LateLoss)
 
 
 class Tally:
-    def __init__(self, settings: Settings, trained: Trained, device: DeviceTimeline, numerics: Numerics) -> None:
+    def __init__(
+        self, settings: Settings, trained: Trained, device: DeviceTimeline, numerics: Numerics, mistakes: Detector
+    ) -> None:
         self.settings = settings
         # None closes the open reductions.
         self.waiting: deque[AnyInterval | Logged | Watched | LateLoss | None] = deque()
@@ -61,6 +65,7 @@ class Tally:
         self.totals = Totals()
         self.curves = Curves()
         self.scalars = Scalars(self.curves)
+        self.learning, self.mistakes = LearningWatch(self.curves), mistakes
         self.loss: float | None = None
         self.typical_duration = 0.0
         self.sources: dict[str, str] = {}
@@ -122,7 +127,7 @@ class Tally:
             if item.step.loss is None and math.isfinite(value):
                 self._numerics.finite_loss(item.step, value)
             elif not math.isfinite(value):
-                self._numerics.nonfinite_loss(value, item.step.number, item.step.end)
+                self._numerics.nonfinite_loss(value, item.step, item.step.number, item.step.end)
 
     def _samples(self, step: Step) -> tuple[Value | None, str]:
         """From the highest source that has them: the script, then its trainer, then the hooks."""
@@ -212,6 +217,7 @@ class Tally:
         totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
         self._add_to_curves(step, loss)
         self._start_step = step.number - totals.steps
+        self.mistakes.run(self.learning.step, step, totals.steps, loss == 0 and self._numerics.has_come_down)
 
         duration, typical = step.duration, self.typical_duration
         if self.totals.calls <= WARM_UP_STEPS:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from otel_train._internal.core.facts import Attribute, Call, Devices, Memory, Optimizer, Parameter
 from otel_train._internal.core.pending import Value
 from otel_train._internal.core.steps.layout import Layout
+from otel_train._internal.schema.mistakes import NO_GRADIENTS, ZERO_RATE
+from otel_train._internal.schema.thresholds import VANISHED_RATE_SHARE
 
-NO_GRADIENTS, ZERO_RATE = "no_gradients", "zero_learning_rate"
 MAX_OPTIMIZERS = 4
 MAX_GROUPS = 8
 _MAX_RATES = 16
@@ -27,6 +28,7 @@ class Trained:
         self.layout = Layout()
         self.memory: Memory | None = None
         self.inert: str | None = None  # why the latest update of every optimizer could change nothing
+        self.vanished_rate = 0.0  # a learning rate up to this is as good as 0
         self.optimizer_created = 0.0  # the first to make an update
         self.first_optimizer: Optimizer | None = None
         self.hyperparameters: dict[str, Attribute] = {}
@@ -95,18 +97,24 @@ class Trained:
                 for name, value in optimizer.hyperparameters.items():
                     self.hyperparameters.setdefault(f"optimizer.{index}.{name}", value)
         self._rates[optimizer] = rates
-        self.inert = self._why_inert() if self._without_gradients or (rates and rates[0] == 0) else None
+        is_low = bool(rates) and self._has_vanished(rates[0])
+        if rates and type(rate := rates[0]) is float and self.vanished_rate < rate * VANISHED_RATE_SHARE < 1:
+            self.vanished_rate = rate * VANISHED_RATE_SHARE
+        self.inert = self._why_inert() if self._without_gradients or is_low else None
         return first
 
     def set_gradients(self, optimizer: Optimizer, has_any: bool) -> None:
         (self._without_gradients.discard if has_any else self._without_gradients.add)(optimizer)
+
+    def _has_vanished(self, rate: Value | None) -> bool:
+        return isinstance(rate, int | float) and abs(rate) <= self.vanished_rate
 
     def _why_inert(self) -> str | None:
         with_gradients = [rates for each, rates in self._rates.items() if each not in self._without_gradients]
         if not with_gradients:
             return NO_GRADIENTS
         # Further groups' rates are not read.
-        all_zero = all(len(rates) < MAX_GROUPS and all(rate == 0 for rate in rates) for rates in with_gradients)
+        all_zero = all(len(rates) < MAX_GROUPS and all(map(self._has_vanished, rates)) for rates in with_gradients)
         return ZERO_RATE if all_zero else None
 
     def learning_rates(self) -> dict[tuple[int, int], Value | None]:

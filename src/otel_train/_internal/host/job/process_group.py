@@ -91,6 +91,20 @@ def a_peer_has_begun() -> bool:
     return any(answers)
 
 
+def count_in(key: str) -> int | None:
+    """How many ranks have given this key, with this one. None with no answer in time."""
+    if _own_group() is None:
+        return None
+    answers: list[int] = []
+
+    def ask() -> None:
+        with contextlib.suppress(Exception):  # the server has gone
+            answers.append(_store().add(f"otel_train/{key}", 1))
+
+    background.start(ask, "otel-train-id").wait(_PROVISIONAL_SECONDS)
+    return answers[0] if answers else None
+
+
 def _has_id(size: int, answers: list[bool]) -> None:
     with contextlib.suppress(Exception):  # the server has gone
         answers.append(_store().check([_ID_KEY.format(size)]))

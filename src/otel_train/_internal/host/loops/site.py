@@ -87,6 +87,16 @@ class LoopSite:
         flow = flow_of(code)
         return any(each is code and first in flow.loops_around(flow.place(offset)) for each, offset in self._places)
 
+    def users_line(self) -> str | None:
+        """The innermost that is in no library."""
+        own = next((place for place in reversed(self._job()) if not stacks.is_library(place[0].co_filename)), None)
+        if own is None or (number := line_of(*own)) is None:
+            return None
+        return stacks.users_line(stacks.as_text([stacks.Line(own[0].co_filename, number, own[0].co_name)]))
+
+    def is_inside(self, package: str) -> bool:
+        return any(str(module).startswith(package) for module in self._modules)
+
     def functions(self) -> list[str]:
         return [code.co_name for code, _ in self._places]
 

@@ -33,6 +33,7 @@ const asText = (text) => text.replace(/[&<>]/g, (each) => `&#${each.charCodeAt(0
 const isShown = (trace) => trace.run === undefined || document.querySelector(`[data-run="${trace.run}"]`).checked;
 
 function axisOf(figure) {
+  if (figure.data.layers) return { key: "steps", per: 1 };
   const key = figure.data.byTime ? "seconds" : controls.axis.value;
   if (key !== "seconds") return { key, per: 1, format: key === "steps" ? "step %{x:,}" : "%{x:.4s} tokens" };
   const parts = (figure.data.byTime ? [figure] : followAxis).flatMap(({ data }) => (data.heat ? [data.heat] : data.traces));
@@ -112,6 +113,29 @@ function heatMap({ heat }, axis) {
   };
 }
 
+// The sampled steps are ever further apart, so each gets a column of the same width.
+function layerMap({ layers }) {
+  const powers = layers.values.map((row) => row.map((value) => (value > 0 ? Math.log10(value) : null)));
+  const known = powers.flat().filter((power) => power !== null);
+  const zmin = known.reduce((a, b) => Math.min(a, b), known[0] ?? 0);
+  const zmax = Math.max(known.reduce((a, b) => Math.max(a, b), zmin), zmin + 1);
+  const stride = Math.ceil((zmax - zmin) / 5);
+  const tickvals = [0, 1, 2, 3, 4, 5].map((at) => Math.ceil(zmin) + at * stride);
+  return {
+    type: "heatmap",
+    x: layers.steps.map((step) => step.toLocaleString("en")),
+    y: layers.names.map(asText),
+    z: powers.map((row, at) => row.map((power, step) => (layers.values[at][step] === 0 ? zmin : power))),
+    customdata: layers.values,
+    zmin,
+    zmax,
+    colorscale: [[0, colour("rule")], [0.5, colour("line-0")], [1, colour("line-1")]],
+    colorbar: { thickness: 10, outlinewidth: 0, tickvals, ticktext: tickvals.map((power) => `1e${power}`) },
+    hoverongaps: false,
+    hovertemplate: "%{y}<br><b>%{customdata:.4~g}</b> at step %{x}<extra></extra>",
+  };
+}
+
 // The same for all, so that a step lies at one place in the plots that are above one another.
 function sharedRange(axis) {
   const parts = followAxis.flatMap(({ data }) => [...data.traces, ...(data.marks ?? [])]).filter((part) => part[axis.key]);
@@ -126,10 +150,12 @@ function sharedRange(axis) {
 function draw(figure) {
   const { data, drawing } = figure;
   const axis = axisOf(figure);
-  const traces = data.heat ? [heatMap(data, axis)] : [...lines(figure, axis), ...marks(figure, axis)];
+  const rows = data.heat?.ranks ?? data.layers?.names;
+  const map = data.heat ? heatMap(data, axis) : data.layers && layerMap(data);
+  const traces = map ? [map] : [...lines(figure, axis), ...marks(figure, axis)];
   const isLog = controls.log.checked && data.traces.some((trace) => trace.values.some((value) => value > 0));
   const ticks = { gridcolor: colour("rule"), linecolor: colour("rule"), zeroline: false, automargin: true };
-  const range = data.byTime ? { autorange: true } : sharedRange(axis);
+  const range = data.layers ? { type: "category", nticks: 12 } : data.byTime ? { autorange: true } : sharedRange(axis);
   const scale = { type: isLog ? "log" : "linear", rangemode: data.fromZero ? "tozero" : "normal" };
   const [level, ...others] = new Set(data.traces.flatMap((trace) => trace.values));
   if (level > 0 && !others.length && !isLog) scale.range = [0, 2 * level]; // or Plotly shows it within ±1
@@ -144,13 +170,13 @@ function draw(figure) {
     showlegend: data.traces.every((trace) => trace.run === undefined) && traces.filter((t) => t.showlegend).length > 1,
     legend: { orientation: "h", x: 0, y: 1.03, yanchor: "bottom" },
     xaxis: { ...ticks, ...range, showgrid: false, showline: true, ticksuffix: axis.suffix ?? "" },
-    yaxis: data.heat
-      ? { autorange: "reversed", automargin: true, showgrid: false }
+    yaxis: map
+      ? { type: "category", autorange: "reversed", automargin: true, showgrid: false }
       : { ...ticks, ...scale, exponentformat: data.fromZero ? "SI" : "e", minorloglabels: "complete" },
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
     shapes: rules(figure, axis),
   };
-  if (data.heat) drawing.style.height = `${Math.min(420, 90 + 16 * data.heat.ranks.length)}px`;
+  if (map) drawing.style.height = `${Math.min(420, 90 + 16 * rows.length)}px`;
   Plotly.react(drawing, traces, layout, CONFIG);
   if (!drawn.has(figure) && !data.byTime) drawing.on("plotly_relayout", (change) => shareZoom(figure, change));
   drawn.add(figure);

@@ -1,6 +1,7 @@
-"""Lets `list` and `compare` see that two runs differ in a withheld value.
+"""Lets `list` and `compare` see that two runs differ in a withheld value, in their first weights or in their data.
 
-A plain digest of a password can be guessed. So it is keyed, and the key stays in the user's home, apart from records.
+A plain digest of a password or a sample can be guessed. So it is keyed, and the key stays in the user's home,
+apart from records.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from otel_train._internal.schema.record_format import Fingerprints
+from otel_train._internal.sinks.sink import Digests
 from otel_train._internal.util.harmless import Masked
 
 _KEY_BYTES = 32
@@ -23,11 +26,19 @@ def fingerprints(values: Mapping[str, object]) -> dict[str, str]:
     hidden = {name: value.digest for name, value in values.items() if type(value) is Masked}
     if not hidden or (key := _key()) is None:
         return {}
-    whose = hmac.digest(key, b"", "sha256").hex()[:8]
-    return {
-        name: f"{whose}:{hmac.digest(key, digest + ascii(name).encode(), 'sha256').hex()[:12]}"
-        for name, digest in hidden.items()
-    }
+    return {name: f"{_keyed(key, b'', 8)}:{_keyed(key, each + ascii(name).encode())}" for name, each in hidden.items()}
+
+
+def of_training(digests: Digests) -> Fingerprints:
+    if (key := _key()) is None:
+        return Fingerprints(among_ranks=digests.among_ranks)
+    weights = _keyed(key, digests.weights) if digests.weights else None
+    inputs = {step: _keyed(key, digest) for step, digest in digests.inputs.items()}
+    return Fingerprints(_keyed(key, b"", 8), weights, digests.is_sharded, inputs, digests.among_ranks)
+
+
+def _keyed(key: bytes, digest: bytes, digits: int = 12) -> str:
+    return hmac.digest(key, digest, "sha256").hex()[:digits]
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from otel_train._internal.core.facts import Replica
 from otel_train._internal.core.figures import curves, gpu_speed
 from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.core.figures.windows import Window
+from otel_train._internal.core.learning.layers import Layers
 from otel_train._internal.core.pending import value_of
 from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.core.stalls.progress import Progress
@@ -49,7 +50,7 @@ IN_PROGRESS = {
 }
 _NOT_IN_READINGS = {*IN_PROGRESS.values(), catalog.PHASE_TIME, catalog.RUN_STATUS, catalog.RUN_INFO}
 _TIMES = {"duration", "stalled", "peer_wait", *phases.IN_STEP}
-_MAX_SECONDS = 1e9
+_MAX_SECONDS, _MAX_SQUARE = 1e9, 1e79
 
 
 def rounded(seconds: float) -> float:
@@ -140,7 +141,21 @@ def reading(
             for name, best in figures.best_saves.items()
             if max(figures.saves, figures.extremes[name].points) > curves.ALWAYS_KEPT
         },
+        mistakes=[
+            lines.Mistake(cause.kind, step, cause.headline, evidence, cause.advice, location)
+            for cause, step, evidence, location in figures.health.mistakes
+        ],
+        checked=figures.health.checked,
+        skipped_checks=list(figures.skipped_checks),
+        restored=figures.restored,
+        epoch_steps=figures.epoch_steps,
     )
+
+
+def layers(seen: Layers) -> lines.Layers:
+    squares = [each for block in seen.squares.values() for each in block]
+    norms = [_digits(math.sqrt(each), 6) if each is not None and each < _MAX_SQUARE else None for each in squares]
+    return lines.Layers(seen.step, seen.updates, list(seen.squares), norms, seen.is_sharded, seen.near_trouble)
 
 
 def checkpoint(interval: intervals.Checkpoint, run_start: float) -> lines.Checkpoint:

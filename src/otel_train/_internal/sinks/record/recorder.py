@@ -23,7 +23,7 @@ from otel_train._internal.sinks.durations import Buckets, StepTimes
 from otel_train._internal.sinks.gauges import Gauges
 from otel_train._internal.sinks.otel.spans import WallClock
 from otel_train._internal.sinks.record import lines as record_lines
-from otel_train._internal.sinks.record.fingerprints import fingerprints
+from otel_train._internal.sinks.record.fingerprints import fingerprints, of_training
 from otel_train._internal.sinks.sink import Event, Update, event_of
 from otel_train._internal.sinks.thinning import StepThinning
 from otel_train._internal.util.rate_limit import RateLimit
@@ -89,6 +89,10 @@ class Recorder:
         self._unwritten += _encoder.encode_lines(map(record_lines.window, update.windows))
         for replica in update.replicas:
             self._put(record_lines.replica(replica, self._gauges.figures.step_number))
+        for layers in update.layers:
+            self._put(record_lines.layers(layers))
+        if update.digests is not None:
+            self._put(of_training(update.digests))
         for name, points in update.curves.items():
             self._curves.setdefault(name, []).extend(points)
         if update.withdrawn:
@@ -154,7 +158,8 @@ class Recorder:
         # A change in any of these is written at once.
         known = figures.planned_steps, figures.sources, figures.withdrawn, figures.peak, figures.overall.steps is None
         rise = health.rise and health.rise.kind
-        outline = *known, len(health.first_anomalies), health.stalled, rise, self._started()
+        mistakes = [each.cause for each in health.mistakes]
+        outline = *known, len(health.first_anomalies), health.stalled, rise, mistakes, self._started()
         reading = (elapsed >= self._reading_due or outline != self._outline) and self._budgets["reading"].has_room(now)
         if self._show_standstill(now) or reading or is_due or elapsed >= self._progress_due:
             self._progress()

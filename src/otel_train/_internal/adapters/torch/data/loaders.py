@@ -15,6 +15,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
+from otel_train._internal.adapters.torch.data.orders import FirstBatches, Orders, copy_of
 from otel_train._internal.adapters.torch.data.samplers import STOCK_SAMPLERS, SamplerProbe, plain_length
 from otel_train._internal.adapters.torch.model.inputs import named_tensors
 from otel_train._internal.adapters.torch.optim.hand_updates import HandUpdates
@@ -51,6 +52,9 @@ class _Feed:
             self.drawn = deque(maxlen=_MAX_AHEAD)
         self.streamed_size: int | None = loader.batch_size if streamed else None
         self.stacked = streamed and loader.collate_fn is default_collate
+        self.draws = 0
+        self.is_quick = False  # the hook needs only `sizes`
+        self.first_batches: FirstBatches | None = None
 
     def predict_sizes(self, samplers: SamplerProbe) -> None:
         """Call it after the first batch: only then has the sampler asked the dataset for its length."""
@@ -94,7 +98,7 @@ class LoaderProbe(Probe):
         super().__init__()
         self._samplers = samplers
         self._timer, self._hand = timer, hand
-        self._watching_draws = False
+        self._orders = Orders()
         self._feeds: dict[int, _Feed] = {}
         self._opening = _Opening()
         self._numbers = itertools.count()
@@ -149,7 +153,7 @@ class LoaderProbe(Probe):
                 if timer.on:
                     timer.mark("other")
             feed = feeds.get(id(iterator))
-            if feed is not None and feed.sizes and not thread.must_check_in:
+            if feed is not None and feed.is_quick and feed.sizes and not thread.must_check_in:
                 thread.emit.fetch(start, perf_counter(), feed.data, next(feed.sizes, None))
             else:
                 self._fetched(thread, iterator, batch, start, perf_counter())
@@ -157,12 +161,10 @@ class LoaderProbe(Probe):
 
         self.replace(DataLoader, "__iter__", __iter__)
         self.replace(dataloader._BaseDataLoaderIter, "__next__", __next__)
+        if features.is_available(features.CUSTOM_BATCH_SIZES):
+            self._watch_draws()
 
     def _watch_draws(self) -> None:
-        """Installed only once some loader needs it, since it slows every batch of every loader."""
-        self._watching_draws = True
-        if not features.is_available(features.CUSTOM_BATCH_SIZES):
-            return
         draw, feeds, opening = dataloader._BaseDataLoaderIter._next_index, self._feeds, self._opening
 
         @dynamo.transparent
@@ -171,8 +173,16 @@ class LoaderProbe(Probe):
             indices = draw(iterator)
             if not dynamo.is_tracing():
                 feed = opening.feed or feeds.get(id(iterator))
-                if feed is not None and feed.drawn is not None and self.on:
-                    feed.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
+                if feed is not None and self.on:
+                    kept = indices
+                    if feed.drawn is not None:
+                        feed.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
+                        kept = copy_of(indices)  # a custom sampler may fill the same list again
+                    if (order := feed.data.order) is not None:
+                        order.latest.append((feed.draws, kept))
+                        if feed.draws < facts.OPENING_BATCHES:
+                            order.first.append(kept)
+                        feed.draws += 1
             return indices
 
         self.replace(dataloader._BaseDataLoaderIter, "_next_index", _next_index)
@@ -182,8 +192,8 @@ class LoaderProbe(Probe):
         try:
             number = self._loaders.setdefault(loader, next(self._numbers))
             feed = _Feed(facts.Pass(number, perf_counter()), thread, loader)
-            if feed.drawn is not None and not self._watching_draws:
-                self._watch_draws()
+            feed.data.order = order = self._orders.of(loader, number)
+            feed.first_batches = FirstBatches(order) if order and order.workers_to_compare else None
             return feed
         except Exception as error:
             self.fail(error)
@@ -215,6 +225,9 @@ class LoaderProbe(Probe):
                 feed.data.waited = 0.0
             if feed.indices is not None:
                 feed.predict_sizes(self._samplers)
+            if feed.first_batches is not None and not feed.first_batches.add(batch):
+                feed.first_batches = None
+            feed.is_quick = feed.first_batches is None
             thread.emit.fetch(start, end, feed.data, feed.size_of(batch))
             if thread is not thread.runs.training_thread and not thread.trains and runs.current.number is not None:
                 runs.emit.fetch_elsewhere(feed.data)

@@ -41,6 +41,20 @@ class Replicas:
         if stored.attributes(sampler).get("num_replicas", 1) > 1:
             self._sampler, self.active = weakref.ref(sampler), True
 
+    def group_of(self, model: torch.nn.Module) -> int | None:
+        """The lowest of the ranks that this model is wrapped to share a batch with, each taking a part."""
+        distributed: Any = torch.distributed
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return None
+        wrappers = [model, *model._modules.values(), *(each() for each in reversed(self._wrappers))]
+        for kind, held in ((type(each), stored.attributes(each)) for each in wrappers if each is not None):
+            names = {base.__name__ for base in kind.__mro__}
+            if names & {"DistributedDataParallel", "FullyShardedDataParallel"} and held.get("process_group"):
+                return min(distributed.get_process_group_ranks(held["process_group"]), default=0)
+            if names & {"FSDPModule", "DeepSpeedEngine"}:
+                return 0  # their ranks' roles tell the rest
+        return None
+
     @dynamo.private
     def before_backward(self, thread: ThreadState, roots: Any, nested: bool = False) -> AllReduceWait | None:
         try:

@@ -43,6 +43,7 @@ from otel_train._internal.util.own_time import spent
 _Tensor = torch.Tensor
 _in_flight = tensor_readings.in_flight
 _grad_enabled = torch.is_grad_enabled
+_reference = weakref.ref
 
 
 class _Examined:
@@ -70,6 +71,8 @@ class ModelProbe(Probe):
         self._models: dict[int, ModelInfo] = {}
         self._trained: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._module_call: ModuleCall | None = None
+        self.inputs_wanted = 0  # of so many more training calls
+        self.on_inputs: Callable[[ThreadState, torch.nn.Module, list[torch.Tensor]], None] = lambda *_: None
         self._sees_compiled_graphs = self._in_pipeline = self._has_traced = False
 
     def expect_calls_on(self, thread: ThreadState) -> None:
@@ -82,6 +85,17 @@ class ModelProbe(Probe):
         """The ids of those of each model that has been trained, frozen ones too."""
         layers = (layer for model in list(self._trained.values()) for layer in layers_of(model))
         return (id(each) for layer in layers for each in layer._parameters.values())
+
+    def trained_models(self) -> list[torch.nn.Module]:
+        return list(self._trained.values())
+
+    def called_layers(self) -> set[int]:
+        return {key for info in list(self._models.values()) for key in info.called_layers}
+
+    def latest_inputs(self) -> list[torch.Tensor]:
+        """Those of each model that are still alive, and were made by no other."""
+        alive = (each() for info in list(self._models.values()) for each in info.latest_inputs)
+        return [each for each in alive if each is not None and not each.requires_grad]
 
     def forget_trained(self) -> None:
         self._trained.clear()
@@ -189,9 +203,11 @@ class ModelProbe(Probe):
                     return None
                 if len(args) == 1 and not kwargs and type(only := args[0]) is _Tensor and not only.is_nested:
                     tensors, key = [only], [only.shape, only.requires_grad, _grad_enabled(), model.training]
+                    info.latest_inputs = (_reference(only),)
                 else:
                     tensors, key = inputs.flat_inputs(args, kwargs)
                     key += _grad_enabled(), model.training
+                    info.latest_inputs = [_reference(each) for each in tensors if type(each) is _Tensor]
                 key.append(info.freezing.state())
                 shape, examined = info.latest, None
                 if shape is None or key != shape.key:
@@ -208,6 +224,9 @@ class ModelProbe(Probe):
                         shape = info.choose_shape(key)
                     shape = shape or self._new_shape(info, model, key, args, kwargs, tensors)
                     examined = self._examine(thread, info, shape, tensors)
+                if self.inputs_wanted and shape.call.grad and shape.call.optimized:
+                    self.inputs_wanted -= 1
+                    self.on_inputs(thread, model, tensors)
                 spent.seconds += perf_counter() - entered
                 if self._timer.on:
                     self._timer.mark("forward")

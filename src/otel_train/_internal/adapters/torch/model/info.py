@@ -18,6 +18,7 @@ from otel_train._internal.adapters.torch.flops.cache import Entry, FlopCache
 from otel_train._internal.adapters.torch.flops.watch import OperatorWatch
 from otel_train._internal.adapters.torch.model import tokens
 from otel_train._internal.adapters.torch.model.freezing import Freezing
+from otel_train._internal.adapters.torch.model.modes import is_all_in_eval_mode
 from otel_train._internal.adapters.torch.model.parameters import as_sharded, batch_share, layers_of, sizes
 from otel_train._internal.adapters.torch.model.tokens import PaddingId
 from otel_train._internal.core.facts import Call
@@ -85,6 +86,8 @@ class ModelInfo:
         self.shapes: dict[Any, Shape] = {}
         self.latest: Shape | None = None
         self.latest_nodes: int | None = None  # of that shape
+        self.latest_inputs: Sequence[weakref.ref[torch.Tensor]] = ()
+        self.called_layers: set[int] = set()  # by the counted calls with gradients
         self._forward_shares: dict[Any, float] = {}  # of a call's FLOPs, by mode
         self._owed = 0.0  # the forward FLOPs of a call whose backward pass is yet to be counted
         self.embedded: dict[tuple[str, ...], dict[int, int | None]] = {}  # by the inputs' names
@@ -178,6 +181,7 @@ class ModelInfo:
             each.compute_type = count.compute_type or each.compute_type
             each.forward_flops = count.forward.total()
         self.flop_cache.add(shape, count)
+        self.called_layers.update(watch.layers if call.grad else ())
         embedded = watch.tokens.embedded if watch.tokens else {}
         if not embedded and watch.met_compiled_code:
             embedded = self._first_input_as_tokens(shape.names, tensors)
@@ -210,6 +214,7 @@ class ModelInfo:
         parameters = as_sharded(self.parameters(), layers)
         call = described_call(self.number, torch.is_grad_enabled(), model.training, parameters, optimized, layers)
         call.share = batch_share(parameters, layers)
+        call.heeds_mode = (model.training or is_all_in_eval_mode(model)) if call.grad and call.optimized else None
         if call.grad and call.optimized and call.parameters is not None:
             if not self._searched:
                 self._searched, self._copies = True, frozen_copies(layers, optimized(self.parameters()))
@@ -273,12 +278,14 @@ def frozen_copies(layers: list[torch.nn.Module], optimized: set[int]) -> list[Co
     ]
 
 
+def is_named_as_a_copy(name: str) -> bool:
+    return bool(_COPY_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
 def _copy(name: str, part: torch.nn.Module, in_use: set[int]) -> Copy:
     layers = layers_of(part)
     parameters = frozenset(id(each) for layer in layers for each in layer._parameters.values()) - in_use
-    named_so = any(
-        _COPY_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", each).lower()) for each in (name, type(part).__name__)
-    )
+    named_so = is_named_as_a_copy(name) or is_named_as_a_copy(type(part).__name__)
     return Copy(parameters, frozenset(map(id, layers)), named_so)
 
 

@@ -12,6 +12,7 @@ from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.distributed.replicas import Replicas
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.flops.watch import abandon_backward_watches
+from otel_train._internal.adapters.torch.learning.probe import LearningProbe
 from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.optim.first_passes import FirstPasses
 from otel_train._internal.adapters.torch.optim.hand_updates import NO_STEPS
@@ -46,8 +47,10 @@ class BackwardProbe(Probe):
         replicas: Replicas,
         supervisor: Supervisor,
         timer: PhaseTimer,
+        learning: LearningProbe,
     ) -> None:
         super().__init__()
+        self._learning = learning
         self._pass, self._optimizers, self._updates, self._scalers = backward, optimizers, updates, scalers
         self._first = FirstPasses(optimizers)
         self._run: object = None  # whose first passes those are
@@ -72,7 +75,7 @@ class BackwardProbe(Probe):
             self._updates,
             self._scalers,
         )
-        replicas, timer, audits = self._replicas, self._timer, self._supervisor.audits
+        replicas, timer, audits, learning = self._replicas, self._timer, self._supervisor.audits, self._learning
         running_graph_task = torch._C._current_graph_task_id
 
         @dynamo.transparent
@@ -94,10 +97,11 @@ class BackwardProbe(Probe):
                 hand.look(last_chance=True)
             # The usual case on a CPU, inline: each further call costs microseconds on cold caches.
             unusual = thread.inside or scalers.in_use or thread.unlabelled or audits or first.is_looking
-            unusual = unusual or function_mode_is_on() or dispatch_modes()
+            unusual = unusual or learning.wants_passes or function_mode_is_on() or dispatch_modes()
             if not unusual and type(tensors) is _Tensor and tensors.is_cpu:
-                try:  # noqa: SIM105
-                    seen = float(tensors.item()), None
+                try:
+                    if 0 < abs(loss := float(tensors.item())) <= learning.ceiling:
+                        seen = loss, None
                 except (RuntimeError, TypeError):
                     pass
             if seen is None and (seen := self._before(thread, tensors, args, kwargs)) is None:
@@ -189,6 +193,7 @@ class BackwardProbe(Probe):
                 self._first.restart(thread)
             if self._first.is_looking:
                 self._first.look(thread, roots)
+            self._learning.before_backward(thread, roots, loss)
             return loss, self._supervisor.check(thread, roots)
         except Exception as error:
             self.fail(error)

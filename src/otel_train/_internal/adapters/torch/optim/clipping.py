@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
+from otel_train._internal.adapters.torch.learning.probe import LearningProbe
 from otel_train._internal.adapters.torch.optim.scalers import ScalerProbe
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.hooks.probe import Probe
@@ -17,33 +18,40 @@ from otel_train._internal.runtime import local, runs
 class ClippingProbe(Probe):
     name = "watching gradient clipping"
 
-    def __init__(self, scalers: ScalerProbe) -> None:
+    def __init__(self, scalers: ScalerProbe, learning: LearningProbe) -> None:
         super().__init__()
-        self._scalers = scalers
+        self._scalers, self._learning = scalers, learning
 
     def install(self) -> None:
         utils: Any = torch.nn.utils
-        if not hasattr(utils, "clip_grads_with_norm_"):  # from PyTorch 2.6, `clip_grad_norm_` calls it
-            self.replace(utils, "clip_grad_norm_", wrapping.followed_by(utils.clip_grad_norm_, self._report))
-            return
-        clip = utils.clip_grads_with_norm_
+        is_given_the_norm = hasattr(utils, "clip_grads_with_norm_")  # from PyTorch 2.6, `clip_grad_norm_` calls it
+        name = "clip_grads_with_norm_" if is_given_the_norm else "clip_grad_norm_"
+        clip = getattr(utils, name)
 
         @dynamo.transparent
         @stands_for(clip)
-        def clip_grads_with_norm_(*args: Any, **kwargs: Any) -> Any:
-            if not dynamo.is_tracing():
-                self._report(None, args[2] if len(args) > 2 else kwargs.get("total_norm"))
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            is_seen = not dynamo.is_tracing() and self.on
+            if is_seen:
+                norm = args[2] if len(args) > 2 else kwargs.get("total_norm")
+                self._report(norm if is_given_the_norm else None, args[0] if args else kwargs.get("parameters"))
             try:
-                return clip(*args, **kwargs)
+                result = clip(*args, **kwargs)
             except BaseException as error:
                 wrapping.passing(error)
                 raise
+            if is_seen and not is_given_the_norm:
+                self._report(result, None)
+            return result
 
-        self.replace(utils, "clip_grads_with_norm_", clip_grads_with_norm_)
+        self.replace(utils, name, wrapper)
 
     @dynamo.hidden
-    def _report(self, _: Any, norm: Any) -> None:
-        if self.on and (value := read(norm)) is not None:
+    def _report(self, norm: Any, about_to_clip: Any) -> None:
+        value = None if norm is None else read(norm)
+        if about_to_clip is not None:
+            self._learning.before_clipping(about_to_clip, None if self._scalers.in_use else value)
+        if value is not None:
             local.thread.emit.gradient_norm(value, self._scalers.in_use)
             if runs.current.raising:
                 runs.stop_if_nonfinite(value)

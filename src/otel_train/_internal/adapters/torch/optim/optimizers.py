@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import sys
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from otel_train._internal.adapters.torch import devices, dynamo, wrapping
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
+from otel_train._internal.adapters.torch.learning.probe import LearningProbe
+from otel_train._internal.adapters.torch.learning.resumes import has_state
 from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.model.parameters import sizes
 from otel_train._internal.adapters.torch.optim.newcomers import Newcomers
@@ -52,9 +55,10 @@ class OptimizerProbe(Probe):
         schedules: ScheduleProbe,
         supervisor: Supervisor,
         timer: PhaseTimer,
+        learning: LearningProbe,
     ) -> None:
         super().__init__()
-        self._optimizers, self._backward = optimizers, backward
+        self._optimizers, self._backward, self._learning = optimizers, backward, learning
         self._schedules, self._supervisor, self._timer = schedules, supervisor, timer
         self.deferred: OptimizerInfo | None = None  # it stepped inside the backward pass: call `report_deferred`
         self._newcomers = Newcomers(optimizers, backward, models)
@@ -68,15 +72,16 @@ class OptimizerProbe(Probe):
         def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_tracing():
                 return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
+            known, changed = optimizers.get(id(optimizer)), None
+            if known is None or known.run != local.thread.runs.current.number or known.is_due or known.repeats_closure:
+                changed = self._before(optimizer, args, kwargs)
+            else:
+                known.update_began = perf_counter()
             if timer.on and not self._backward.running:
                 timer.mark("optimizer")
                 timer.after_backward = "optimizer" if timer.timing else "other"
                 timer.fixed_work.begin_update(optimizer, args, kwargs)
-            known = optimizers.get(id(optimizer))
-            if known is None or known.run != local.thread.runs.current.number or known.repeats_closure:
-                return self._before(optimizer, args, kwargs)
-            known.update_began = perf_counter()
-            return None
+            return changed
 
         @dynamo.transparent
         def after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -140,12 +145,15 @@ class OptimizerProbe(Probe):
                 if known.rates[0] == 0 and _only_makes_state(optimizer, follows_backward=True):
                     known.rates = [None]  # plain SGD never has any state, so this comes before each save
                     return
+            known.updates += began >= known.updated_at  # a subclass's `step` may call its parent's
             known.updated_at, known.first_of_later_part = end, 0
             known.updates_to_look -= 1
             if known.updates_to_look <= 0 and start is None:
                 _look_for_gradients(thread, known, described, optimizer)
             if known.places:
                 self._timer.updated(thread, known.places, optimizers.updates_in_step)
+            if known.updates >= known.next_visit:
+                self._learning.after_update(thread, known, optimizer)
             if run.before_update is not None:
                 run.before_update(thread.emit)
             thread.emit.update(began, end, described, len(optimizers.known), known.rates)
@@ -195,8 +203,19 @@ class OptimizerProbe(Probe):
             known = self._optimizers.known.get(id(optimizer)) or self._optimizers.register(optimizer)
             if known.run != runs.current.number:
                 self._first_update(local.thread, known, optimizer)
+            is_due = known.is_due and not known.is_making_state
+            closure = kwargs["closure"] if "closure" in kwargs else args[1] if len(args) > 1 else None
+            if is_due and not callable(closure):
+                self._look(known, optimizer)
             known.update_began = perf_counter()
-            return self._with_counted_closure(args, kwargs) if known.repeats_closure else None
+            if not (callable(closure) and (is_due or known.repeats_closure)):
+                return None
+            closure = self._watched(closure, known, is_due)
+            return (
+                (args, {**kwargs, "closure": closure})
+                if "closure" in kwargs
+                else ((args[0], closure, *args[2:]), kwargs)
+            )
         except Exception as error:
             self.fail(error)
             return None
@@ -206,6 +225,7 @@ class OptimizerProbe(Probe):
         """Or one that turns out to be no step."""
         backward = self._backward
         has_seen_a_pass = backward.began > known.created or tensors.capturing()
+        known.is_due, known.updates = True, 0
         known.is_making_state = _only_makes_state(optimizer, has_seen_a_pass)
         if known.is_making_state or self._newcomers.is_aside(thread, known):
             return
@@ -217,6 +237,7 @@ class OptimizerProbe(Probe):
             counts, known.restored_steps = [*_step_counts(optimizer), *known.restored_steps], []
             if (steps := (_most(counts) or 0) - known.idle_updates) > 0:
                 runs.emit.resumed(steps, "optimizer")
+            known.had_state = _has_trained(known, optimizer, counts)
             self._check_in(thread, known, optimizer)
             self._schedules.report_start(optimizer)
 
@@ -237,6 +258,8 @@ class OptimizerProbe(Probe):
                 )
                 known.hyperparameters, known.groups = hyperparameters_of(optimizer) | rates, len(optimizer.param_groups)
                 steps = None if known.idle_updates else _most(known.restored_steps)
+                known.loaded_at = LoopSite()
+                known.loaded_rate = _loaded_rate(known, optimizer)
                 if runs.current.number is None and steps is not None:
                     runs.emit.restored(steps)
         except Exception as error:
@@ -254,30 +277,36 @@ class OptimizerProbe(Probe):
                     known.hyperparameters = hyperparameters_of(optimizer)
                 where, held = devices.describe(places), sizes(own) or {}
             known.described = facts.Optimizer("torch", known.created, where, known.hyperparameters, parameters=held)
+            known.described.location = LoopSite().users_line()
             known.places = devices.accelerators_among(places)
         runs.check_in(thread, training=True)
         known.run = runs.started
         return known.described
 
-    def _with_counted_closure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
-        """L-BFGS evaluates its closure many times on one batch. Only the first gives the loss and samples."""
-        by_name = "closure" in kwargs
-        closure = kwargs["closure"] if by_name else args[1] if len(args) > 1 else None
-        if not callable(closure):
-            return None
+    @dynamo.private
+    def _look(self, known: OptimizerInfo, optimizer: Any) -> None:
+        began = perf_counter()
+        self._learning.before_update(local.thread, known, optimizer)
+        spent.seconds += perf_counter() - began
+
+    def _watched(self, closure: Callable[[], Any], known: OptimizerInfo, is_due: bool) -> Callable[[], Any]:
+        """The gradients are there only after it. L-BFGS calls it many times, and only the first gives the loss."""
         backward, calls = self._backward, 0
 
         @dynamo.transparent
         @skipped_by_warnings
-        def counted() -> Any:
+        def watched() -> Any:
             nonlocal calls
-            backward.is_repeat, calls = calls > 0, calls + 1
+            backward.is_repeat, calls = calls > 0 and known.repeats_closure, calls + 1
             try:
-                return closure()
+                result = closure()
             finally:
                 backward.is_repeat = False
+            if is_due and calls == 1 and not dynamo.is_tracing():
+                self._look(known, known.reference())
+            return result
 
-        return (args, {**kwargs, "closure": counted}) if by_name else ((args[0], counted, *args[2:]), kwargs)
+        return watched
 
     @dynamo.private
     def _created(self, optimizer: torch.optim.Optimizer, _: Any) -> None:
@@ -290,6 +319,7 @@ class OptimizerProbe(Probe):
             known.created, known.groups = perf_counter(), len(optimizer.param_groups)
             known.hyperparameters = hyperparameters_of(optimizer)
             runs.expect_training()
+            self._learning.optimizer_created(local.thread)
             if any(isinstance(each, torch.nn.Parameter) for each in parameters_of(optimizer)):
                 optimizers.changed()
         except Exception as error:
@@ -310,6 +340,19 @@ def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: fa
     if not (has_any and known.has_gradients):
         thread.emit.gradients(described, has_any)
     known.has_gradients = has_any
+
+
+def _has_trained(known: OptimizerInfo, optimizer: Any, counts: list[Value | None]) -> bool:
+    """Adagrad's state is there from the start, with a count of 0. A count still on a device is taken on trust."""
+    if not counts or None in map(value_of, counts):
+        return has_state(optimizer) and not known.idle_updates
+    return (_most(counts) or 0) > known.idle_updates
+
+
+def _loaded_rate(known: OptimizerInfo, optimizer: Any) -> float | None:
+    """None unless it is from an earlier run: Accelerate gives a new optimizer its own state back."""
+    is_earlier = optimizer.param_groups and _has_trained(known, optimizer, known.restored_steps)
+    return value_of(read(optimizer.param_groups[0].get("lr"))) if is_earlier else None
 
 
 def _step_counts(optimizer: Any, on_device: int = 0) -> list[Value | None]:

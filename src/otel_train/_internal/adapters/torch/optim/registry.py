@@ -33,6 +33,12 @@ class OptimizerInfo:
         self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
         self.has_gradients = True
         self.updates_to_look = 1  # until its gradients are looked for again
+        self.updates = 0
+        self.is_due = True  # for a look at its coming update
+        self.next_visit = 0  # the update after which to tell `LearningProbe`
+        self.had_state = False  # from earlier training, at its first update of this run
+        self.loaded_at: LoopSite | None = None
+        self.loaded_rate: float | None = None  # where its state was loaded from an earlier run
         self.run = 0  # the last run in which it made an update
         self.made_at: LoopSite | None = None
         self.first_updated_at: LoopSite | None = None

@@ -15,11 +15,14 @@ from torch.optim import lr_scheduler
 from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.core import facts
 from otel_train._internal.core.emitter import Emitter
+from otel_train._internal.core.learning.notes import Start
 from otel_train._internal.hooks.probe import Probe
 from otel_train._internal.runtime import local, runs
 
 _NAMES_A_TOTAL = re.compile(r"(num_|n_)?(total|max|train|training)(_train|_training)?_(steps|iters|iterations|epochs)")
 _DECAYED = 0.1
+# These go on from whatever rate the optimizer has been given.
+_WITHOUT_MEMORY = lr_scheduler.ExponentialLR, lr_scheduler.StepLR, lr_scheduler.MultiplicativeLR
 
 
 class ScheduleProbe(Probe):
@@ -28,6 +31,8 @@ class ScheduleProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
         self._schedules: weakref.WeakKeyDictionary[Any, facts.LoopCounter | None] = weakref.WeakKeyDictionary()
+        self._unmoved: weakref.WeakKeyDictionary[Any, tuple[Start, float]] = weakref.WeakKeyDictionary()
+        self._is_awaited = False  # the same, and quicker to ask
 
     def install(self) -> None:
         composites = lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler
@@ -45,6 +50,19 @@ class ScheduleProbe(Probe):
         except Exception as error:
             self.fail(error)
 
+    def describe_start(self, optimizer: Any, start: Start) -> None:
+        """A schedule at its beginning may yet be told the epoch, so only its first move shows that it starts anew."""
+        for schedule, progress in list(self._schedules.items()) if self.on else ():
+            if (
+                progress is not None
+                and schedule.optimizer is optimizer
+                and (position := _position(schedule)) is not None
+            ):
+                start.schedule_goes_on = start.schedule_goes_on or (position > 1 and start.follows_a_load)
+                rate = vars(schedule).get("_last_lr", [None])[0]
+                if position == 0 and type(rate) in (int, float) and type(schedule) not in _WITHOUT_MEMORY:
+                    self._unmoved[schedule], self._is_awaited = (start, rate), True
+
     @dynamo.hidden
     def _moved(self, schedule: Any, _: Any) -> None:
         if not self.on or type(schedule).__hash__ is None:
@@ -52,6 +70,9 @@ class ScheduleProbe(Probe):
         try:
             if (progress := self._schedules.get(schedule)) is not None:
                 self._report(Emitter.counter_move, progress, schedule)
+                if self._is_awaited and (unmoved := self._unmoved.pop(schedule, None)):
+                    unmoved[0].schedule_rate = unmoved[1] if _position(schedule) == 1 else None
+                    self._is_awaited = bool(self._unmoved)
             elif schedule not in self._schedules:
                 for part in getattr(schedule, "_schedulers", ()):
                     if (inner := self._schedules.get(part)) is not None:
@@ -65,12 +86,16 @@ class ScheduleProbe(Probe):
     def _report(
         self, fact: Callable[[Emitter, facts.LoopCounter, float], None], progress: facts.LoopCounter, schedule: Any
     ) -> None:
-        counting = schedule._schedulers[0] if isinstance(schedule, lr_scheduler.ChainedScheduler) else schedule
-        if type(position := counting.last_epoch) is int:
+        if (position := _position(schedule)) is not None:
             thread = local.thread
             fact(thread.emit, progress, position)
             if thread.must_check_in:
                 runs.check_in(thread)
+
+
+def _position(schedule: Any) -> int | None:
+    counting = schedule._schedulers[0] if isinstance(schedule, lr_scheduler.ChainedScheduler) else schedule
+    return counting.last_epoch if type(counting.last_epoch) is int else None
 
 
 def last_step(schedule: Any) -> int | None:
