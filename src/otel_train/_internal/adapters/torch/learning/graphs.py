@@ -101,6 +101,8 @@ class Graph:
         tensor = next(iter(values.outputs.get(first, ())), None)
         judged = {node: values.makes_one(node) for node in suspects}
         culprits = [node for node in suspects if judged[node]][:1] or [n for n in suspects if judged[n] is None]
+        # What is added unseen is mostly a constant, as in `sqrt(x + eps)`.
+        culprits = [node for node in culprits if not _has_unsaved_operand(node)] or culprits
         places = {self.place_of(node) for node in culprits}
         modules = {each._replace(operation=None) for each in places}
         place = places.pop() if len(culprits) == 1 else modules.pop() if len(modules) == 1 else Place()
@@ -169,6 +171,8 @@ class _Values:
             return is_bad(given.pow(node._saved_exponent))
         if name == "div" and "other" in saved and not saved["other"].detach().all():
             return True
+        if name == "exp" and "result" in saved:
+            return not saved["result"].isnan().any() and is_bad(saved["result"])
         if name == "mean" and getattr(node, "_saved_self_sym_numel", None) == 0:
             return True
         if _MOVES_VALUES.fullmatch(name):

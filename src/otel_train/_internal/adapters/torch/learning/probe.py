@@ -249,7 +249,7 @@ class LearningProbe(Probe):
         with self._looking():
             if watch.is_open and known.updates >= watch.scheduled:
                 self.ceiling, run.extra_looks = 0.0, min(_EXTRA_LOOKS, run.extra_looks + 0.5)
-            watch.updated(thread.emit, known, optimizer, run.names)
+            watch.updated(thread.emit, known, optimizer, run.names, run.named_for[0] != self._version())
             if (start := run.start.pop(watch.number, None)) is not None:
                 start.keeps_state = resumes.has_state(optimizer)
                 thread.emit.note(start)
@@ -271,9 +271,14 @@ class LearningProbe(Probe):
             run.optimizers += 1
         return run.watches[known]
 
+    def _version(self) -> object:
+        """Changes with a new optimizer, a new group of one, or a new model."""
+        groups = [len(getattr(each.reference(), "param_groups", ())) for each in list(self._optimizers.known.values())]
+        return self._optimizers.generation, groups, len(self._models.trained_models())
+
     def _names(self, run: _Run, afresh: bool = False) -> Names:
         models, now = self._models.trained_models(), perf_counter()
-        key, (old_key, then) = (self._optimizers.generation, len(models)), run.named_for
+        key, (old_key, then) = self._version(), run.named_for
         if run.names is None or afresh or key != old_key or now - then > _NAMES_LAST_SECONDS:
             known = [each for each in list(self._optimizers.known.values()) if each.host is None]
             held = {id(each): each for one in known for each in parameters_of(one.reference())}

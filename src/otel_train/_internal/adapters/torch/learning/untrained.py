@@ -22,12 +22,17 @@ class Suspects:
         self._changing: dict[int, list[Numbers]] = {}  # a later one
         self._by_hand: set[int] = set()
 
-    def glance(self) -> bool:
-        """Whether any has got its first gradient."""
+    def __bool__(self) -> bool:
+        return bool(self.without_gradient or self._strays)
+
+    def glance(self, optimizers_have_changed: bool) -> bool:
+        """Whether any is cleared: by its first gradient, or since an optimizer may have taken it."""
+        if were_strays := optimizers_have_changed and bool(self._strays):
+            self._strays, self._changing = {}, {}
         found = [key for key, each in self.without_gradient.items() if each.grad is not None or not each.requires_grad]
         for key in found:
             self._trained.update([key] * self.without_gradient.pop(key).requires_grad)
-        return bool(found)
+        return bool(found) or were_strays
 
     def look(self, held: list[Any], names: dict[int, Weight], optimized: set[int], called: Collection[int]) -> None:
         self._trained.update(id(each) for each in held if each.grad is not None)

@@ -64,7 +64,7 @@ class UpdateWatch:
 
     @property
     def needs_each_update(self) -> bool:
-        return bool(self.followed or self._awaited or self._suspects.without_gradient)
+        return bool(self.followed or self._awaited or self._suspects)
 
     def read_gradients(self, optimizer: Any, names: Names, scale: Value | None) -> None:
         held = [each for each in parameters_of(optimizer) if each.requires_grad and id(each) in names.blocks]
@@ -82,7 +82,8 @@ class UpdateWatch:
             reading.look.is_extra = not is_scheduled and not self._zero_looks
             reading.read_weights(may_copy)
 
-    def updated(self, emit: Emitter, known: OptimizerInfo, optimizer: Any, names: Names) -> None:
+    def updated(self, emit: Emitter, known: OptimizerInfo, optimizer: Any, names: Names, is_stale: bool) -> None:
+        """`is_stale`: the optimizers have changed since the names were found."""
         followed, self.followed = self.followed, None
         if followed is not None and (norms := followed.before_passes()):
             emit.note(
@@ -100,7 +101,7 @@ class UpdateWatch:
         if was_open:
             self._suspects.look(held, names.weights, names.optimized, names.called)
             self._finish_look(emit, reading, known.updates)
-        if self._suspects.glance() or was_open:
+        if self._suspects.glance(is_stale) or was_open:
             untrained = Untrained(self.number, *self._suspects.named(names.weights, names.called), self._made_at)
             if untrained != self._untrained and names.weights:
                 emit.note(untrained)
