@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_train._internal.schema import catalog, phases
+from otel_train._internal.schema import catalog, mistakes, phases
 
 pytestmark = pytest.mark.any_release
 
@@ -31,7 +31,8 @@ def test_a_rank_with_one_gpu_and_one_group_has_the_series_that_the_docs_say(run_
     # Those of a job with several ranks: each phase's work, the second half of the checksum, and five more of the GPU's.
     of_peers = len(phases.IN_STEP) + 1 + 5
     never_seen = len(absent) + of_peers + len(phases.NAMES) - series[catalog.PHASE_TIME]
-    assert sum(series.values()) + never_seen + len(["target_info"]) == 162
+    more_mistakes = len(mistakes.KINDS) - max(1, series[catalog.MISTAKE_STEP])
+    assert sum(series.values()) + never_seen + more_mistakes + len(["target_info"]) == 168
 
 
 @pytest.mark.parametrize(("rank", "setting", "ordinary"), [(128, "auto", 100), (129, "auto", 0), (129, "all", 200)])

@@ -13,6 +13,9 @@ from otel_train._internal.core.facts import Script
 
 NAME = "</title><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 
+from otel_train._internal.core.learning.notes import Look, Norms
+from otel_train._internal.core.pending import Numbers
+
 
 @pytest.fixture(scope="module")
 def browser(program):
@@ -99,6 +102,22 @@ def test_the_losses_share_a_plot_that_can_be_hovered_zoomed_and_redrawn(opened, 
         find(f"[value={axis}]")[0].click()
         assert plot(browser, "Loss", "p.data[1].x") == expected
     assert {each.get_attribute("data-title")[:4] for each in find(".modebar-btn")} == {"Zoom", "Pan", "Rese", "Down"}
+
+
+def test_the_layers_are_a_map_by_steps_and_their_names_stay_text(opened, browser, rank):
+    fake, names = rank(), ["embed", "<a href='//example.org'>layers.0</a>"]
+    for step in range(1, 5):
+        look = Look(0, step, False, False, blocks := dict.fromkeys(names, 1), blocks)
+        for figure, values in enumerate([[step, 10 * step], [2, 4], [1, 1]]):
+            (numbers := Numbers()).values, numbers.ready = values, True
+            look.norms.append(Norms(figure, numbers, names, [1, 1]))
+        fake.emit.note(look)
+        fake.train(1)
+    fake.end()
+    find = opened()
+    assert plot(browser, "Gradient norm by layer", "p.data[0].customdata") == [[1, 2, 3, 4], [10, 20, 30, 40]]
+    assert plot(browser, "Update ratio by layer", "p.data[0].customdata") == [[0.5] * 4, [0.25] * 4]
+    assert sorted(each.text for each in find("[aria-label='Weight norm by layer'] .ytick")) == sorted(names)
 
 
 def test_a_run_of_a_comparison_can_be_toggled(opened, browser, rank):

@@ -146,7 +146,7 @@ def test_the_rank_that_died_is_the_cause_and_not_those_that_were_stopped_for_it(
 
 def test_the_checks_say_in_words_what_was_not_found_and_what_was_not_looked_for(rank, tmp_path):
     rank().train(24).train(6, loss=math.nan).end()
-    *_, clear, unchecked = command("report", "--html", "page.html")[0].split("\nNot checked: an early")[0].splitlines()
+    clear, unchecked, *_ = command("report", "--html", "page.html")[0].partition("\nchecks\n")[2].splitlines()
     assert clear.startswith("No sign of: a fatal out-of-memory error, a hang or long stalls, an error in the script")
     assert "divergence" not in clear
     assert unchecked == "Not checked: mismatched collectives, replicas that differ, a slow rank (it has one rank)"

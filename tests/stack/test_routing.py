@@ -60,7 +60,9 @@ def test_no_warning_inhibits_a_critical_alert():
 
     def severities(matchers):
         found = alerts
-        for name, kind, value in (each.split(" ", 2) for each in matchers if not each.startswith("error_type")):
+        for name, kind, value in (
+            each.split(" ", 2) for each in matchers if not each.startswith(("error_type", "training_mistake"))
+        ):
             found = [each for each in found if bool(re.fullmatch(value.strip('"'), each[name])) == (kind[0] == "=")]
         assert found, matchers
         return {each["severity"] for each in found}

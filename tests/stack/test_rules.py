@@ -117,6 +117,12 @@ FIRING = {  # the series; a minute at which it is not firing yet, and one at whi
     "Lost": (rank(1, until=10), 13, 14, "1"),
     "RankSilent": (rank(0) + rank(1, until=10), 15, 16, "1"),
     "NotLearning": (rank(0) + rank(1, **condition("not_learning")), 11, 12, "1"),
+    "SilentMistake": (
+        rank(0) + rank(1, **{'training_mistake_step,training_mistake_kind="wrong_mode"': after(10, 21, None)}),
+        9,
+        10,
+        "",
+    ),
     "MemoryGrowing": (rank(0) + rank(1, **condition("memory_growing")), 10, 11, "1"),
     "StoppedEarly": (rank(0, until=10, state="completed", **condition("stopped_early")), 9, 10, ""),
     "GpuLost": (rank(1, **{'hw_status,hw_state="failed"': after(10, 1)}), 9, 10, "1"),

@@ -15,6 +15,7 @@ from otel_train._internal.core.health.spikes import SpikeDetector
 from otel_train._internal.core.steps.steady import STEADY_FACTS
 
 _kind = itemgetter(0)
+_PLAIN_FACTS = STEADY_FACTS | {Emitter.note}
 
 
 class Lookout:
@@ -28,7 +29,7 @@ class Lookout:
         self.facts_seen += len(new)
         kinds = list(map(_kind, new))
         losses, self._unseen = self._unseen + [fact[3] for fact in new if fact[0] is Emitter.backward], []
-        is_plain = STEADY_FACTS.issuperset(kinds) and set(map(type, losses)) == {float} and Emitter.update in kinds
+        is_plain = _PLAIN_FACTS.issuperset(kinds) and set(map(type, losses)) == {float} and Emitter.update in kinds
         # With more backward passes than updates, a step's loss is a sum that only the core can make.
         is_plain = is_plain and abs(kinds.count(Emitter.backward) - kinds.count(Emitter.update)) <= 1
         return is_plain and math.isfinite(sum(losses)) and self._spikes.take_calm(losses) == len(losses)

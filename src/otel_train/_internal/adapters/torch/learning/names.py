@@ -48,10 +48,12 @@ def joined(parts: Sequence[str]) -> str:
     return printable(".".join(parts), 120)
 
 
-def weights_of(models: Sequence[torch.nn.Module], expected: set[int]) -> dict[int, Weight]:
-    """By their ids. With several models, a name begins with the class. `expected` may show one not yet called."""
+def weights_of(models: Sequence[torch.nn.Module], optimized: set[int], may_lack_one: bool) -> dict[int, Weight]:
+    """By their ids. With several models, or one that is yet to be called, a name begins with its model's class."""
     walked = sorted((list(_walk(model)) for model in models), key=len, reverse=True)
-    is_alone = bool(walked) and expected.union(*map(dict, walked)) <= dict(walked[0]).keys()
+    walked = [each for each in walked if not optimized.isdisjoint(dict(each))]  # the others are of earlier runs
+    every = (optimized if may_lack_one else set()).union(*map(dict, walked))
+    is_alone = bool(walked) and every <= dict(walked[0]).keys()
     found: dict[int, Weight] = {}
     labels: Counter[str] = Counter()
     kinds = {id(model): type(model).__name__ for model in models}

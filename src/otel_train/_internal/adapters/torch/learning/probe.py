@@ -277,15 +277,15 @@ class LearningProbe(Probe):
         return self._optimizers.generation, groups, len(self._models.trained_models())
 
     def _names(self, run: _Run, afresh: bool = False) -> Names:
-        models, now = self._models.trained_models(), perf_counter()
-        key, (old_key, then) = self._version(), run.named_for
-        if run.names is None or afresh or key != old_key or now - then > _NAMES_LAST_SECONDS:
-            known = [each for each in list(self._optimizers.known.values()) if each.host is None]
-            held = {id(each): each for one in known for each in parameters_of(one.reference())}
+        (old_version, then), version, now = run.named_for, self._version(), perf_counter()
+        if run.names is None or afresh or version != old_version or now - then > _NAMES_LAST_SECONDS:
+            known = list(self._optimizers.known.values())
+            own = [each for each in known if each.host is None and each.run in (0, local.thread.runs.current.number)]
+            held = {id(each): each for one in own for each in parameters_of(one.reference())}
             trainable = {key for key, each in held.items() if each.requires_grad}
-            weights = weights_of(models, trainable if len(known) > 1 else set())
-            run.names = named(weights, set(held), trainable, self._models.called_layers())
-            run.named_for = key, now
+            weights = weights_of(self._models.trained_models(), trainable, may_lack_one=len(own) > 1)
+            run.names = named(weights, self._optimizers.optimized_ids(known), trainable, self._models.called_layers())
+            run.named_for = version, now
         return run.names
 
 

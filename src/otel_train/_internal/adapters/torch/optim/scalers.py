@@ -21,8 +21,6 @@ from otel_train._internal.readers import read
 from otel_train._internal.runtime import local
 from otel_train._internal.schema import features
 
-_UPDATES_IN_STEP = 4  # at most, after one scaled loss. A scaler that has been idle for longer was an earlier run's
-
 
 class ScalerProbe(Probe):
     name = "watching gradient scalers"
@@ -33,6 +31,7 @@ class ScalerProbe(Probe):
         self.in_use = False  # a loss may be scaled: ask `unscaled` for its value
         self._has_failed = False
         self._scaler: Callable[[], Any] = lambda: None
+        self._scaled_in_run: Callable[[], object] = lambda: None
         self._scale: Value | None = None
         self._loss_before_scaling: Value | None = None  # kept only where the scaled loss may overflow
         self._scaled_losses = 0  # that have not reached `backward` yet
@@ -70,12 +69,12 @@ class ScalerProbe(Probe):
 
     def scale_of(self, optimizer: Any) -> Value | None:
         """By which its gradients are multiplied just now. None where that can't be told."""
-        if not self.in_use or self._scaled_in_step < local.thread.steps - _UPDATES_IN_STEP:
+        if not self.in_use or self._scaled_in_run() is not local.thread.runs.current:
             return 1.0
         if self._has_failed or not self._readable or (scaler := self._scaler()) is None:
             return None
         if (state := scaler._per_optimizer_states.get(id(optimizer))) is None:
-            return None if scaler._per_optimizer_states else self._scale
+            return None
         return self._scale if state["stage"].name == "READY" else 1.0
 
     def _waiting(self) -> int:
@@ -107,6 +106,7 @@ class ScalerProbe(Probe):
     def _scaled(self, scaler: Any, outputs: Any, start: float) -> None:
         try:
             self.in_use, self._scaler = True, weakref.ref(scaler)
+            self._scaled_in_run = weakref.ref(local.thread.runs.current)
             # In half precision the product can overflow where the loss itself is fine.
             may_overflow = getattr(outputs, "dtype", None) == torch.float16 and outputs.dim() > 0
             self._loss_before_scaling = read(outputs) if may_overflow else None
