@@ -168,6 +168,7 @@ def test_two_ranks_each_report_and_only_the_first_prints(run_script, receiver):
         for _ in range(5):
             model(torch.ones(4, 8)).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
         dist.barrier()
         dist.destroy_process_group()
     """

@@ -158,6 +158,7 @@ def test_loader_workers_of_every_kind_export_nothing_even_if_they_take_steps(run
                 for batch in loader:
                     model(batch).sum().backward()
                     optimizer.step()
+                    optimizer.zero_grad()
     """
     variables = {"OTEL_METRIC_EXPORT_INTERVAL": "100", "OTEL_TRAIN_STALL_TIMEOUT": "5m", **receiver.variables}
     assert run_script(script, **variables).stderr.count("otel-train: ") == 1

@@ -1,5 +1,6 @@
 import importlib
 import math
+import os
 import signal
 from pathlib import Path
 
@@ -268,7 +269,11 @@ DDP = """
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_the_ranks_of_lightnings_own_launcher_add_up(run_script, receiver, strategy):
-    run_script(DDP, strategy, GLOO_SOCKET_IFNAME="lo", OTEL_TRAIN_EXIT_TIMEOUT="60", **receiver.variables)
+    # Lightning would pick a port among those for outgoing connections, and another test may take it meanwhile.
+    port = str(20_000 + os.getpid() % 5000 * 2 + (strategy == "ddp"))
+    run_script(
+        DDP, strategy, MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo", OTEL_TRAIN_EXIT_TIMEOUT="60", **receiver.variables
+    )
     runs = receiver.wait_for(lambda seen: len(seen.spans("training.run")) == 2 and seen.spans("training.run"))
     assert len({run["training.run.id"] for run in runs}) == 1
     names = ("rank", "local_rank", "steps", "samples")

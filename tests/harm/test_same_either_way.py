@@ -24,6 +24,7 @@ def test_it_is_the_same_either_way(run_script, receiver, name):
     needs(*program.needs)
     options = {"code": program.code, "fresh": program.is_fresh, "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
     options |= receiver.variables | program.variables
+    options["OTEL_TRAIN_SKIP_CHECKS"] = "gradients_not_cleared"  # that silences the warning, and the hooks still look
     plain = run_script(program.source, instrumented=False, **options)
     assert plain.stdout
     assert receiver.requests == 0

@@ -10,11 +10,10 @@ from support.frameworks import needs
 from support.monitoring import eventually
 
 from otel_train._internal.core.facts import Script
-
-NAME = "</title><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
-
 from otel_train._internal.core.learning.notes import Look, Norms
 from otel_train._internal.core.pending import Numbers
+
+NAME = "</title><script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 
 
 @pytest.fixture(scope="module")

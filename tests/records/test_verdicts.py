@@ -21,6 +21,7 @@ RANKS = """
     for batch in torch.utils.data.DataLoader(Rows()):
         model(batch).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
     distributed.destroy_process_group()
 """
 

@@ -58,7 +58,8 @@ def train(fault, rank, stopping, results):
                     time.sleep(0.001)
             bad = steps >= FAULTY_STEP and (fault, rank) == ("nan", 1)
             optimizer.zero_grad()
-            (model(ids).mean() * 0 + (float("nan") if bad else 1.0 + rank)).backward()
+            output = model(ids).mean()
+            (output - output.detach() + (float("nan") if bad else 1.0 + rank)).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
         with otel_train.evaluation():

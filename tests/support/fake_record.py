@@ -81,6 +81,7 @@ class FakeRank(FakeRun):
         intervals, anomalies = self.run.tally.finished, self.run.anomalies
         windows, replicas = self.run.phase_times.windows.finished, self.run.replicas
         curves = self.run.tally.curves.take(at_end=end is not None)
+        layers = self.run.learning.layers.unsent
         for sink in self.gauges, GoodCheckpoints(), self.recorder:
             sink.write(
                 Update(
@@ -95,9 +96,10 @@ class FakeRank(FakeRun):
                     windows,
                     replicas,
                     curves,
+                    layers=layers,
                 )
             )
-        for taken in intervals, anomalies.unrecorded, anomalies.unsent, windows, replicas:
+        for taken in intervals, anomalies.unrecorded, anomalies.unsent, windows, replicas, layers:
             taken.clear()
 
     def close(self):

@@ -146,7 +146,10 @@ PEER_WAITS = _feature(
 )
 LAYERS = _feature(
     "each layer's norms, where a NaN began, and the checks for silent mistakes",
-    {"torch": "_foreach_norm _foreach_mul _foreach_sub_", "torch._C": "_autograd.SavedTensor"},
+    {
+        "torch": "_foreach_norm _foreach_mul _foreach_sub_",
+        "torch._C": "_autograd.SavedTensor _autograd._enable_record_function _autograd._profiler_enabled",
+    },
     MODEL_CALLS,
 )
 PROFILES = _feature(

@@ -52,6 +52,9 @@ def _gradient(weight: Any) -> Any:
 
 
 def _address(weight: Any) -> int | None:
-    if weight.grad is None or weight.grad.is_sparse or hasattr(weight, "_fsdp_flattened"):
+    is_part_of_flat = hasattr(weight, "_fsdp_flattened") and not hasattr(
+        weight, "_numels"
+    )  # its gradient comes and goes
+    if weight.grad is None or weight.grad.is_sparse or is_part_of_flat:
         return None
     return (part := local_part(weight.grad)) and part[0].data_ptr()

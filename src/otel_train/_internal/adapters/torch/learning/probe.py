@@ -81,7 +81,7 @@ class LearningProbe(Probe):
     @contextlib.contextmanager
     def _looking(self) -> Iterator[None]:
         try:
-            with tensors.unseen_by_modes(), torch.no_grad():
+            with tensors.unseen_by_modes(), _unseen_by_profiler(), torch.no_grad():
                 yield
         except Exception as error:
             self.wants_passes, self.ceiling = False, math.inf
@@ -287,6 +287,18 @@ class LearningProbe(Probe):
             run.names = named(weights, self._optimizers.optimized_ids(known), trainable, self._models.called_layers())
             run.named_for = version, now
         return run.names
+
+
+@contextlib.contextmanager
+def _unseen_by_profiler() -> Iterator[None]:
+    """Or the script's own profile would count our operators' FLOPs."""
+    if is_profiled := torch._C._autograd._profiler_enabled():
+        torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        if is_profiled:
+            torch._C._autograd._enable_record_function(True)
 
 
 def _can_be_read(optimizer: Any) -> bool:

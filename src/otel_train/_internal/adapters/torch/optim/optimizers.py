@@ -69,12 +69,12 @@ class OptimizerProbe(Probe):
 
         # In a compiled region the hooks run outside the graph, which PyTorch's optimizers break anyway.
         @dynamo.transparent
-        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool = False) -> Any:
             if is_tracing():
-                return before_untraced(optimizer, args, kwargs) if may_break_graph() else None
+                return before_untraced(optimizer, args, kwargs, True) if may_break_graph() else None
             known, changed = optimizers.get(id(optimizer)), None
             if known is None or known.run != local.thread.runs.current.number or known.is_due or known.repeats_closure:
-                changed = self._before(optimizer, args, kwargs)
+                changed = self._before(optimizer, args, kwargs, is_compiled or dynamo.is_on())
             else:
                 known.update_began = perf_counter()
             if timer.on and not self._backward.running:
@@ -196,7 +196,9 @@ class OptimizerProbe(Probe):
         return False
 
     @dynamo.hidden
-    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+    def _before(
+        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool
+    ) -> _Arguments | None:
         if not self.on:
             return None
         try:
@@ -205,6 +207,8 @@ class OptimizerProbe(Probe):
                 self._first_update(local.thread, known, optimizer)
             is_due = known.is_due and not known.is_making_state
             closure = kwargs["closure"] if "closure" in kwargs else args[1] if len(args) > 1 else None
+            if is_compiled and callable(closure):  # with another closure it would be compiled again
+                is_due = known.is_due = False
             if is_due and not callable(closure):
                 self._look(known, optimizer)
             known.update_began = perf_counter()
