@@ -35,6 +35,8 @@ def body() -> nn.Module:
 
 
 class Net(nn.Module):
+    _keys_to_ignore_on_save = None  # the Trainer reads it before it warns of missing keys
+
     def __init__(self) -> None:
         super().__init__()
         self.body, self.middle, self.head = body(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1)

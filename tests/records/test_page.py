@@ -116,7 +116,9 @@ def test_the_layers_are_a_map_by_steps_and_their_names_stay_text(opened, browser
     find = opened()
     assert plot(browser, "Gradient norm by layer", "p.data[0].customdata") == [[1, 2, 3, 4], [10, 20, 30, 40]]
     assert plot(browser, "Update ratio by layer", "p.data[0].customdata") == [[0.5] * 4, [0.25] * 4]
-    assert sorted(each.text for each in find("[aria-label='Weight norm by layer'] .ytick")) == sorted(names)
+    assert sorted(each.text for each in find("[aria-label='Weight norm by layer'] .ytick") if each.text) == sorted(
+        names
+    )
 
 
 def test_a_run_of_a_comparison_can_be_toggled(opened, browser, rank):

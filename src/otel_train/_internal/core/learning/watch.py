@@ -48,6 +48,8 @@ class LearningWatch:
         """`done`: the steps since the run began. `is_solved`: the loss has come down to 0 bit by bit."""
         if (reason := step.inert or (mistakes.SKIPPED if value_of(step.skipped) else None)) or self._inert.since:
             self._inert.step(step, reason)
+        if step.loss == 0:
+            self._inert.zero_loss(step)
         if step.notes:
             self._waiting.append((step, done, is_solved))
             self._take_arrived()

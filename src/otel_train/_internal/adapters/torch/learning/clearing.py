@@ -52,9 +52,8 @@ def _gradient(weight: Any) -> Any:
 
 
 def _address(weight: Any) -> int | None:
-    is_part_of_flat = hasattr(weight, "_fsdp_flattened") and not hasattr(
-        weight, "_numels"
-    )  # its gradient comes and goes
+    """None for a part of a flat weight too: the first FSDP takes its gradient away and puts it back."""
+    is_part_of_flat = hasattr(weight, "_fsdp_flattened") and not hasattr(weight, "_numels")
     if weight.grad is None or weight.grad.is_sparse or is_part_of_flat:
         return None
     return (part := local_part(weight.grad)) and part[0].data_ptr()
