@@ -76,6 +76,12 @@ def all_labels_masked_from_some_step():
     train(model, torch.optim.SGD(model.parameters(), 1e-4), loss=lambda _: error(model) * (next(steps) <= 30))
 
 
+@wrong("not_learning", 158, "Every gradient was zero")  # the first look after step 150
+def saturated_from_some_step():
+    steps = itertools.count(1)
+    train(Net(), steps=200, loss=lambda model: (error(model) + 1e4 * (next(steps) > 150)).clamp(max=20) + 99)
+
+
 @wrong("not_learning", 1, "Every gradient was zero")
 def cleared_in_place_before_the_update():
     optimizer = adam(model := Net())

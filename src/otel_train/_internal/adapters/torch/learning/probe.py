@@ -33,6 +33,8 @@ from otel_train._internal.schema.thresholds import FIRST_BATCHES
 _MAX_OPTIMIZERS = 8
 _DIGESTED_CALLS = _DIGESTED_INPUTS = 8  # for each update, and of each call
 _GROWTH = 3.0  # of the loss, for a look off the schedule
+_CEILING_DECAY = 0.8  # at each look, so that one lucky batch does not make the next seem high
+_ZERO_GAP = 64  # steps
 _EXTRA_LOOKS, _SEARCHES = 12, 8
 _NAMES_LAST_SECONDS = 10.0
 _NEVER = 2**62
@@ -50,8 +52,8 @@ class _Run:
         self.named_for: tuple[object, float] = None, 0.0
         self.origins = OriginSearch()
         self.extra_looks, self.searches = float(_EXTRA_LOOKS), _SEARCHES
-        self.bad_in = self.zero_in = self.clipped_badly_in = -9  # by the thread's steps
-        self.early_clips = 0
+        self.bad_in = self.zero_in = self.zero_gradient_in = self.clipped_badly_in = -_NEVER  # by the thread's steps
+        self.early_clips, self.last_ceiling = 0, 0.0
 
 
 class LearningProbe(Probe):
@@ -168,8 +170,20 @@ class LearningProbe(Probe):
     def _follow_loss(self, thread: ThreadState, run: _Run, size: float) -> None:
         """Looks come closer while the loss grows, to show which layer was first."""
         is_news = bool(self.ceiling) if size else thread.steps > run.zero_in + 2
-        self.ceiling, run.zero_in = max(self.ceiling, size * _GROWTH), run.zero_in if size else thread.steps
-        if is_news and run.extra_looks >= 1:
+        self.ceiling = max(self.ceiling, size * _GROWTH, run.last_ceiling * _CEILING_DECAY)
+        run.zero_in = run.zero_in if size else thread.steps
+        if is_news:
+            self._look_soon(run)
+
+    def gradient_is_zero(self, thread: ThreadState) -> None:
+        """One of them. A look tells whether all are."""
+        if self.on and (run := self._runs.get(thread.runs.current)) is not None:
+            is_news, run.zero_gradient_in = thread.steps > run.zero_gradient_in + _ZERO_GAP, thread.steps
+            if is_news:
+                self._look_soon(run)
+
+    def _look_soon(self, run: _Run) -> None:
+        if run.extra_looks >= 1:
             run.extra_looks -= 1
             for known, watch in run.watches.items():
                 watch.wants_extra = known.is_due = True
@@ -248,7 +262,8 @@ class LearningProbe(Probe):
             return
         with self._looking():
             if watch.is_open and known.updates >= watch.scheduled:
-                self.ceiling, run.extra_looks = 0.0, min(_EXTRA_LOOKS, run.extra_looks + 0.5)
+                run.last_ceiling, self.ceiling = self.ceiling or run.last_ceiling, 0.0  # the next loss sets it
+                run.extra_looks = min(_EXTRA_LOOKS, run.extra_looks + 0.5)
             watch.updated(thread.emit, known, optimizer, run.names, run.named_for[0] != self._version())
             if (start := run.start.pop(watch.number, None)) is not None:
                 start.keeps_state = resumes.has_state(optimizer)

@@ -18,6 +18,7 @@ from otel_train._internal.core.pending import Value
 from otel_train._internal.schema import thresholds
 
 _LOOKS_IN_A_DOUBLING = 4
+_EARLY_UPDATES, _LATER_STRIDE = 128, 256  # a look costs what 20 steps of the other hooks do
 _SECONDS_APART = 20.0
 _COST_SHARE = 0.0005  # of the time, once a run is long
 _UNNAMED = "other parameters"
@@ -41,7 +42,12 @@ def named(weights: dict[int, Weight], optimized: set[int], trainable: set[int], 
 def next_look(updates: int, update_seconds: float, look_seconds: float) -> int:
     """At a multiple of a power of two, so that ranks whose clocks differ still have most looks in common."""
     period = max(_SECONDS_APART, look_seconds / _COST_SHARE)
-    most = min(updates / _LOOKS_IN_A_DOUBLING, period / max(update_seconds, 1e-9))
+    by_count = (
+        updates / _LOOKS_IN_A_DOUBLING
+        if updates < _EARLY_UPDATES
+        else max(updates / _LOOKS_IN_A_DOUBLING, _LATER_STRIDE)
+    )
+    most = min(by_count, period / max(update_seconds, 1e-9))
     stride = 1 << max(0, int(most).bit_length() - 1)
     return (updates // stride + 1) * stride
 

@@ -35,6 +35,7 @@ from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
 _UPDATES_BETWEEN_LOOKS = 13  # a prime, so that it meets every step of a short cycle
+_FEW_VALUES = 2**16
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _NAMES = ("lr", "momentum", "weight_decay", "betas", "eps")
 
@@ -148,8 +149,12 @@ class OptimizerProbe(Probe):
             known.updates += began >= known.updated_at  # a subclass's `step` may call its parent's
             known.updated_at, known.first_of_later_part = end, 0
             known.updates_to_look -= 1
-            if known.updates_to_look <= 0 and start is None:
-                _look_for_gradients(thread, known, described, optimizer)
+            if (
+                known.updates_to_look <= 0
+                and start is None
+                and _look_for_gradients(thread, known, described, optimizer)
+            ):
+                self._learning.gradient_is_zero(thread)
             if known.places:
                 self._timer.updated(thread, known.places, optimizers.updates_in_step)
             if known.updates >= known.next_visit:
@@ -331,19 +336,23 @@ class OptimizerProbe(Probe):
 
 
 @dynamo.private
-def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: facts.Optimizer, optimizer: Any) -> None:
-    """Only PyTorch's own optimizers are known to need `.grad`, and to leave it in place."""
+def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: facts.Optimizer, optimizer: Any) -> bool:
+    """Whether the last one is seen to be zero. Only PyTorch's own optimizers are known to leave `.grad` in place."""
     step = type(optimizer).step
     is_stock = str(getattr(step, "__module__", "")).startswith("torch.optim.") and not vars(optimizer).get(
         "_optimizer_step_post_hooks"
     )
     # From the end, since a frozen body comes before its head.
     held = (each for group in reversed(optimizer.param_groups) for each in reversed(group["params"]))
-    has_any = not is_stock or any(each.grad is not None for each in held)
+    last = next((each.grad for each in held if each.grad is not None), None)
+    has_any = not is_stock or last is not None
     known.updates_to_look = _UPDATES_BETWEEN_LOOKS if has_any else 1
     if not (has_any and known.has_gradients):
         thread.emit.gradients(described, has_any)
     known.has_gradients = has_any
+    if last is None or not (tensors.is_readable(last) and last.is_cpu) or tensors.dispatch_modes():
+        return False
+    return last.numel() <= _FEW_VALUES and not last.any()
 
 
 def _has_trained(known: OptimizerInfo, optimizer: Any, counts: list[Value | None]) -> bool:
