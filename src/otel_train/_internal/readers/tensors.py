@@ -107,7 +107,7 @@ def is_plain(tensor: Any) -> bool:
 
 def is_readable(tensor: Any) -> bool:
     """FSDP frees the memory of a gathered weight, and to read it then would crash."""
-    if not is_plain(tensor) or tensor.device.type not in READABLE_DEVICES:
+    if not is_plain(tensor) or not (tensor.is_cpu or tensor.device.type in READABLE_DEVICES):
         return False
     return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
 

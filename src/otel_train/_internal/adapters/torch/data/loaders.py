@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -52,7 +52,8 @@ class _Feed:
             self.drawn = deque(maxlen=_MAX_AHEAD)
         self.streamed_size: int | None = loader.batch_size if streamed else None
         self.stacked = streamed and loader.collate_fn is default_collate
-        self.draws = 0
+        self.places = itertools.count()
+        self.keep: Callable[[tuple[int, object]], None] | None = None  # once `drew` has nothing else to do
         self.is_quick = False  # the hook needs only `sizes`
         self.first_batches: FirstBatches | None = None
 
@@ -67,6 +68,18 @@ class _Feed:
             self.data.length = full + len(last)
             if self._batched:
                 self.sizes = itertools.chain(itertools.repeat(indices.batch_size, full), last)
+
+    @dynamo.hidden
+    def drew(self, indices: Any) -> None:
+        if self.drawn is not None:
+            self.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
+            indices = copy_of(indices)  # a custom sampler may fill the same list again
+        if (order := self.data.order) is not None:
+            order.latest.append((next(self.places), indices))
+            if len(order.first) < facts.OPENING_BATCHES:
+                order.first.append(indices)
+            elif self.drawn is None:
+                self.keep = order.latest.append
 
     def size_of(self, batch: Any) -> int | None:
         if self.sizes is not None:
@@ -166,23 +179,17 @@ class LoaderProbe(Probe):
 
     def _watch_draws(self) -> None:
         draw, feeds, opening = dataloader._BaseDataLoaderIter._next_index, self._feeds, self._opening
+        is_tracing = dynamo.is_tracing
 
         @dynamo.transparent
         @stands_for(draw)
         def _next_index(iterator: Any) -> Any:
             indices = draw(iterator)
-            if not dynamo.is_tracing():
-                feed = opening.feed or feeds.get(id(iterator))
-                if feed is not None and self.on:
-                    kept = indices
-                    if feed.drawn is not None:
-                        feed.drawn.append(len(indices) if type(indices) is list else plain_length(indices))
-                        kept = copy_of(indices)  # a custom sampler may fill the same list again
-                    if (order := feed.data.order) is not None:
-                        order.latest.append((feed.draws, kept))
-                        if feed.draws < facts.OPENING_BATCHES:
-                            order.first.append(kept)
-                        feed.draws += 1
+            if not is_tracing() and (feed := opening.feed or feeds.get(id(iterator))) is not None:
+                if (keep := feed.keep) is not None:
+                    keep((next(feed.places), indices))
+                elif self.on:
+                    feed.drew(indices)
             return indices
 
         self.replace(dataloader._BaseDataLoaderIter, "_next_index", _next_index)

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.adapters.torch.learning.digests import can_digest, digest
 from otel_train._internal.adapters.torch.model.inputs import named_tensors
 from otel_train._internal.core.facts import Order
@@ -86,7 +85,6 @@ class FirstBatches:
         return False
 
 
-@dynamo.hidden
 def copy_of(indices: Any) -> object:
     """None for a kind that may hold the data itself, or run the script's code."""
     if type(indices) in (list, tuple):

@@ -42,8 +42,7 @@ class FollowedGradient:
 
 def to_follow(weights: Sequence[Any]) -> Any:
     """The smallest that has a gradient."""
-    usable = (each for each in weights if _address(each))
-    return min(usable, key=lambda each: each.numel(), default=None)
+    return next(filter(_address, sorted(weights, key=torch.Tensor.numel)), None)
 
 
 def _gradient(weight: Any) -> Any:

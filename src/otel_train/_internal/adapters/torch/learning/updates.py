@@ -18,7 +18,7 @@ from otel_train._internal.core.pending import Value
 from otel_train._internal.schema import thresholds
 
 _LOOKS_IN_A_DOUBLING = 4
-_EARLY_UPDATES, _LATER_STRIDE = 128, 256  # a look costs what 20 steps of the other hooks do
+_EARLY_UPDATES, _LATER_STRIDE = 128, 512  # a look costs what 20 steps of the other hooks do
 _SECONDS_APART = 20.0
 _COST_SHARE = 0.0005  # of the time, once a run is long
 _UNNAMED = "other parameters"
@@ -62,6 +62,7 @@ class UpdateWatch:
         self.is_open = False  # that update is under way
         self.followed: FollowedGradient | None = None
         self._carried = 0  # updates in a row at which that gradient may not have been cleared
+        self._was_cleared = False
         self._zero_looks = 0
         self._awaited: Look | None = None
         self._suspects = Suspects()
@@ -91,7 +92,9 @@ class UpdateWatch:
     def updated(self, emit: Emitter, known: OptimizerInfo, optimizer: Any, names: Names, is_stale: bool) -> None:
         """`is_stale`: the optimizers have changed since the names were found."""
         followed, self.followed = self.followed, None
-        if followed is not None and (norms := followed.before_passes()):
+        is_news = followed is not None and not (followed.is_cleared and self._was_cleared)
+        if followed is not None and is_news and (norms := followed.before_passes()):
+            self._was_cleared = followed.is_cleared
             emit.note(
                 Gradient(self.number, followed.name, norms, known.described.location if known.described else None)
             )

@@ -34,7 +34,8 @@ from otel_train._internal.readers import read, tensors
 from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
-_UPDATES_BETWEEN_LOOKS = 13  # a prime, so that it meets every step of a short cycle
+_UPDATES_BETWEEN_LOOKS = 13, 61  # at first, and later. A prime meets every step of a short cycle
+_EARLY_UPDATES = 256
 _FEW_VALUES = 2**16
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _NAMES = ("lr", "momentum", "weight_decay", "betas", "eps")
@@ -346,7 +347,7 @@ def _look_for_gradients(thread: ThreadState, known: OptimizerInfo, described: fa
     held = (each for group in reversed(optimizer.param_groups) for each in reversed(group["params"]))
     last = next((each.grad for each in held if each.grad is not None), None)
     has_any = not is_stock or last is not None
-    known.updates_to_look = _UPDATES_BETWEEN_LOOKS if has_any else 1
+    known.updates_to_look = _UPDATES_BETWEEN_LOOKS[known.updates > _EARLY_UPDATES] if has_any else 1
     if not (has_any and known.has_gradients):
         thread.emit.gradients(described, has_any)
     known.has_gradients = has_any
