@@ -109,6 +109,16 @@ def test_blocks_take_turns_where_a_copy_of_them_all_would_be_too_large(report, m
     assert found[0] == layers[0] | {"update_ratio": None}
 
 
+def test_a_gan_that_freezes_each_half_in_turn_has_both_halves(report):
+    halves = nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 1)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in halves]
+    for turn in [0, 1] * 12:
+        halves[turn].requires_grad_(True), halves[1 - turn].requires_grad_(False)
+        learn(optimizers[turn], halves[1](halves[0](torch.randn(4, 4))).square().mean())
+    found = {each["name"]: each["step"] for each in report()["layers"]}
+    assert found == dict.fromkeys(["Sequential.0", "Linear"], 12)
+
+
 def test_the_layers_can_be_switched_off(report):
     otel_train.init(skip_checks="layers")
     by_hand(model := Net(), updating("plain", model), model)

@@ -216,6 +216,26 @@ def body_added_to_the_optimizer_later():
     train(model, optimizer, 5)
 
 
+@sound
+def body_under_no_grad_in_a_second_phase():
+    train(model := Net(), steps=5)
+    model.body.forward = torch.no_grad()(model.body.forward)
+    train(model, adam(model.middle, model.head))
+
+
+@sound
+def first_gradient_put_in_place_by_hand():
+    optimizer = adam(model := Net())
+    error(model).backward()
+    for _ in range(STEPS):
+        for each, gradient in zip(
+            model.parameters(), torch.autograd.grad(error(model), model.parameters()), strict=True
+        ):
+            each.grad.copy_(gradient)
+        error(model).backward()
+        optimizer.step()
+
+
 def without_clearing(clear):
     optimizer = torch.optim.SGD((model := Net()).parameters(), 1e-5)
     for number in range(1, STEPS):
@@ -416,6 +436,13 @@ def test_what_may_yet_pass_is_told_while_the_run_goes_on_and_withdrawn_if_it_doe
     assert passed == {"not_learning", "untrained_parameters", "gradients_not_cleared", "wrong_mode"}
 
 
+def test_a_head_that_a_stopped_run_had_yet_to_use_is_no_mistake(report):
+    with contextlib.suppress(KeyboardInterrupt), otel_train.init():
+        WRONG["layer_left_out_of_forward"][0]()
+        raise KeyboardInterrupt
+    assert list(findings_in(report())) == ["interrupted"]
+
+
 def test_steps_with_no_pytorch_optimizer_are_listed_as_not_checked(report):
     for _ in range(STEPS):
         otel_train.traced_step(float)(1)
@@ -479,4 +506,12 @@ def test_only_within_an_epoch_is_it_wrong_to_resume_with_the_first_batch(report,
 def test_a_schedule_that_goes_on_from_the_optimizers_rate_need_not_be_saved(report, tmp_path):
     for keep in (), ALL[:2]:
         attempt(tmp_path / "last.pt", keep, seed=len(keep), schedule_of=lambda it: lr_scheduler.ExponentialLR(it, 0.95))
+    assert findings_in(report()) == {}
+
+
+def test_a_new_schedule_after_one_that_was_over_is_meant(report, tmp_path):
+    for keep in (), ALL[:2]:
+        attempt(
+            tmp_path / "last.pt", keep, seed=len(keep), schedule_of=lambda it: lr_scheduler.OneCycleLR(it, 0.01, 30)
+        )
     assert findings_in(report()) == {}

@@ -216,7 +216,7 @@ class Run:
         self.tally.advance()
         self._check_unclosed_work(now)
         self._take_gpu_faults(now)
-        self.detectors.mistakes.run(self._judge_learning, is_over=False)
+        self.detectors.mistakes.run(self._judge_learning, self.state)
 
     def finish(self, now: float, state: str, error: str | None = None) -> None:
         self.detectors.stalls.run(self.watchdog.close, now)
@@ -233,7 +233,7 @@ class Run:
         self.tally.advance(give_up=True)
         self._check_unclosed_work(now)
         self._take_gpu_faults(now)
-        self.detectors.mistakes.run(self._judge_learning, is_over=True)
+        self.detectors.mistakes.run(self._judge_learning, state)
         self._device.close(now)
         self.phase_times.close(self._loop.work, now, self.trained.accelerated)
         self.state, self.error = state, error
@@ -277,10 +277,10 @@ class Run:
             for work, number in self.steps.unclosed():
                 self.numerics.check(work, number, now)
 
-    def _judge_learning(self, is_over: bool) -> None:
+    def _judge_learning(self, state: str) -> None:
         steps, first, done = self.steps, self.trained.first_optimizer, self.tally.totals.steps
         if done:
-            so_far = SoFar((steps.start_step or 0) + done, steps.latest_ends[-1], done, is_over)
+            so_far = SoFar((steps.start_step or 0) + done, steps.latest_ends[-1], done, state)
             self.learning.judge(so_far, self._loop.rollouts.seen, first.location if first else None)
             self.learning.judge_resume(trainer_resumes=bool(steps.start_step) and steps.start_source == TRAINER)
         if self.numerics.first_nonfinite_step != self._kept_layers_for:

@@ -46,7 +46,7 @@ class LayerHistory:
         if layers.near_trouble:
             self.keep_recent()
         (self.unsent if layers.near_trouble or is_kept(layers.updates) else self._recent).append(layers)
-        if is_sharded or len(whole) < len(in_all) or any(each.has_gradients_in_doubt for each in looks):
+        if is_sharded or seen != Counter(in_all) or any(each.has_gradients_in_doubt for each in looks):
             return None
         gradients = [found for look in looks for each in look.squares.values() if (found := each[GRADIENT]) is not None]
         return math.sqrt(sum(gradients)) if gradients else None

@@ -21,7 +21,15 @@ class SoFar(NamedTuple):
     step: int
     time: float
     steps: int  # since it began
-    is_over: bool
+    state: str
+
+    @property
+    def is_over(self) -> bool:
+        return self.state != "running"
+
+    @property
+    def has_completed(self) -> bool:
+        return self.state == "completed"
 
 
 class Ledger:

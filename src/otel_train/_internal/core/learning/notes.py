@@ -33,7 +33,7 @@ class Look:
     updates: int  # with this one
     is_extra: bool  # it is off the schedule, since the loss was unusual
     is_sharded: bool
-    tensors: dict[str, int]  # that it has in each block
+    tensors: dict[str, int]  # that it has in each block, frozen ones too
     in_all: dict[str, int]  # that all optimizers have there
     norms: list[Norms] = field(default_factory=list)
     unknown: set[tuple[str, int]] = field(default_factory=set)  # blocks' figures of which a part can't be read
@@ -44,7 +44,8 @@ class Look:
     @functools.cached_property
     def squares(self) -> dict[str, Squares]:
         """Only once it is ready."""
-        found: dict[str, Squares] = {name: [None, None, None] for name in self.tensors}
+        read = {name for each in self.norms for name in each.blocks}.union(name for name, _ in self.unknown)
+        found: dict[str, Squares] = {name: [None, None, None] for name in self.tensors if name in read}
         for figure, values, blocks, shards, scale in self.norms:
             if not (factor := value_of(scale)) or values.values is None:
                 self.unknown.update((name, figure) for name in blocks)
@@ -69,6 +70,7 @@ class Gradient(NamedTuple):
 
     optimizer: int
     name: str
+    at_update: Value  # its norm
     before_passes: list[Value]  # its norm before each backward pass, of which none may be 0 if it was never cleared
     location: str | None
 
@@ -132,7 +134,7 @@ def has_arrived(note: Note) -> bool:
     if isinstance(note, Look):
         return note.is_ready()
     if isinstance(note, Gradient):
-        return all(map(is_ready, note.before_passes))
+        return all(map(is_ready, [note.at_update, *note.before_passes]))
     if isinstance(note, Inputs):
         return all(map(is_ready, note.digests))
     if isinstance(note, FirstWeights):

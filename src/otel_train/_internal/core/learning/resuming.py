@@ -37,7 +37,6 @@ def losses(seen: Restored, saved_rate: float | None, is_own_file: bool) -> Itera
         yield mistakes.WEIGHTS_LOST, "At the first update, the model's weights are not those in the checkpoint"
     if seen.lacks_state:
         yield mistakes.STATE_LOST, "At the first update, the optimizer has no state, such as its moments"
-    # A schedule that had come down to 0 was over, so the next is meant to be new.
     if saved_rate and (rate := seen.schedule_rate) is not None:  # noqa: SIM102
         if not math.isclose(rate, saved_rate, rel_tol=thresholds.RESUMED_RATE_TOLERANCE):
             evidence = (

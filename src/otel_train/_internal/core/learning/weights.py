@@ -45,10 +45,10 @@ class UntrainedWeights:
 
 def _is_sure(cause: mistakes.Cause, step: int, time: float, run: SoFar) -> bool:
     """A head for a rare task also goes long without a gradient, so one that is not called waits for the run's end."""
-    if run.is_over:
+    if run.has_completed:
         return run.step - step >= max(thresholds.NOT_LEARNING_MIN_STEPS, run.steps / 2)
     least = thresholds.UNTRAINED_MIN_STEPS if cause is mistakes.CUT_OFF else thresholds.NOT_LEARNING_MIN_STEPS
-    is_long = run.step - step >= least and run.time - time >= thresholds.MISTAKE_PATIENCE_SECONDS
+    is_long = run.step - step >= least and (run.is_over or run.time - time >= thresholds.MISTAKE_PATIENCE_SECONDS)
     return is_long and cause is not mistakes.NEVER_CALLED
 
 
@@ -67,7 +67,8 @@ class CarriedGradients:
         if None in norms or mistakes.CARRIED_OVER in self._ledger.standing:
             return
         self._ledger.has_checked(mistakes.NOT_CLEARED)
-        if all(norm is not None and norm > 0 for norm in norms):
+        # With another norm, the script may have cleared it and then filled it in some way that no hook has seen.
+        if norms[0] == value_of(seen.at_update) and all(norms):
             (steps := self._steps[seen.optimizer]).append(step.number)
             if len(steps) >= thresholds.CARRIED_OVER_UPDATES:
                 evidence = f"From step {steps[0]:,}, backward() adds to the gradient that the update before has used"

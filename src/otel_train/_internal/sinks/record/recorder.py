@@ -34,7 +34,7 @@ _MAX_POINTS_IN_LINE = 2000
 _MAX_UNCOUNTED_STEPS = 2000
 # Bytes at first, and bytes a second. With the progress lines, the curves and each kind of anomaly, a week has 50 MB.
 _BUDGETS = {"reading": (1_000_000, 9.0), "step": (300_000, 2.0), "checkpoint": (300_000, 3.0), "other": (300_000, 2.0)}
-_BUDGETS["standstill"] = 300_000, 1.0
+_BUDGETS["standstill"] = _BUDGETS["layers"] = 300_000, 1.0
 _STAGE = attrgetter("activity", "is_long", "is_overdue")  # of a standstill
 _ANOMALY_BUDGET = 200_000, 1.0
 
@@ -90,7 +90,9 @@ class Recorder:
         for replica in update.replicas:
             self._put(record_lines.replica(replica, self._gauges.figures.step_number))
         for layers in update.layers:
-            self._put(record_lines.layers(layers))
+            budget = self._budgets["layers"] if layers.near_trouble else None
+            if budget is None or budget.has_room(update.at):
+                self._put(record_lines.layers(layers), budget)
         if update.digests is not None:
             self._put(of_training(update.digests))
         for name, points in update.curves.items():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo
+from otel_train._internal.adapters.torch.model.parameters import layers_of
 from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.core import facts
 from otel_train._internal.host.collectives import issued_in
@@ -51,8 +52,13 @@ class Replicas:
             names = {base.__name__ for base in kind.__mro__}
             if names & {"DistributedDataParallel", "FullyShardedDataParallel"} and held.get("process_group"):
                 return min(distributed.get_process_group_ranks(held["process_group"]), default=0)
-            if names & {"FSDPModule", "DeepSpeedEngine"}:
-                return 0  # their ranks' roles tell the rest
+            if "DeepSpeedEngine" in names:
+                return 0 if held.get("mpu") is None else None
+            if "FSDPModule" in names:  # the ranks' roles tell the rest
+                weights: list[Any] = [each for layer in layers_of(model) for each in layer._parameters.values()]
+                return next(
+                    (int(each.device_mesh.mesh.min()) for each in weights if hasattr(each, "device_mesh")), None
+                )
         return None
 
     @dynamo.private

@@ -19,20 +19,15 @@ class FollowedGradient:
 
     def __init__(self, weight: Any, name: str) -> None:
         self.name, self._weight = name, weight
-        self._address = _address(weight)
+        self._address, self.at_update = _address(weight), _norm(weight.grad)
         self._before_passes: list[Value] = []
         self.is_cleared = False
 
     def before_backward(self) -> None:
         if self.is_cleared or len(self._before_passes) > _MAX_PASSES:
             return
-        if (gradient := _gradient(self._weight)) is None:
-            norm: Value | None = 0.0
-        elif len(self._before_passes) == _MAX_PASSES or (part := local_part(gradient)) is None:
-            norm = None
-        else:
-            norm = tensors.read(torch.linalg.vector_norm(part[0].detach()))
-        self._before_passes.append(UNKNOWN if norm is None else norm)
+        norm = UNKNOWN if len(self._before_passes) == _MAX_PASSES else _norm(_gradient(self._weight))
+        self._before_passes.append(norm)
         self.is_cleared = norm == 0
 
     def before_passes(self) -> list[Value]:
@@ -43,6 +38,13 @@ class FollowedGradient:
 def to_follow(weights: Sequence[Any]) -> Any:
     """The smallest that has a gradient."""
     return next(filter(_address, sorted(weights, key=torch.Tensor.numel)), None)
+
+
+def _norm(gradient: Any) -> Value:
+    if gradient is None:
+        return 0.0
+    norm = (part := local_part(gradient)) and tensors.read(torch.linalg.vector_norm(part[0].detach()))
+    return UNKNOWN if norm is None else norm
 
 
 def _gradient(weight: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -44,13 +44,12 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, int] | None:
 class Reading:
     """Of one update. The weights are copied before it, as far as there is room."""
 
-    def __init__(self, optimizer: int, members: list[Member], in_all: dict[str, int]) -> None:
-        self.members = members
+    def __init__(self, look: Look, members: list[Member]) -> None:
+        self.look, self.members = look, members
         self._parts = [local_part(each.weight) for each in members]
-        is_sharded = any(
+        look.is_sharded = any(
             part and part[1] * each.flat_shards > 1 for each, part in zip(members, self._parts, strict=True)
         )
-        self.look = Look(optimizer, 0, False, is_sharded, Counter(each.block for each in members), in_all)
         self._copied: list[Member] = []
         self._copies: list[torch.Tensor] = []
 

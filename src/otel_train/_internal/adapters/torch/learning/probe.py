@@ -101,7 +101,7 @@ class LearningProbe(Probe):
 
     def optimizer_created(self, thread: ThreadState) -> None:
         if self.on and thread.runs.current.number is None:
-            self._models.inputs_wanted = _DIGESTED_CALLS
+            self._models.inputs_wanted = 2 * FIRST_BATCHES * _DIGESTED_CALLS  # it may be one that is never looked at
 
     @dynamo.hidden
     def loaded(self, contents: object) -> None:
@@ -112,9 +112,7 @@ class LearningProbe(Probe):
     def _digest_inputs(self, thread: ThreadState, model: torch.nn.Module, given: list[torch.Tensor]) -> None:
         if self.on and not tensors.capturing() and not torch._C._are_functorch_transforms_active():
             with self._looking():
-                data = [each for each in given if not each.requires_grad and digests.can_digest(each)][
-                    :_DIGESTED_INPUTS
-                ]
+                data = [each for each in given if each.grad_fn is None and digests.can_digest(each)][:_DIGESTED_INPUTS]
                 if data:
                     size, group = sum(each.numel() for each in data), self._replicas.group_of(model)
                     thread.emit.note(Inputs(list(map(digests.digest, data)), size, group))
@@ -296,10 +294,10 @@ class LearningProbe(Probe):
         if run.names is None or afresh or version != old_version or now - then > _NAMES_LAST_SECONDS:
             known = list(self._optimizers.known.values())
             own = [each for each in known if each.host is None and each.run in (0, local.thread.runs.current.number)]
-            held = {id(each): each for one in own for each in parameters_of(one.reference())}
-            trainable = {key for key, each in held.items() if each.requires_grad}
-            weights = weights_of(self._models.trained_models(), trainable, may_lack_one=len(own) > 1)
-            run.names = named(weights, self._optimizers.optimized_ids(known), trainable, self._models.called_layers())
+            held = self._optimizers.optimized_ids(own)
+            optimized = self._optimizers.optimized_ids(known).union(run.names.optimized if run.names else ())
+            weights = weights_of(self._models.trained_models(), held, may_lack_one=len(own) > 1)
+            run.names = named(weights, held, optimized, self._models.called_layers())
             run.named_for = version, now
         return run.names
 

@@ -28,14 +28,15 @@ class Names(NamedTuple):
     """Of all that a run trains."""
 
     weights: dict[int, Weight]
-    optimized: set[int]
+    optimized: set[int]  # by any optimizer, now or earlier in the run
     blocks: dict[int, str]
     in_all: dict[str, int]
     called: Collection[int]  # the layers that a training step was seen to call
 
 
-def named(weights: dict[int, Weight], optimized: set[int], trainable: set[int], called: Collection[int]) -> Names:
-    blocks = dict.fromkeys(trainable, _UNNAMED) | blocks_of({k: each for k, each in weights.items() if k in trainable})
+def named(weights: dict[int, Weight], held: set[int], optimized: set[int], called: Collection[int]) -> Names:
+    """`held`: by the run's optimizers. Frozen weights count too, since a GAN may freeze each half in turn."""
+    blocks = dict.fromkeys(held, _UNNAMED) | blocks_of({key: each for key, each in weights.items() if key in held})
     return Names(weights, optimized, blocks, Counter(blocks.values()), called)
 
 
@@ -74,10 +75,11 @@ class UpdateWatch:
         return bool(self.followed or self._awaited or self._suspects)
 
     def read_gradients(self, optimizer: Any, names: Names, scale: Value | None) -> None:
-        held = [each for each in parameters_of(optimizer) if each.requires_grad and id(each) in names.blocks]
+        held = [each for each in parameters_of(optimizer) if id(each) in names.blocks]
         shards = {key: names.weights[key].flat_shards for key in map(id, held) if key in names.weights}
-        members = [Member(names.blocks[id(each)], each, shards.get(id(each), 1)) for each in held]
-        self.reading, self.read_at = Reading(self.number, members, names.in_all) if members else None, perf_counter()
+        members = [Member(names.blocks[id(each)], each, shards.get(id(each), 1)) for each in held if each.requires_grad]
+        look = Look(self.number, 0, False, False, Counter(names.blocks[id(each)] for each in held), names.in_all)
+        self.reading, self.read_at = Reading(look, members) if members else None, perf_counter()
         if self.reading is not None and self._reads_norms:
             self.reading.read_gradients(scale)
 
@@ -96,7 +98,13 @@ class UpdateWatch:
         if followed is not None and is_news and (norms := followed.before_passes()):
             self._was_cleared = followed.is_cleared
             emit.note(
-                Gradient(self.number, followed.name, norms, known.described.location if known.described else None)
+                Gradient(
+                    self.number,
+                    followed.name,
+                    followed.at_update,
+                    norms,
+                    known.described.location if known.described else None,
+                )
             )
         is_in_doubt = (
             followed is not None and not followed.is_cleared and self._carried < thresholds.CARRIED_OVER_UPDATES

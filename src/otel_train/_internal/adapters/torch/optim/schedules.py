@@ -21,6 +21,7 @@ from otel_train._internal.runtime import local, runs
 
 _NAMES_A_TOTAL = re.compile(r"(num_|n_)?(total|max|train|training)(_train|_training)?_(steps|iters|iterations|epochs)")
 _DECAYED = 0.1
+_OVER = 0.01  # of its peak: a schedule that had come down so far was over, and the next is meant to be new
 # These go on from whatever rate the optimizer has been given.
 _WITHOUT_MEMORY = lr_scheduler.ExponentialLR, lr_scheduler.StepLR, lr_scheduler.MultiplicativeLR
 
@@ -59,8 +60,16 @@ class ScheduleProbe(Probe):
                 and (position := _position(schedule)) is not None
             ):
                 start.schedule_goes_on = start.schedule_goes_on or (position > 1 and start.follows_a_load)
+                group = optimizer.param_groups[0]
+                peak = group.get("max_lr", group.get("initial_lr"))
+                is_next = start.loaded_rate is not None and type(peak) is float and start.loaded_rate < _OVER * peak
                 rate = vars(schedule).get("_last_lr", [None])[0]
-                if position == 0 and type(rate) in (int, float) and type(schedule) not in _WITHOUT_MEMORY:
+                if (
+                    position == 0
+                    and type(rate) in (int, float)
+                    and type(schedule) not in _WITHOUT_MEMORY
+                    and not is_next
+                ):
                     self._unmoved[schedule], self._is_awaited = (start, rate), True
 
     @dynamo.hidden
