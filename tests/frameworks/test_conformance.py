@@ -44,6 +44,7 @@ def test_every_framework_gives_the_same_figures(run_script, receiver, request, c
         assert len(seen.spans("training.evaluation")) == evaluations
         assert all(0 < loss < 10 for loss in seen.step_values("training.loss"))
         assert (seen.state, seen.info.get("training.framework")) == ("completed", framework)
+        assert seen.named("mistake") == []
         assert sum(seen.phases.values()) == pytest.approx(seen.value("training.run.elapsed_time"))
     first = receiver.telemetry.where("training.rank", 0)
     assert all(span["training.checkpoint.size"] > 2000 for span in first.spans("training.checkpoint"))
