@@ -76,6 +76,13 @@ def test_waiting_for_data_is_input_bound_but_a_slow_first_batch_is_not(rank):
     assert verdict("headline") == ("input_bound", "Input-bound: 60% of a step is a wait for data")
 
 
+def test_slow_input_is_not_ruled_out_where_no_wait_for_a_batch_was_timed(rank):
+    rank().train(30, other=5).end()
+    assert report_of()["checks"]["input_bound"]["status"] == "not_checked"
+    rank(id="b", at=1000).train(30, data=0.01).end()
+    assert report_of()["checks"]["input_bound"]["status"] == "passed"
+
+
 @pytest.mark.parametrize(
     ("phase", "slow"), [("data", {"data": 0.5}), ("forward", {"seconds": 3}), ("other", {"other": 0.5})]
 )

@@ -43,6 +43,8 @@ def _needs_steps(run: RecordedRun) -> str | None:
 def _needs_data_wait(run: RecordedRun) -> str | None:
     if sources.PREFETCH_WAIT in provenance.withdrawn(run):
         return "its wait for a thread that reads a DataLoader was not timed"
+    if (means := slowness.mean_steps(run)) and not any(step.data_share for step in means):
+        return "no wait for a batch was timed: loop over a DataLoader or otel_train.step_iterator()"
     return _needs_steps(run)
 
 
