@@ -93,6 +93,7 @@ def serve(tasks: list[Task]) -> None:
 def counted(url: str, folder: Path, tasks: list[Task]) -> dict[Task, list[float]]:
     """Instructions a step, for each count of each task."""
     variables = {"OTEL_TRAIN_STALL_TIMEOUT": "1h"} if tasks[0].variant == OURS else sink.HOOKS_OFF
+    variables = {**variables, "TORCHINDUCTOR_CPP_MARCH": ""}  # the default may use AVX-512, which valgrind can't run
     arguments = [str(Path(__file__).resolve()), "--serve", json.dumps(tasks)]
     (launcher, *python), environment = sink.instrumented(url, arguments, PYTHONHASHSEED="0", **variables)
     callgrind = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={folder}/counts.%p"]
