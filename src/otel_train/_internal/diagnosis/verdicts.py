@@ -220,8 +220,8 @@ def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
         evidence.append("The run has too few steps to judge its speed")
     elif untimed := _needs_data_wait(run):
         evidence.append(sentence(untimed))
-    elif data_share := max(step.data_share for step in means):
-        evidence.append(f"Waiting for data takes {share(data_share)} of a step")
+    else:
+        evidence.append(f"Waiting for data takes {share(max(step.data_share for step in means))} of a step")
     if checks["straggler"].status == "passed":
         evidence.append(f"None of the {len(run.ranks):,} ranks holds the others up")
     if (slowest := stragglers.slowest_gpu(run)) is not None:
