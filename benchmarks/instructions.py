@@ -6,6 +6,7 @@ does without callgrind, so that ticks and exports come as often. Exits with 1 if
 
 import argparse
 import ctypes
+import gc
 import json
 import os
 import re
@@ -26,7 +27,9 @@ FIRST_STEPS = 150  # the first hundred each get a span, by design
 EARLY, LATER, BRIEF = 1000, 2000, 26  # steps that are counted
 LONG_STEP_SECONDS = 5.0  # two end each count, so that all the work for its steps is in it
 SMALL = [("mlp", 0.0005), ("mlp", 0.003), ("mlp", 0.03), ("compiled", 0.0006), ("ddp", 0.0015)]
-# Callgrind takes seconds for a step of these. So their hooks are counted briefly, and the rest is taken from the MLP.
+# Callgrind takes seconds for a step of these. So their hooks are counted briefly, and so is one look at their layers.
+# The rest is taken from the MLP.
+BRIEFLY = BRIEF, 1, 1, 1
 LARGE = [("frozen-600", 0.008), ("resnet-50", 0.012), ("transformer", 0.042), ("lora", 0.042)]
 BARE, BY_HAND, OURS = "bare", "by hand", "otel-train"
 
@@ -60,13 +63,30 @@ def count(task: Task) -> None:
             clock.skip(ctypes.c_double(LONG_STEP_SECONDS))
             take(1, 0.0)
 
+    def look_soon(is_wanted: bool) -> None:
+        for known, watch in watches if is_wanted else ():
+            watch.wants_extra = known.is_due = True
+
     take(FIRST_STEPS - 2, task.seconds or LARGE[-1][1])
     catch_up()
+    probes = [each for each in gc.get_objects() if type(each).__name__ == "LearningProbe"]
+    watches = [pair for probe in probes for run in probe._runs.values() for pair in run.watches.items()]
+    for probe in () if task.seconds else probes:
+        probe._look_soon = lambda _: None
     clock.begin_counting()
-    for steps in task.counts:
-        take(steps - 2 * bool(task.seconds), task.seconds)
-        if task.seconds:
+    if not task.seconds:
+        take(BRIEF, 0.0)
+        clock.write_count(b"hooks")
+        catch_up()
+        clock.write_count(b"unused")
+        for looks in False, True:
+            look_soon(looks and task.variant == OURS)
+            take(2, 0.0)
             catch_up()
+            clock.write_count(b"with a look" if looks else b"with none")
+    for steps in task.counts if task.seconds else ():
+        take(steps - 2, task.seconds)
+        catch_up()
         clock.write_count(b"steps")
 
 
@@ -116,7 +136,7 @@ def measure(chosen: list[tuple[str, float]]) -> dict[Task, list[float]]:
         steadily(BARE, "mlp", 0),
         *(steadily(variant, *each) for each in small for variant in (BARE, BY_HAND, OURS)),
     ]
-    tasks += [Task(variant, model, 0, (BRIEF,)) for model in brief + ["mlp"] * bool(brief) for variant in (BARE, OURS)]
+    tasks += [Task(variant, model, 0, BRIEFLY) for model in brief + ["mlp"] * bool(brief) for variant in (BARE, OURS)]
     groups = [[task for task in dict.fromkeys(tasks) if (task.variant == OURS) is ours] for ours in (True, False)]
     with tempfile.TemporaryDirectory() as folder, sink.endpoint() as url, ThreadPoolExecutor() as threads:
         source = Path(__file__).with_name("stepped_clock.c")
@@ -125,12 +145,23 @@ def measure(chosen: list[tuple[str, float]]) -> dict[Task, list[float]]:
     return ours | others
 
 
+def looks_apart(model: str, seconds: float) -> int:
+    from models import MODELS
+
+    from otel_train._internal.adapters.torch.learning import norms, updates
+
+    weights = [each for each in MODELS[model]().parameters() if each.requires_grad]
+    return updates.next_look(128, seconds, len(weights), norms.paid_after(weights))
+
+
 def report(model: str, seconds: float, found: dict[Task, list[float]]) -> bool:
     def added(variant: str, name: str) -> list[float]:
         return [each - found[steadily(BARE, name, 0)][-1] for each in found[steadily(variant, name, seconds)]]
 
     def hooks(name: str) -> float:
-        return found[Task(OURS, name, 0, (BRIEF,))][0] - found[Task(BARE, name, 0, (BRIEF,))][0]
+        """With the looks at its layers, as often as they come from step 128 on."""
+        own, _, with_none, with_one = found[Task(OURS, name, 0, BRIEFLY)]
+        return own - found[Task(BARE, name, 0, BRIEFLY)][0] + (with_one - with_none) / looks_apart(name, seconds)
 
     if (model, seconds) in LARGE:
         ours = [each + hooks(model) - hooks("mlp") for each in added(OURS, "mlp")]

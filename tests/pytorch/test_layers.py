@@ -11,7 +11,7 @@ from torch import nn
 
 import otel_train
 from otel_train._internal.adapters.torch.learning import norms
-from otel_train._internal.adapters.torch.learning.updates import next_look
+from otel_train._internal.adapters.torch.learning.updates import UpdateWatch, next_look
 from otel_train._internal.runtime import ignored
 
 STEPS = 16
@@ -130,7 +130,7 @@ def test_ranks_at_different_speeds_share_the_looks_of_the_one_that_looks_less():
     def looks(seconds):
         found = [1]
         while found[-1] < 100_000:
-            found.append(next_look(found[-1], seconds, 0.001))
+            found.append(next_look(found[-1], seconds, 6, 3.0))
         return found
 
     assert set(looks(0.03)[:-1]) < set(looks(0.05))
@@ -167,3 +167,18 @@ def test_compare_says_where_runs_part_and_no_record_has_a_sample(report, tmp_pat
     ]
     digests = {each for line in map(json.loads, lines) for each in line.get("inputs", {}).values()}
     assert {len(bytes.fromhex(each)) for each in digests} == {6}
+
+
+def test_a_lone_high_loss_brings_no_reading_of_the_layers_but_two_in_a_row_do(report, monkeypatch):
+    read_at, read = [], UpdateWatch.read_weights
+    monkeypatch.setattr(UpdateWatch, "read_weights", lambda *a, **k: read_at.append(a[1]) or read(*a, **k))
+    optimizer = torch.optim.SGD((model := nn.Linear(8, 1)).parameters(), 0.0001)
+    for step in range(1, 201):
+        (model(torch.ones(4, 8)).mean() + (500 if step in (150, 170, 180, 181) else 100)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [step for step in read_at if step > 128] == [181]
+
+
+def test_a_model_with_many_tensors_is_read_less_often():
+    assert [next_look(128, 0.04, tensors, 1e9) for tensors in (6, 128, 1024)] == [512, 4096, 32768]

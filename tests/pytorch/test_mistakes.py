@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import otel_train
+from otel_train._internal.adapters.torch.learning import updates
+from otel_train._internal.adapters.torch.learning.probe import LearningProbe
 from otel_train._internal.schema import mistakes, thresholds
 
 STEPS = 60
@@ -515,3 +517,18 @@ def test_a_new_schedule_after_one_that_was_over_is_meant(report, tmp_path):
             tmp_path / "last.pt", keep, seed=len(keep), schedule_of=lambda it: lr_scheduler.OneCycleLR(it, 0.01, 30)
         )
     assert findings_in(report()) == {}
+
+
+@pytest.mark.parametrize(("kind", "stops_clearing"), [("gradients_not_cleared", True), ("not_learning", False)])
+def test_a_large_models_mistake_is_found_between_two_readings_of_its_layers(report, monkeypatch, kind, stops_clearing):
+    monkeypatch.setattr(updates, "_SECONDS_APART", 1e-6)
+    monkeypatch.setattr(updates, "paid_after", lambda _: 1e9)
+    monkeypatch.setattr(LearningProbe, "gradient_is_zero", lambda *_: None)  # as on a GPU
+    optimizer = adam(model := Net())
+    train(model, optimizer, steps=140)
+    for _ in range(60):
+        if not stops_clearing:
+            optimizer.zero_grad()
+        (error(model) * stops_clearing + 1).backward()
+        optimizer.step()
+    assert 140 <= findings_in(report())[kind]["step"] <= 146

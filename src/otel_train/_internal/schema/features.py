@@ -69,7 +69,7 @@ BATCHES = _feature(
     {"torch.utils.data.dataloader": "_BaseDataLoaderIter.__next__ DataLoader._index_sampler"},
     BACKWARD,
 )
-CUSTOM_BATCH_SIZES = _feature(
+BATCH_INDICES = _feature(
     "the indices of a bad batch, and samples from a DataLoader with a custom sampler",
     {"torch.utils.data.dataloader": "_BaseDataLoaderIter._next_index"},
     BATCHES,

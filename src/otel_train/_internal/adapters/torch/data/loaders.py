@@ -174,7 +174,7 @@ class LoaderProbe(Probe):
 
         self.replace(DataLoader, "__iter__", __iter__)
         self.replace(dataloader._BaseDataLoaderIter, "__next__", __next__)
-        if features.is_available(features.CUSTOM_BATCH_SIZES):
+        if features.is_available(features.BATCH_INDICES):
             self._watch_draws()
 
     def _watch_draws(self) -> None:

@@ -16,6 +16,8 @@ from otel_train._internal.readers import tensors
 
 _COPY_BYTES = {"cpu": 2**27, "cuda": 2**29}  # of weights, held while the optimizer steps
 _FREE_SHARE = 1 / 8  # of a GPU's free memory
+_TENSOR_SECONDS = 2.5e-5  # whatever its size
+_PYTHON_SHARE, _ARITHMETIC_SHARE = 0.00005, 0.0005  # of the time, once a run is long
 
 
 class Member(NamedTuple):
@@ -78,9 +80,8 @@ class Reading:
             self._add(UPDATE, zip(self._copied, changes, strict=True))
         return self.look
 
-    def seconds(self) -> float:
-        """Roughly what a reading costs. It is not timed, so that all ranks come to the same figure."""
-        return sum(2e-5 + part[0].numel() * (2e-9 if part[0].is_cpu else 2e-11) for part in self._parts if part)
+    def tensors_read(self) -> list[torch.Tensor]:
+        return [part[0] for part in self._parts if part]
 
     def _blocks_to_copy(self) -> set[str]:
         """A large model's take turns, from a place that all ranks agree on."""
@@ -110,6 +111,12 @@ class Reading:
             wider = {"dtype": torch.float32} if dtype.itemsize == 2 else {}
             norms = torch.stack(torch._foreach_norm(held, 2, **wider))
             self.look.norms.append(Norms(figure, tensors.read_numbers(norms), blocks, shards, scale))
+
+
+def paid_after(read: list[torch.Tensor]) -> float:
+    """The seconds of training that pay for a reading. It is not timed, so that all ranks come to the same figure."""
+    arithmetic = sum(each.numel() * (2e-9 if each.is_cpu else 2e-11) for each in read)
+    return max(len(read) * _TENSOR_SECONDS / _PYTHON_SHARE, arithmetic / _ARITHMETIC_SHARE)
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:

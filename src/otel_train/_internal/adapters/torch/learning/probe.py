@@ -6,7 +6,6 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -34,9 +33,9 @@ _MAX_OPTIMIZERS = 8
 _DIGESTED_CALLS = _DIGESTED_INPUTS = 8  # for each update, and of each call
 _GROWTH = 3.0  # of the loss, for a look off the schedule
 _CEILING_DECAY = 0.8  # at each look, so that one lucky batch does not make the next seem high
-_ZERO_GAP = 64  # steps
+_HIGH_GAP, _ZERO_GAP = 4, 64  # steps
 _EXTRA_LOOKS, _SEARCHES = 12, 8
-_NAMES_LAST_SECONDS = 10.0
+_RENAMED_AT = frozenset([1, 2, *(4**each for each in range(1, 31))])  # updates, for layers that a model has gained
 _NEVER = 2**62
 _ENGINES = frozenset({"main_grad", "tensor_model_parallel", "ds_id"})  # attributes that they give a weight
 
@@ -49,11 +48,11 @@ class _Run:
         self.optimizers = 0
         self.start: dict[int, Start] = {}  # by optimizer, until its first update is over
         self.names: Names | None = None
-        self.named_for: tuple[object, float] = None, 0.0
+        self.named_for: object = None
         self.origins = OriginSearch()
         self.extra_looks, self.searches = float(_EXTRA_LOOKS), _SEARCHES
         self.bad_in = self.zero_in = self.zero_gradient_in = self.clipped_badly_in = -_NEVER  # by the thread's steps
-        self.early_clips, self.last_ceiling = 0, 0.0
+        self.high_in, self.early_clips, self.last_ceiling = -_NEVER, 0, 0.0
 
 
 class LearningProbe(Probe):
@@ -167,6 +166,10 @@ class LearningProbe(Probe):
 
     def _follow_loss(self, thread: ThreadState, run: _Run, size: float) -> None:
         """Looks come closer while the loss grows, to show which layer was first."""
+        if 0 < self.ceiling < size < self.ceiling * _GROWTH:
+            is_alone, run.high_in = thread.steps > run.high_in + _HIGH_GAP, thread.steps
+            if is_alone:  # as a noisy loss often is
+                return
         is_news = bool(self.ceiling) if size else thread.steps > run.zero_in + 2
         self.ceiling = max(self.ceiling, size * _GROWTH, run.last_ceiling * _CEILING_DECAY)
         run.zero_in = run.zero_in if size else thread.steps
@@ -226,7 +229,7 @@ class LearningProbe(Probe):
             if (watch := self._watch_of(run, known, optimizer)) is None:
                 return
             is_first = watch.scheduled == 1
-            names = self._names(run, afresh=not known.updates & (known.updates + 1))
+            names = self._names(run, afresh=known.updates + 1 in _RENAMED_AT)
             if not self._has_read_gradients(watch):
                 watch.read_gradients(optimizer, names, self.scale_of(optimizer))
             # The optimizer's state may yet take most of a device's free memory.
@@ -262,14 +265,14 @@ class LearningProbe(Probe):
             if watch.is_open and known.updates >= watch.scheduled:
                 run.last_ceiling, self.ceiling = self.ceiling or run.last_ceiling, 0.0  # the next loss sets it
                 run.extra_looks = min(_EXTRA_LOOKS, run.extra_looks + 0.5)
-            watch.updated(thread.emit, known, optimizer, run.names, run.named_for[0] != self._version())
+            watch.updated(thread.emit, known, optimizer, run.names, run.named_for != self._version())
             if (start := run.start.pop(watch.number, None)) is not None:
                 start.keeps_state = resumes.has_state(optimizer)
                 thread.emit.note(start)
             coming = known.updates + 1
             known.is_due = watch.wants_extra or coming >= watch.scheduled
             is_early = coming <= 2 * FIRST_BATCHES
-            known.next_visit = coming if is_early or known.is_due or watch.needs_each_update else watch.scheduled - 1
+            known.next_visit = coming if is_early or known.is_due else watch.next_visit(known.updates)
             if not watch.number:
                 self._models.inputs_wanted = _DIGESTED_CALLS * (is_early or not coming & known.updates)
             self._ask_for_passes()
@@ -290,15 +293,20 @@ class LearningProbe(Probe):
         return self._optimizers.generation, groups, len(self._models.trained_models())
 
     def _names(self, run: _Run, afresh: bool = False) -> Names:
-        (old_version, then), version, now = run.named_for, self._version(), perf_counter()
-        if run.names is None or afresh or version != old_version or now - then > _NAMES_LAST_SECONDS:
+        """Walking the models costs more than a look does. A script may swap the weights in an optimizer's groups."""
+        version = self._version()
+        if run.names and version == run.named_for and run.names.optimized >= self._optimizers.optimized_ids():
+            run.names = run.names._replace(called=self._models.called_layers())
+        else:
+            afresh = True
+        if run.names is None or afresh:
             known = list(self._optimizers.known.values())
             own = [each for each in known if each.host is None and each.run in (0, local.thread.runs.current.number)]
             held = self._optimizers.optimized_ids(own)
             optimized = self._optimizers.optimized_ids(known).union(run.names.optimized if run.names else ())
             weights = weights_of(self._models.trained_models(), held, may_lack_one=len(own) > 1)
             run.names = named(weights, held, optimized, self._models.called_layers())
-            run.named_for = version, now
+            run.named_for = version
         return run.names
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _FEW_PARAMETERS = 32
 _MATRICES_AT_ONCE = 6  # spread over the model, so that a freeze of several layers is seen at once
 _CAREFUL_CALLS = 200  # that read everything, after a change: one freeze is often followed by another
 _SHOWN_BY_NODES = torch.nn.Linear.forward, torch.nn.Embedding.forward
+_joined, _FLAG, _FOR_NONE = chain.from_iterable, repeat("requires_grad"), repeat(False)
 
 
 class Freezing:
@@ -51,7 +53,7 @@ class Freezing:
 
     def read(self) -> bytes:
         tables = [*self._held, *(each.values() for each in self._scripted)] if self._scripted else self._held
-        state = bytes([each.requires_grad for table in tables for each in table if each is not None])
+        state = bytes(map(getattr, _joined(tables), _FLAG, _FOR_NONE))
         if self.nodes_tell:
             self.is_assumed = False
             if self._state not in (b"", state):
