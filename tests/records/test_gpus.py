@@ -8,7 +8,7 @@ from support.fake_job import FakePeer
 from support.fake_record import report_of
 
 from otel_train._internal.core.facts import DeviceTimes, GpuFault
-from otel_train._internal.diagnosis.stragglers import straggler
+from otel_train._internal.diagnosis.speed.stragglers import straggler
 from otel_train._internal.records.folders import RunIndex
 from otel_train._internal.records.runs import RecordedRun
 

@@ -33,6 +33,7 @@ class FakeRank(FakeRun):
     def __init__(self, records, id="a", name="toy", rank=0, ranks=1, at=0, start_step=None, launched=(), **settings):
         super().__init__(**settings)
         self.run.steps.start_step = start_step
+        self.run.speed.steps.is_on, self.run.speed.sees_compilation = ranks > 1, True
         self.path = records / folder_name(id) / f"rank-{rank}.jsonl"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if self.path.exists():
@@ -81,7 +82,7 @@ class FakeRank(FakeRun):
         intervals, anomalies = self.run.tally.finished, self.run.anomalies
         windows, replicas = self.run.phase_times.windows.finished, self.run.replicas
         curves = self.run.tally.curves.take(at_end=end is not None)
-        layers = self.run.learning.layers.unsent
+        layers, speed = self.run.learning.layers.unsent, self.run.speed.take_news()
         for sink in self.gauges, GoodCheckpoints(), self.recorder:
             sink.write(
                 Update(
@@ -97,6 +98,7 @@ class FakeRank(FakeRun):
                     replicas,
                     curves,
                     layers=layers,
+                    speed=speed,
                 )
             )
         for taken in intervals, anomalies.unrecorded, anomalies.unsent, windows, replicas, layers:

@@ -18,6 +18,7 @@ from otel_train._internal.records.goodput import RestartedJob
 from otel_train._internal.reports import contents
 from otel_train._internal.reports.contents import Report
 from otel_train._internal.reports.learning import code_in_words
+from otel_train._internal.reports.speed import profile_in_words
 from otel_train._internal.reports.text import escaped
 from otel_train._internal.util.wording import duration, share
 
@@ -95,6 +96,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield Text()
         shares = ((phase, duration(seconds), share(part), _bar(part)) for phase, seconds, part in phase_times)
         yield table(["time", "", "", ""], shares, numeric_from=1)
+    for _, title, cells in report.speed.tables():
+        yield from (Text(), plain(title, "bold"), table([""] * len(cells[0]), cells))
     if report.job:
         yield from _job(report.job)
     yield Text()
@@ -102,9 +105,12 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield plain(f"code  {code}", "dim")
     yield table(["checks"], ([plain(each, "dim")] for each in report.checks_in_words()))
     yield from _listed("anomalies", [text for _, text in report.anomalies_by_step()], "")
+    profiles = report.profiles()
     yield from _listed(
-        "profiles", [f"{each['text']}: {each['path'] or 'the file is missing'}" for each in report.profiles()], ""
+        "profiles", [f"{each['text']}: {each['path'] or 'the file is missing'}" for each in profiles], ""
     )
+    for latest in profiles[-1:]:
+        yield from (plain(f"  step {latest['step']:,}. {each}") for each in profile_in_words(latest))
     yield from _listed("missing from the record", report.missing, "yellow")
 
 

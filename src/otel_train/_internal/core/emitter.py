@@ -98,6 +98,13 @@ class Emitter:
         """Time in a step that belongs to one of `phases.IN_STEP`, and that no other fact covers."""
         self.put((Emitter.phase, start, end, name))
 
+    def compilation(self, start: float, end: float, phase: str | None) -> None:
+        """`phase`: that of the hook around it, if any. It may hold earlier ones."""
+        self.put((Emitter.compilation, start, end, phase))
+
+    def recompiled(self, reason: str) -> None:
+        self.put((Emitter.recompiled, reason))
+
     def scaled_update(self, scale: Value, skipped: Value | None) -> None:
         """A gradient scaler made the latest update, or skipped it."""
         self.put((Emitter.scaled_update, scale, skipped))
@@ -144,9 +151,9 @@ class Emitter:
 
     # What this rank did with other ranks.
 
-    def peer_wait(self, start: float, end: float, phase: str | None) -> None:
+    def peer_wait(self, start: float, end: float, phase: str | None, where: facts.WaitedIn | None = None) -> None:
         """The thread was blocked until other ranks had done their part. `phase`: that of the hook around it, if any."""
-        self.put((Emitter.peer_wait, start, end, phase))
+        self.put((Emitter.peer_wait, start, end, phase, where))
 
     def untimed_peer_wait(self) -> None:
         """The steps hold a wait that no hook can time, so the sum of the others would be too low."""
@@ -168,8 +175,13 @@ class Emitter:
     def memory(self, memory: facts.Memory) -> None:
         self.put((Emitter.memory, memory))
 
-    def out_of_memory(self, at: float, message: str, memory: facts.Memory | None) -> None:
-        self.put((Emitter.out_of_memory, at, message, memory))
+    def memory_parts(self, parts: facts.MemoryParts | None) -> None:
+        self.put((Emitter.memory_parts, parts))
+
+    def out_of_memory(
+        self, at: float, message: str, memory: facts.Memory | None, parts: facts.MemoryParts | None = None
+    ) -> None:
+        self.put((Emitter.out_of_memory, at, message, memory, parts))
 
     # What the script marked through the API.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -40,6 +40,25 @@ class Memory(NamedTuple):
     allocated: int
     reserved: int
     peak: int | None
+    capacity: int | None = None  # of the devices
+
+
+class MemoryParts(NamedTuple):
+    """Bytes, on the kind of device that has the weights."""
+
+    weights: int | None
+    gradients: int | None
+    optimizer_state: int | None
+    on_host: bool
+    batch_shapes: Sequence[tuple[int, ...]] = ()
+
+    def by_name(self) -> dict[str, int | None]:
+        return dict(zip(self._fields[:3], self[:3], strict=True))
+
+
+class WaitedIn(NamedTuple):
+    collective: str | None = None
+    group: str | None = None  # its ranks, in words
 
 
 class Parameter(NamedTuple):

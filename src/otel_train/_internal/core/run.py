@@ -20,6 +20,7 @@ from otel_train._internal.core.pending import Value, add
 from otel_train._internal.core.plan.counters import Plans
 from otel_train._internal.core.plan.eta import Interruptions
 from otel_train._internal.core.plan.fits import TRAINER, Fits
+from otel_train._internal.core.speed.watch import SpeedWatch
 from otel_train._internal.core.stalls.allowances import Position
 from otel_train._internal.core.stalls.watchdog import Watchdog
 from otel_train._internal.core.steps.device_time import DeviceTimeline
@@ -74,6 +75,7 @@ class Run:
         self.tally = Tally(settings, self.trained, self._device, self.numerics, self.detectors.mistakes)
         self.learning = self.tally.learning
         self.detectors.mistakes.take_back = self.learning.ledger.standing.clear
+        self.speed = SpeedWatch(self.phase_times, self.tally.totals, self.tally.step_samples)
         self.plans = Plans()
         self.fits = Fits()
         self.named_by_script: set[str] = set()  # those of `curve_names.OWN` that it has logged
@@ -113,7 +115,10 @@ class Run:
         route(Emitter.backward, steps.backward)
         route(Emitter.loss_divided, steps.loss_divided)
         route(Emitter.update, steps.update)
-        route(Emitter.phase, loop.phase)
+        route(Emitter.phase, self._phase)
+        route(Emitter.compilation, self._compilation)
+        route(Emitter.recompiled, self.speed.recompiled)
+        route(Emitter.memory_parts, lambda parts: setattr(self.speed, "memory_parts", parts))
         route(Emitter.scaled_update, self._scaled_update)
         route(Emitter.gradient_norm, self._gradient_norm)
         route(Emitter.gradients, self.trained.set_gradients)
@@ -217,6 +222,7 @@ class Run:
         self._check_unclosed_work(now)
         self._take_gpu_faults(now)
         self.detectors.mistakes.run(self._judge_learning, self.state)
+        self.detectors.speed.run(self.speed.tick, now, self.steps.count, False)
 
     def finish(self, now: float, state: str, error: str | None = None) -> None:
         self.detectors.stalls.run(self.watchdog.close, now)
@@ -236,6 +242,7 @@ class Run:
         self.detectors.mistakes.run(self._judge_learning, state)
         self._device.close(now)
         self.phase_times.close(self._loop.work, now, self.trained.accelerated)
+        self.detectors.speed.run(self.speed.tick, now, self.steps.count, True)
         self.state, self.error = state, error
 
     def nonfinite_to_raise(self, now: float, error: str) -> NonFinite | None:
@@ -383,8 +390,18 @@ class Run:
         if not scaled:  # a scaler expects overflows, and skips those updates
             self._watch("gradient_norm", norm)
 
-    def _out_of_memory(self, at: float, message: str, memory: facts.Memory | None) -> None:
-        self.anomalies.add(OutOfMemory(self.activity(None).step_number, at, message, memory))
+    def _phase(self, start: float, end: float, name: str) -> None:
+        self._loop.phase(start, end, name)
+        self.phase_times.labels.append((start, end, name))
+
+    def _compilation(self, start: float, end: float, phase: str | None) -> None:
+        self.phase_times.compiled(start, end, phase)
+        self.watchdog.seen_working(start, end)
+
+    def _out_of_memory(
+        self, at: float, message: str, memory: facts.Memory | None, parts: facts.MemoryParts | None
+    ) -> None:
+        self.anomalies.add(OutOfMemory(self.activity(None).step_number, at, message, memory, parts))
 
     def _counter_move(self, counter: facts.LoopCounter, position: float) -> None:
         steps = self.steps

@@ -8,6 +8,7 @@ from otel_train._internal.core.health.judgements import is_plan_certain, is_well
 from otel_train._internal.diagnosis.activity import activities, is_victim, timeout_in_words
 from otel_train._internal.diagnosis.causes import Cause, first_to_stop
 from otel_train._internal.diagnosis.findings import Finding, blame, blame_numbers, in_common, in_words, rank_and_host
+from otel_train._internal.diagnosis.speed import memory
 from otel_train._internal.host.stacks import users_line
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
@@ -52,6 +53,9 @@ def out_of_memory(run: RecordedRun) -> Finding | None:
     advice = "Halve the batch and accumulate gradients, or turn on activation checkpointing."
     if rank.latest.steps > 100:
         advice = f"Earlier steps fitted, so look for a very long batch, or tensors kept across steps. {advice}"
+    evidence += memory.at_the_failure(event.attributes)
+    if cause := memory.why_it_failed(evidence[0]):
+        evidence, advice = [*evidence, cause[0]], cause[1] or advice
     headline = f"Out of memory at step {event.step:,} on {rank_and_host(*ranks)}"
     named = [] if len(ranks) == run.world_size > 1 else ranks
     return blame(named, headline, evidence, advice, step=event.step, phase=_phase(rank))

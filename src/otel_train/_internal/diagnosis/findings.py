@@ -42,6 +42,9 @@ class Finding:
     hosts: list[str] = field(default_factory=list)
     last_step: int | None = None  # where it held for a part of the run, from `step`
     origin: Origin | None = None
+    gain: float | None = None  # the share of the steps' time that the remedy would save
+    gain_seconds: float | None = None  # in the rest of the run
+    gain_cost: float | None = None
 
 
 def blame(ranks: Sequence[Rank], headline: str, evidence: list[str], advice: str | None, **details: Any) -> Finding:

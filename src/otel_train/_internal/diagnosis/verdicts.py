@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
-from otel_train._internal.diagnosis import endings, gpus, mismatches, slowness, stalls, stragglers
+from otel_train._internal.diagnosis import endings, gpus, mismatches, stalls
 from otel_train._internal.diagnosis.activity import activities, groups
 from otel_train._internal.diagnosis.checkpoints import Resumption, resumption
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.diagnosis.learning import divergence, inert, mistakes
+from otel_train._internal.diagnosis.speed import gains, hot_lines, imbalance, memory, slowness, stragglers, trends
 from otel_train._internal.records import provenance
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
-from otel_train._internal.schema import catalog, sources
+from otel_train._internal.schema import catalog, sources, thresholds
 from otel_train._internal.schema.mistakes import KINDS, NOT_LEARNING
 from otel_train._internal.util.wording import counted, sentence, share
 
@@ -26,6 +27,7 @@ class Verdict(NamedTuple):
     why_unchecked: Callable[[RecordedRun], str | None] = lambda _: None  # where finding nothing shows nothing
     resumes: bool = False  # its evidence says which checkpoint to go on from
     gpu_evidence: Callable[[RecordedRun, Finding], list[str]] = lambda *_: []  # the GPUs' faults that may explain it
+    unless: str | None = None  # a kind of finding that explains it better, if that began during the run
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,17 @@ VERDICTS = (
         for kind in KINDS
         if kind != NOT_LEARNING
     ),
+    Verdict("memory_leak", "warning", memory.memory_leak, memory.why_unchecked),
+    # From here on, those that have a gain are put in its order.
     Verdict("straggler", "warning", stragglers.straggler, stragglers.why_unchecked, gpu_evidence=gpus.while_slow),
     Verdict("gpu_fault", "warning", gpus.gpu_fault, gpus.why_unchecked),  # after those that have it as their evidence
     Verdict("gc_bound", "warning", slowness.gc_bound, _needs_column("gc", "the garbage collector's time")),
     Verdict("cpu_starved", "warning", slowness.cpu_starved, _needs_column("cpu_wait", "the wait for a CPU")),
     Verdict("input_bound", "warning", slowness.input_bound, _needs_data_wait),
     Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound, _needs_steps),
+    Verdict("compile_bound", "warning", trends.compile_bound, trends.why_compilation_is_unchecked),
+    Verdict("imbalanced", "warning", imbalance.imbalanced, imbalance.why_unchecked),
+    Verdict("slowed_down", "warning", trends.slowed_down, trends.why_slowdown_is_unchecked, unless="straggler"),
     # Last, since Ctrl-C is how a trial run normally ends.
     Verdict("interrupted", "warning", endings.interrupted, _needs_ends, resumes=True),
 )
@@ -128,6 +135,10 @@ _LOOKS_FOR = {
     "cpu_starved": "a lack of CPU",
     "input_bound": "slow data loading",
     "checkpoint_bound": "slow checkpoints",
+    "compile_bound": "compilation that goes on",
+    "imbalanced": "uneven work between ranks",
+    "slowed_down": "a slowdown",
+    "memory_leak": "a memory leak",
     "interrupted": "Ctrl-C",
 }
 # The detectors in the training's process that a check relies on, and those that "Healthy" does.
@@ -135,6 +146,7 @@ _DETECTORS = {
     "diverged": (sources.NONFINITE_CHECK, sources.DIVERGENCE_CHECK),
     "stalled": (sources.STALL_CHECK,),
     "desynchronized": (sources.STALL_CHECK,),
+    "memory_leak": (sources.MEMORY_CHECK, sources.SPEED_CHECK),
     **dict.fromkeys(KINDS, (sources.MISTAKE_CHECK,)),
 }
 _FOR_HEALTH = sources.NONFINITE_CHECK, sources.DIVERGENCE_CHECK, sources.SPIKE_CHECK, sources.STALL_CHECK
@@ -150,6 +162,11 @@ _ANOMALY_NOUNS = {
 def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
     """There is always a finding: with no other it is `healthy`, or `unknown` if the records can't show that."""
     found = [(row, _completed(finding, row, run)) for row in VERDICTS if (finding := row.check(run))]
+    dated = {row.kind for row, finding in found if finding.step is not None}
+    explained = {
+        row.kind: f"it is put down to {looks_for(row.unless)}" for row, _ in found if row.unless and row.unless in dated
+    }
+    found = [(row, finding) for row, finding in found if row.kind not in explained]
     resume, gap, withdrawn = resumption(run), _gap(run), provenance.withdrawn(run)
     checks = {}
     for row in VERDICTS:
@@ -157,10 +174,12 @@ def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
             checks[row.kind] = Check("found")
         elif row.kind not in checks:
             reason = _failed(withdrawn, _DETECTORS.get(row.kind, ())) or row.why_unchecked(run) or gap
+            reason = explained.get(row.kind, reason)
             checks[row.kind] = Check("not_checked" if reason else "passed", reason)
     first_to_resume = next((finding for row, finding in found if row.resumes), None)
     gap = gap or _failed(withdrawn, _FOR_HEALTH)
-    findings = [finding for _, finding in found] or [_unknown(gap) if gap else _healthy(run, checks)]
+    findings = gains.largest_first([finding for _, finding in found], run)
+    findings = findings or [_unknown(gap) if gap else _healthy(run, checks)]
     return [_with_checkpoint(each, resume, each is first_to_resume) for each in findings], checks
 
 
@@ -229,6 +248,12 @@ def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
     if any(each.waits_long for each in activities(run)):
         evidence += [group.text for group in groups(activities(run))[:4]]
     headline = "No fault found, but a NaN would not be seen" if divergence.why_loss_is_unseen(run) else "Healthy"
+    for place, part in hot_lines.of_rank(run.lead)[:1]:
+        if part >= thresholds.HOT_LINE_LARGE_SHARE and place.phase != "rollout":
+            evidence.insert(0, f"{share(part)} of the steps' time is at {place}")
+            headline = headline.replace(
+                "Healthy", f"No fault found, but one line of the script takes {share(part)} of a step"
+            )
     return Finding(headline, evidence, kind="healthy")
 
 

@@ -69,6 +69,12 @@ class HostMonitor:
         return allowed, total - sum(core["idle"] + core.get("iowait", 0.0) for core in own), total
 
 
+def own_memory() -> tuple[int, int]:
+    """This process's resident memory without the pages of files, such as a mapped dataset's; and its address space."""
+    held = psutil.Process().memory_info()
+    return held.rss - getattr(held, "shared", 0), held.vms
+
+
 class Memory(NamedTuple):
     limit: int
     available: int

@@ -17,6 +17,7 @@ class _Workers:
     def __init__(self) -> None:
         self._parent = os.getpid()
         self._pids: deque[int] = deque(maxlen=_MAX_WORKERS)
+        self.at_work: dict[int, list[int]] = {}  # by the pass, for those that are under way
         self._memory: int | None = None
         self._due = self._earliest = 0.0
 
@@ -29,6 +30,9 @@ class _Workers:
 
     def pids(self) -> set[int]:
         return set(self._pids.copy()) if self._parent == os.getpid() else set()
+
+    def in_open_passes(self) -> list[int]:
+        return [pid for pids in list(self.at_work.values()) for pid in pids] if self._parent == os.getpid() else []
 
     def memory(self) -> int | None:
         """Their proportional set sizes, in which a shared page is divided among those that have it."""

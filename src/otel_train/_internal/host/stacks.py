@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import re
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from otel_train._internal.util import background
 from otel_train._internal.util.diagnostics import printable
@@ -18,6 +20,8 @@ from otel_train._internal.util.redaction import redacted_path
 
 WAITING_FOR = "Waiting for "  # begins the line of a stack after which a loader worker's frames come
 _MAX_FRAMES = 60
+_ONCE = ((),)
+_Item = TypeVar("_Item")
 _OUR_FOLDER = __file__.rpartition("_internal")[0]
 _COMPILERS = (
     "torch._dynamo.convert_frame",
@@ -42,11 +46,31 @@ class Line(NamedTuple):
 
 def frames_of(thread: int | None) -> list[FrameType]:
     """Outermost first. None for a thread that has ended."""
-    frame = sys._current_frames().get(thread or 0)
+    frames = frames_up_to(_innermost_frames().get(thread or 0))
     # A caller that held its own frame would make a cycle, and keep the script's tensors alive.
-    while thread == background.thread_id() and frame is not None and is_ours(frame):
-        frame = frame.f_back
-    return frames_up_to(frame)
+    while frames and is_ours(frames[-1]) and thread == background.thread_id():
+        frames.pop()
+    return frames
+
+
+def _innermost_frames() -> dict[int, FrameType]:
+    return _uninterrupted(starmap(sys._current_frames, _ONCE))[0]
+
+
+def _uninterrupted(items: Iterator[_Item]) -> list[_Item]:
+    """With the garbage collector off. All of it is native code, so no other thread can run and see that.
+
+    Python 3.11 may collect while it makes a frame's object. A finalizer that then lets go of the GIL leaves it with a
+    frame that is gone, or holding a lock that every thread needs.
+    """
+    was_on = gc.isenabled()
+    guarded: Iterator[Any] = chain(starmap(gc.disable, _ONCE), items, starmap(gc.enable, _ONCE))
+    try:
+        return list(filter(None, chain.from_iterable(map((items, guarded).__getitem__, starmap(gc.isenabled, _ONCE)))))
+    except BaseException:  # an audit hook has refused
+        if was_on:
+            gc.enable()
+        raise
 
 
 def main_frames() -> list[FrameType]:
@@ -55,11 +79,8 @@ def main_frames() -> list[FrameType]:
 
 
 def frames_up_to(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+    callers: Iterator[Any] = accumulate(repeat("f_back"), getattr, initial=frame)
+    return _uninterrupted(takewhile(bool, callers))[::-1]
 
 
 def is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
@@ -133,7 +154,7 @@ def is_debugging(frames: list[FrameType]) -> bool:
 
 def any_is_compiling() -> bool:
     """On any thread, since a backward pass is compiled on autograd's own."""
-    return any(is_in(frame, _COMPILERS) for top in sys._current_frames().values() for frame in frames_up_to(top))
+    return any(is_in(frame, _COMPILERS) for top in _innermost_frames().values() for frame in frames_up_to(top))
 
 
 def is_in_a_handler(frame: FrameType | None) -> bool:

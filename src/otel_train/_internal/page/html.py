@@ -16,6 +16,7 @@ from otel_train._internal.reports import contents
 from otel_train._internal.reports.comparison import Comparison
 from otel_train._internal.reports.contents import Report
 from otel_train._internal.reports.learning import code_in_words
+from otel_train._internal.reports.speed import profile_in_words
 from otel_train._internal.reports.text import escaped
 from otel_train._internal.util import wording
 from otel_train._internal.version import __version__
@@ -37,6 +38,7 @@ def of_report(report: Report, folder: Path) -> str:
         link=lambda path: quote(os.fsencode(Path(os.path.relpath(path, folder)).as_posix())),
         has_gpus=any(rank.reading and rank.reading.gpus for rank in report.run.ranks),
         contents=contents,
+        profile_in_words=profile_in_words,
         tone=tone,
     )
 

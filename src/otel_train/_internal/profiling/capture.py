@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch.autograd import profiler as autograd_profiler
 
+from otel_train._internal.profiling import reading
 from otel_train._internal.profiling.schedule import MICRO_STEP_PHASES
 
+_MAX_READ_BYTES = 50_000_000
 _START_FUNCTIONS = "_prepare_profiler", "_enable_profiler"  # every kind of profiler starts by one of these
 
 
@@ -46,13 +48,13 @@ class Capture:
 
     def begin_step(self, number: int) -> None:
         self._end_labels()
-        self._step, self._micro_steps = _label(f"step {number}"), 0
+        self._step, self._micro_steps = _label(f"{reading.STEP_LABEL}{number}"), 0
 
     def phase(self, name: str) -> None:
         """A micro-step runs from its batch or its model call to the end of its backward pass."""
         if name in MICRO_STEP_PHASES and self._micro_step is None:
             self._micro_steps += 1
-            self._micro_step = _label(f"micro-step {self._micro_steps}")
+            self._micro_step = _label(f"{reading.MICRO_STEP_LABEL}{self._micro_steps}")
         elif name == "other" and self._in_backward:
             self._end_micro_step()
         self._in_backward = name == "backward"
@@ -71,6 +73,10 @@ class Capture:
         if not path.exists() or not path.stat().st_size:
             path.unlink(missing_ok=True)
             raise OSError(0, "PyTorch wrote no trace")
+
+    def read(self, saved: Path) -> reading.Reading | None:
+        """The training waits while PyTorch makes its tables, so a large trace is left unread."""
+        return reading.read(self._profiler.events()) if saved.stat().st_size <= _MAX_READ_BYTES else None
 
     def _end_micro_step(self) -> None:
         label, self._micro_step = self._micro_step, None

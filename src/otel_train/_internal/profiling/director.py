@@ -11,6 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
+from otel_train._internal.profiling.reading import Reading
 from otel_train._internal.profiling.schedule import MICRO_STEP_PHASES, Schedule, Window
 from otel_train._internal.schema import features
 from otel_train._internal.schema.settings import variable
@@ -32,7 +33,7 @@ class ProfiledRun(Protocol):
     def profiling(self, path: Path | None) -> None:
         """The steps from here on are in that trace, or in none."""
 
-    def profiled(self, path: Path, window: Window) -> None: ...
+    def profiled(self, path: Path, window: Window, shows: Reading | None) -> None: ...
 
 
 class Director:
@@ -138,7 +139,8 @@ class Director:
         try:
             capture.end()
             capture.save(path)
-            self._run.profiled(path, window._replace(last=max(window.first, min(window.last, self._done))))
+            window = window._replace(last=max(window.first, min(window.last, self._done)))
+            self._run.profiled(path, window, capture.read(path))
         except OSError as error:
             warn_once(f"the profile can't be written to {path}: {error.strerror}", key="profile")
         finally:

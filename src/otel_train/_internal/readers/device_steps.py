@@ -103,4 +103,5 @@ def allocator_memory(places: list[Any]) -> Memory | None:
 
     if not all(figures) or not (reserved := total("reserved_bytes", "current")):  # the script has another allocator
         return None
-    return Memory(total("allocated_bytes", "current"), reserved, total("allocated_bytes", "peak"))
+    capacity = sum(torch.cuda.get_device_properties(place).total_memory for place in places)
+    return Memory(total("allocated_bytes", "current"), reserved, total("allocated_bytes", "peak"), capacity)

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_train._internal.schema.record_format import Layers
+from otel_train._internal.schema.record_format import Layers, Work
 
 Array = NDArray[np.float64]
 _Kind = TypeVar("_Kind")
@@ -79,6 +79,22 @@ class PackedLines(Generic[_Kind]):
         kind = GenericAlias(list, self._kind)
         parts = (msgspec.json.decode(zlib.decompress(part), type=kind) for part in self._packed)
         return [line for part in parts for line in part] + self._unpacked
+
+
+class SingleSteps:
+    """A row for each step: its seconds of own work, and its tokens or samples. What is unknown is NaN."""
+
+    def __init__(self) -> None:
+        self.steps: NDArray[np.int64] = np.empty(0, np.int64)
+        self.values: NDArray[np.float32] = np.empty((0, 2), np.float32)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def extend(self, found: list[Work]) -> None:
+        if rows := [row for line in found for row in line.steps]:
+            self.steps = np.concatenate([self.steps, np.array([row[0] for row in rows], np.int64)])
+            self.values = np.concatenate([self.values, np.array([row[1:] for row in rows], np.float32)])
 
 
 class LayerNorms(NamedTuple):

@@ -16,7 +16,7 @@ import msgspec
 
 from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
-from otel_train._internal.records.compact import Array, History, LayerLines, PackedLines
+from otel_train._internal.records.compact import Array, History, LayerLines, PackedLines, SingleSteps
 from otel_train._internal.records.lines import Depth, EarlierProgress, EarlierReading, Lines, RecordError, identity_of
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
@@ -30,7 +30,13 @@ CLOCK_SKEW_SECONDS = 2.0
 NO_PROGRESS = Progress(0, 0, 0, 0, None, None, None, None, 0, None, None, *[0] * len(lines.PHASE_COLUMNS))
 PAUSES = tuple(phase.name for phase in phases.PHASES if phase.kind == "pause")
 GPU_FIGURES = catalog.GPU_UTILIZATION, catalog.GPU_MEMORY_USAGE, catalog.POWER
-_NOT_ANOMALIES = catalog.START_EVENT, catalog.PEER_WAIT_EVENT, catalog.PROFILE_EVENT, catalog.MISTAKE_EVENT
+_NOT_ANOMALIES = (
+    catalog.START_EVENT,
+    catalog.PEER_WAIT_EVENT,
+    catalog.PROFILE_EVENT,
+    catalog.MISTAKE_EVENT,
+    *catalog.SPEED_EVENTS,
+)
 _KEPT_STANDSTILLS = 4
 _MAX_CRASH_BYTES = 2**18
 
@@ -66,7 +72,8 @@ class Rank:
         self.later_curves: list[lines.Curves] = []  # than the reading
         self.standstills: deque[lines.Standstill] = deque(maxlen=_KEPT_STANDSTILLS)
         self.replicas: list[lines.Replica] = []
-        self.windows = Windows()
+        self.windows, self.work = Windows(), SingleSteps()
+        self.sampled, self.usage = PackedLines(lines.Sampled), History(len(lines.Usage.__struct_fields__))
         self.layers, self.digests = LayerLines(), lines.Fingerprints()
         self.gpu_history = History(1 + len(GPU_FIGURES))
         self._history = History(len(Progress._fields))
@@ -83,7 +90,7 @@ class Rank:
         saves_before, self._later_saves = self._later_saves, self._saves_beside()
         if self._checkpoints.has_unpacked() or self._later_saves != saves_before:
             self._summarize_checkpoints()
-        for each in self._history, self.gpu_history, self._checkpoints, self._anomalies:
+        for each in self._history, self.gpu_history, self._checkpoints, self._anomalies, self.sampled, self.usage:
             each.pack()
         if self.number and depth == "whole":  # the first rank's logged values are nearly always asked for
             self._pack_reading()
@@ -234,6 +241,9 @@ class Rank:
             self.repeats[repeats.name] += len(repeats.steps)
         self._checkpoints.extend(of[lines.Checkpoint])
         self.windows.extend(of[lines.Window])
+        self.work.extend(of[lines.Work])
+        self.sampled.extend(of[lines.Sampled])
+        self.usage.extend(list(map(msgspec.structs.astuple, of[lines.Usage])))
         self.standstills += of[lines.Standstill]
         self.replicas += of[lines.Replica]
         self.layers.extend(of[lines.Layers])

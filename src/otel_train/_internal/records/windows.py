@@ -48,6 +48,12 @@ class Windows:
         self.gpu_work[key][0].append(until)
         self.gpu_work[key][1].append(seconds)
 
+    def between(self, since: int, until: float) -> Windows:
+        """Those of the steps after the first count, up to the second. With no `gpu_work`."""
+        part, ends = Windows(), self.column("until")
+        part.rows = self.rows[(ends > since) & (ends <= until)]
+        return part
+
     def column(self, name: str) -> NDArray[np.float64]:
         return self.rows[:, COLUMNS.index(name)]
 

@@ -21,6 +21,7 @@ from otel_train._internal.records.reading import MAX_CORES
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.reports.learning import Learning
+from otel_train._internal.reports.speed import Speed, profile_shows
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.curve_names import Mode
 from otel_train._internal.schema.record_format import Event
@@ -53,6 +54,7 @@ class Report:
         self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
         (self.verdict, *self.findings), self.checks = verdicts.diagnose(self.run)
         self.missing, self.layers = self.run.missing(), layer_map(self.run)
+        self.speed = Speed(self.run)
         self.job = goodput.job(self.job_runs, self.resumed_at) if self.resumed_at else None
         for other in (run for run in self.job_runs if run is not self.run):
             self.missing += [f"run {other.lead.header.run_id}: {each}" for each in other.missing()[:1]]
@@ -94,7 +96,8 @@ class Report:
             path = self.run.folder / name[0] if name else None
             step, trigger = event.step, event.attributes.get(catalog.PROFILE_TRIGGER)
             here = str(path) if path and os.path.isfile(path) else None
-            found.append({"step": step, "rank": rank.number, "trigger": trigger, "text": event.text, "path": here})
+            taken = {"step": step, "rank": rank.number, "trigger": trigger, "text": event.text, "path": here}
+            found.append(taken | profile_shows(event.attributes))
         return found
 
     def as_json(self) -> dict[str, Any]:
@@ -114,6 +117,7 @@ class Report:
             "hyperparameters": self.run.lead.hyperparameters,
             **self.learning.as_json(),
             "layers": [dataclasses.asdict(each) for each in self.layers.latest()],
+            **self.speed.as_json(),
             "job": dataclasses.asdict(self.job) if self.job else None,
         }
 

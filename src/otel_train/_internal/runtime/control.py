@@ -185,7 +185,8 @@ class RunControl:
         key = message, self.training_thread.steps  # one error passes through many wrappers
         if key != self._last_out_of_memory and self.current.state is not State.IDLE:
             self._last_out_of_memory, memory = key, self.current.device_steps.memory()
-            Emitter(self.shared.facts.waiting.append).out_of_memory(perf_counter(), message, memory)
+            parts = self.from_hooks.memory_parts()
+            Emitter(self.shared.facts.waiting.append).out_of_memory(perf_counter(), message, memory, parts)
             self._activate(self.training_thread)
 
     def is_inferred(self) -> bool:

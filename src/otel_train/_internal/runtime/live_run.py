@@ -7,6 +7,7 @@ import copy
 import enum
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -151,6 +152,10 @@ class LiveRun:
         identity = self._identify(number, "failed" if has_ended else "done")
         self.slow_start.withdraw(identity)
         (self.options or RunOptions()).apply_to(core)
+        core.speed.sees_compilation, core.speed.steps.is_on = (
+            shared.from_hooks.times_compilation,
+            identity.world_size > 1,
+        )
         if shared.from_hooks.describe_script is not None and core.tally.settings.capture_config:
             with _or_fault("noting the script's options"):
                 core.script, self.before_update = shared.from_hooks.describe_script()
@@ -165,6 +170,8 @@ class LiveRun:
         self.core.watchdog.restart_timer(perf_counter())
         vars(self).pop("watcher", None)
         self.watcher.read_delays(thread)
+        run = weakref.ref(self)
+        self.watcher.sample_lines(thread, lambda: getattr(run(), "state", None) is State.ACTIVE)
 
     def note_place(self, thread: ThreadState, in_step: bool) -> None:
         """On the training thread, with no lock: where its loop is, and that its own spans belong inside the run."""
@@ -283,6 +290,7 @@ class LiveRun:
             core.detectors.stalls.run(watcher.look_at_peers, thread, waiting, now)
         if self.state is State.ACTIVE:
             core.tick(now)
+            core.detectors.speed.run(watcher.follow_speed, thread)
         if judge:
             core.detectors.stalls.run(watcher.look_for_stall, thread, now)
         else:

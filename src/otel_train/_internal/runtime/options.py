@@ -10,7 +10,7 @@ from otel_train._internal.schema.settings import Settings, from_environment
 
 if TYPE_CHECKING:
     from otel_train._internal.core.emitter import Emitter
-    from otel_train._internal.core.facts import Attribute, Parameter, Script
+    from otel_train._internal.core.facts import Attribute, MemoryParts, Parameter, Script
     from otel_train._internal.core.run import Run
     from otel_train._internal.host.job.identity import Assignment
 
@@ -22,6 +22,8 @@ class FromHooks:
     assignment: Assignment | None = None  # a driver's, for this worker
     unseen_steps: str | None = None  # what to add to the script, said at exit if no run has begun
     times_peer_waits = False  # they set `ThreadState.waiting`
+    times_compilation = False
+    memory_parts: Callable[[], MemoryParts | None] = staticmethod(lambda: None)
     weights_are_finite: Callable[[int], bool | None] | None = None  # given the size of the save that has just ended
     describe_script: Callable[[], tuple[Script, Callable[[Emitter], None] | None]] | None = None  # with `before_update`
     before_end: Callable[[], None] | None = None  # emits what only a later hook would have seen

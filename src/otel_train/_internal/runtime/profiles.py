@@ -10,11 +10,13 @@ from typing import Any
 
 from otel_train._internal.compat.signals import Signals
 from otel_train._internal.profiling.director import Director
+from otel_train._internal.profiling.reading import Reading
 from otel_train._internal.profiling.schedule import Schedule, Window
 from otel_train._internal.runtime.control import RunControl
 from otel_train._internal.runtime.live_run import LiveRun
 from otel_train._internal.runtime.reporting import Reporting
 from otel_train._internal.schema import catalog
+from otel_train._internal.sinks.points import Attributes, known
 from otel_train._internal.sinks.record.file import make_folder
 from otel_train._internal.sinks.sink import Event
 from otel_train._internal.util.diagnostics import printable, say, warn_once
@@ -52,7 +54,7 @@ class _ProfiledRun:
                 run.steps.profile = _shown(path) if path else None
                 run.watchdog.restart_timer(perf_counter())  # starting and stopping can take seconds
 
-    def profiled(self, path: Path, window: Window) -> None:
+    def profiled(self, path: Path, window: Window, shows: Reading | None) -> None:
         shown = _shown(path)
         steps = (
             f"step {window.first:,}" if window.first == window.last else f"steps {window.first:,} to {window.last:,}"
@@ -60,10 +62,22 @@ class _ProfiledRun:
         text = f"profiled {steps} on rank {self._reporting.rank}"
         with self._caught_up() as run:
             if run is not None:
-                attributes = {catalog.PROFILE_PATH: shown, catalog.PROFILE_TRIGGER: window.trigger}
+                attributes = {
+                    catalog.PROFILE_PATH: shown,
+                    catalog.PROFILE_TRIGGER: window.trigger,
+                    **_attributes(shows),
+                }
                 event = Event(catalog.PROFILE_EVENT, perf_counter(), window.first, "INFO", text, attributes)
                 self._reporting.post_event(event)
         say(f"{text}: {shown}")
+
+
+def _attributes(shows: Reading | None) -> Attributes:
+    if shows is None:
+        return {}
+    operators = {catalog.filled(catalog.PROFILE_OPERATOR, name): round(part, 4) for name, part in shows.operators}
+    syncs = {catalog.filled(catalog.PROFILE_SYNCS, name): count for name, count in (shows.syncs or {}).items()}
+    return known({**operators, catalog.PROFILE_IDLE: shows.device_idle, **syncs})
 
 
 def _shown(path: Path) -> str:

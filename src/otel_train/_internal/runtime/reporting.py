@@ -38,7 +38,7 @@ from otel_train._internal.sinks.points import common_attributes
 from otel_train._internal.sinks.record.file import RecordFile
 from otel_train._internal.sinks.record.recorder import Recorder
 from otel_train._internal.sinks.resuming import ResumePoint
-from otel_train._internal.sinks.sink import Event, GoodCheckpoints, RunEnd, Sink, Update, peer_wait_event
+from otel_train._internal.sinks.sink import Event, GoodCheckpoints, RunEnd, Sink, Update, peer_wait_event, speed_event
 from otel_train._internal.sinks.thinning import QUIET_CURVE_DETAIL, is_quiet
 from otel_train._internal.util.diagnostics import fault
 
@@ -240,7 +240,10 @@ class Reporting:
         # Only the first step tells where a resumed run's numbers start.
         curves = run.tally.curves.take(at_end=update.end is not None) if run.steps.count or update.end else {}
         update = update._replace(anomalies=found.unrecorded, announced=found.unsent, windows=windows.finished)
-        self._post(self.learning.added_to(update._replace(replicas=replicas, curves=curves)))
+        causes, run.speed.unsent = run.speed.unsent, []
+        events = [speed_event(each, run.steps.start_step or 0, update.at, self.rank) for each in causes]
+        update = update._replace(replicas=replicas, curves=curves, events=events, speed=run.speed.take_news())
+        self._post(self.learning.added_to(update))
         found.unrecorded, found.unsent, windows.finished = [], [], []
 
     def _announce_long_wait(self, now: float) -> bool:

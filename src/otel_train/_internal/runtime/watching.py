@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
 from time import perf_counter
+
+import psutil
 
 from otel_train._internal.compat import callbacks
 from otel_train._internal.core.figures.windows import Delays
 from otel_train._internal.core.health.memory_growth import MemoryUse, MemoryWatch
 from otel_train._internal.core.run import Run
+from otel_train._internal.core.speed.leaks import Usage
 from otel_train._internal.core.stalls.watchdog import StackSample
-from otel_train._internal.hardware.host import HostMonitor, ThreadTimes, thread_times
+from otel_train._internal.hardware.host import HostMonitor, ThreadTimes, own_memory, thread_times
 from otel_train._internal.hardware.loader_workers import loader_workers
 from otel_train._internal.host import pauses, stacks
+from otel_train._internal.host.sampling.sampler import Sampler
 from otel_train._internal.host.workers.hangs import stack_with_worker
 from otel_train._internal.runtime.peer_watch import PeerWatch
 from otel_train._internal.runtime.threads import ThreadState
 from otel_train._internal.schema import catalog, thresholds
+from otel_train._internal.schema.mistakes import HOT_LINES
+from otel_train._internal.util import background
 
 _SHORTEST_SECONDS = 0.05  # between two readings of the thread's times
 _BUSY_SECONDS = 2.0  # that a thread counts as busy after it has used the CPU
 _MEMORY_SECONDS = 1.0, 30.0  # between readings: a part of the run so far, smaller once half is used
+_USAGE_SECONDS, _USAGE_SHARE = (0.4, 600.0), 1 / 16  # the same, for its growth with the steps
 _MEMORY = catalog.HOST_MEMORY_LIMIT, catalog.HOST_MEMORY_AVAILABLE, catalog.PROCESS_MEMORY, catalog.LOADER_MEMORY
 
 
@@ -38,6 +49,27 @@ class Watcher:
         self._memory_due = self._busy_until = 0.0
         self._earlier: tuple[float, int, ThreadTimes | None, float] | None = None
         self._delays = Delays()
+        self._sampler: Sampler | None = None
+        self._own_memory: tuple[int, int] | None = None
+        self._began, self._usage_due, self._in_loader = perf_counter(), 0.0, 0
+
+    def sample_lines(self, thread: ThreadState, is_wanted: Callable[[], bool]) -> None:
+        """With no GIL, another thread's frames can't be read safely."""
+        run = self._run
+        if HOT_LINES not in (run.tally.settings.skip_checks or ()) and getattr(sys, "_is_gil_enabled", lambda: True)():
+            sampler = self._sampler = Sampler(thread, run.speed.lines.waiting.append, is_wanted)
+            sampler.workers.pids = loader_workers.in_open_passes
+            with contextlib.suppress(RuntimeError):  # no further thread is allowed
+                background.start(functools.partial(run.detectors.sampler.run, sampler.run), "otel-train-lines")
+
+    def follow_speed(self, thread: ThreadState) -> None:
+        """After the facts so far, so that a reading of memory has its own step."""
+        run, held, self._own_memory = self._run, self._own_memory, None
+        if self._sampler is not None:
+            self._sampler.thread, self._sampler.accelerated = thread, run.trained.accelerated
+        if held is not None and run.steps.count > thresholds.WARM_UP_STEPS:
+            on_device = run.trained.memory.allocated if run.trained.memory else 0
+            run.speed.add_memory(Usage(run.steps.count, *held, self._in_loader, on_device))
 
     def read_delays(self, thread: ThreadState) -> None:
         now, earlier = perf_counter(), self._earlier
@@ -58,7 +90,11 @@ class Watcher:
         self._delays = Delays(cpu_wait, part if 0 <= part <= 1 else None)
 
     def read_memory(self) -> None:
-        if (now := perf_counter()) >= self._memory_due and self._run.steps.count > thresholds.WARM_UP_STEPS:
+        if (now := perf_counter()) >= self._usage_due:
+            self._usage_due = now + min(max(_USAGE_SECONDS[0], (now - self._began) * _USAGE_SHARE), _USAGE_SECONDS[1])
+            with contextlib.suppress(psutil.Error, OSError):
+                self._own_memory, self._in_loader = own_memory(), loader_workers.memory() or 0
+        if now >= self._memory_due and self._run.steps.count > thresholds.WARM_UP_STEPS:
             shortest, longest = _MEMORY_SECONDS
             self._host = self._host or HostMonitor()
             values = self._host.read(*_MEMORY)

@@ -253,10 +253,18 @@ PEER_WAIT_EVENT = _named(EVENTS, "training.peer_wait",
     "This rank has waited for others past the stall threshold. Has the phase and the collective. Not an anomaly.")
 MEMORY_GROWTH_EVENT = _named(EVENTS, "training.memory_growth",
     "The job's memory is growing towards its limit. Has the available memory and the limit.")
+SLOWED_DOWN_EVENT = _named(EVENTS, "training.slowed_down",
+    "The steps have become slower, and stayed so. Once in a run, as are the next three. None of them is an anomaly.")
+COMPILE_BOUND_EVENT = _named(EVENTS, "training.compile_bound", "Compilation goes on, and takes much of the time.")
+IMBALANCED_EVENT = _named(EVENTS, "training.imbalanced",
+    "This rank waits for others in the steps in which it has less work. Only the report finds unequal stages.")
+MEMORY_LEAK_EVENT = _named(EVENTS, "training.memory_leak", "Memory grows steadily with the steps.")
+SPEED_EVENTS = SLOWED_DOWN_EVENT, COMPILE_BOUND_EVENT, IMBALANCED_EVENT, MEMORY_LEAK_EVENT
 PROFILE_EVENT = _named(EVENTS, "training.profile",
-    "A profile that begins at this step has been written. Has its path and its trigger.")
+    "A profile that begins at this step has been written. Has its path, its trigger and what it shows.")
 OUT_OF_MEMORY_EVENT = _named(EVENTS, "training.out_of_memory",
-    "An allocation has failed. Has exception.message and the memory figures, under their metrics' names.")
+    "An allocation has failed. Has exception.message and the memory figures, under their metrics' names. "
+    "With PyTorch, also training.memory.<part> and training.batch.shapes.")
 GPU_FAULT_EVENT = _named(EVENTS, "training.gpu_fault",
     "A GPU is lost or throttled, or has had an uncorrected error or an Xid that is not harmless. Has hw.id and "
     "training.gpu.fault, and the Xid or the throttling's reason and duration.")
@@ -310,6 +318,12 @@ CHECKPOINT_PATTERN = _attribute("training.checkpoint.pattern",
 CHECKPOINT_STEP = _attribute("training.checkpoint.step.number", "The step after which that checkpoint was saved.")
 PROFILE_PATH = _attribute("training.profile.path", "The Chrome trace that a step is in, on that rank's machine.")
 PROFILE_TRIGGER = _attribute("training.profile.trigger", "step, signal or slow.")
+PROFILE_OPERATOR = _attribute("training.profile.operator.<name>",
+    "The share of the profiled time in each of the five largest operators: the device's time, if there is a device.")
+PROFILE_IDLE = _attribute("training.profile.device_idle", "The share of that time in which no kernel ran.")
+PROFILE_SYNCS = _attribute("training.profile.syncs.<name>", "How often that operator waited for the device.")
+MEMORY_PART = _attribute("training.memory.<part>", "Bytes in weights, gradients or optimizer_state.")
+BATCH_SHAPES = _attribute("training.batch.shapes", "The shapes of the latest inputs to the model.")
 NONFINITE_VALUE = _attribute("training.nonfinite.value", "nan, inf or -inf.")
 ORIGIN_SOURCE = _attribute("training.origin.source", "What went bad first: input, activation, gradient or weight.")
 ORIGIN_MODULE = _attribute("training.origin.module", "The module in which that was.")

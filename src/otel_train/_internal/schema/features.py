@@ -109,6 +109,14 @@ COMPILED_GRAPHS = _feature(
     MODEL_CALLS,
     COMPILED_SCRIPTS,
 )
+COMPILATION = _feature(
+    "the time of compilation, and the reasons for recompiling",
+    {
+        "torch._dynamo.callback": "CompilationCallbackHandler.run_start_callbacks"
+        " CompilationCallbackHandler.run_end_callbacks",
+        "torch._dynamo.convert_frame": "get_and_maybe_log_recompilation_reasons|get_and_maybe_log_recompilation_reason",
+    },
+)
 COMPILED_WRAPPERS = _feature(
     "passing a function that otel-train wraps, such as clip_grad_norm_, directly to torch.compile",
     {"torch._dynamo.trace_rules": "check"},
@@ -138,7 +146,7 @@ PEER_WAITS = _feature(
     "timing the wait for other ranks, and finding the rank at fault from that wait",
     {
         "torch.distributed": "_broadcast_coalesced _verify_params_across_processes"
-        " ProcessGroup._get_sequence_number_for_group distributed_c10d._new_process_group_helper",
+        " Work._get_op_type ProcessGroup._get_sequence_number_for_group distributed_c10d._new_process_group_helper",
         "torch.autograd": "Variable._execution_engine.queue_callback",
     },
     BACKWARD,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 NOT_LEARNING, UNTRAINED, NOT_CLEARED = "not_learning", "untrained_parameters", "gradients_not_cleared"
 WRONG_MODE, DUPLICATE_DATA, BAD_RESUME = "wrong_mode", "duplicate_data", "bad_resume"
 KINDS = NOT_LEARNING, UNTRAINED, NOT_CLEARED, WRONG_MODE, DUPLICATE_DATA, BAD_RESUME
-LAYERS = "layers"  # no mistake, but it is switched off in the same way
+LAYERS, HOT_LINES = "layers", "hot_lines"  # no mistakes, but they are switched off in the same way
 
 
 class Cause(NamedTuple):

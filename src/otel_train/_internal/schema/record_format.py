@@ -231,6 +231,15 @@ class BestSave(Struct):
     files: list[Checkpoint]
 
 
+class MemoryParts(Struct):
+    """Bytes, on the kind of device that has the weights."""
+
+    weights: Count | None
+    gradients: Count | None
+    optimizer_state: Count | None
+    on_host: bool
+
+
 class Reading(_Line):
     """The run's metrics at one moment, other than those in a progress line."""
 
@@ -258,6 +267,10 @@ class Reading(_Line):
     skipped_checks: list[str] = []
     restored: Restored | None = None
     epoch_steps: Count | None = None
+    recompilations: dict[str, Count] | None = None  # by reason. None where compilation would not be seen
+    peer_waits: list[tuple[str | None, str | None, Seconds]] = []  # by collective and group
+    memory_parts: MemoryParts | None = None
+    device_memory: Count | None = None  # the size of the rank's devices
 
 
 class Event(_Line):
@@ -290,6 +303,30 @@ class Window(_Line):
     timed_steps: Count | None = None  # on a GPU: those whose phases were timed. The others' are estimated from them
     jitter: Seconds | None = None  # by how much forward and backward have differed from one timed step to the next
     gpu_work: dict[str, Seconds] | None = None  # the median time of each piece of fixed work, by its kind and shapes
+
+
+class Sampled(_Line):
+    """Where the training thread was, in the steps since the line before."""
+
+    until: Count  # the run's step count
+    seconds: Seconds
+    places: list[tuple[str, Count, str, str, Seconds]]  # file, line, function, phase. No file: it could not be placed
+
+
+class Work(_Line):
+    """Single steps, which are the same on every rank."""
+
+    steps: list[tuple[Count, Seconds | None, Share | None]]  # the count, its time less its waits, its tokens or samples
+
+
+class Usage(_Line):
+    """Bytes of memory. 0 where unknown."""
+
+    steps: Count
+    process: Count = 0
+    mapped: Count = 0
+    loader: Count = 0
+    device: Count = 0
 
 
 class Group(Struct, array_like=True, gc=False):
@@ -390,7 +427,7 @@ class End(_Line):
 Span: TypeAlias = Step | Stage | Epoch | Evaluation | Checkpoint
 Line: TypeAlias = (
     Progress | Reading | Span | Event | Repeats | Window | Standstill | Replica | Hyperparameters | Curves | Code | End
-    | Layers | Fingerprints
+    | Layers | Fingerprints | Sampled | Work | Usage
 )  # fmt: skip
 
 

@@ -96,7 +96,7 @@ PEAK = Form(parsing.peak_flops, "a number of FLOP/s from 1e6, such as 312e12 or 
 DURATION = Form(parsing.duration, "a duration, such as 90, 90s, 500ms, 5m or 01:30:00")
 TIMEOUT = Form(parsing.positive_duration, "a duration above 0, such as 90, 90s, 5m or 01:30:00")
 SWITCH = Form(parsing.switch, "true or false (also on/off, yes/no, 1/0)")
-_CHECKS = *mistakes.KINDS, mistakes.LAYERS
+_CHECKS = *mistakes.KINDS, mistakes.LAYERS, mistakes.HOT_LINES
 
 TABLE = {
     "run_name": Setting(

@@ -40,7 +40,7 @@ PREFETCH_WAIT = "prefetch_wait"  # withdrawn where the phase `data` may be only 
 # The detectors, by their keys among the withdrawn figures.
 NONFINITE_CHECK, SPIKE_CHECK, DIVERGENCE_CHECK = "nonfinite_check", "spike_check", "divergence_check"
 STALL_CHECK, MEMORY_CHECK, FORECAST = "stall_check", "memory_check", "forecast"
-MISTAKE_CHECK = "mistake_check"
+MISTAKE_CHECK, SPEED_CHECK, LINE_SAMPLER = "mistake_check", "speed_check", "line_sampler"
 _OPTION = "option:"
 
 

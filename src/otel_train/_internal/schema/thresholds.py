@@ -70,8 +70,20 @@ FIRST_BATCHES = 8  # steps whose inputs are compared between ranks and between a
 STOPPED_EARLY_SHARE = 0.9  # of the planned steps: a dropped last batch, or a plan that is rounded up, costs less
 GC_BOUND_SHARE = 0.15  # of the steps' time
 CPU_STARVED_SHARE = 0.3  # the same
+SLOWDOWN_SHARE = 0.2  # of a step, that going back to the earlier speed would save: a shared machine drifts by less
+SLOWDOWN_MIN_STEPS, SLOWDOWN_MIN_SECONDS = 20, 5.0  # that it must last
+SLOWDOWN_RUN_SHARE = 0.1  # the same, of the time so far, unless it has lasted `RECENT_MINUTES`
+COMPILE_BOUND_SHARE = 0.15  # of the steps' time
+COMPILE_BOUND_MIN_WINDOWS = 3  # of steps, with a compilation: an evaluation and a short last batch each bring one
+IMBALANCE_SHARE = 0.15  # of a step: the operating system's jitter costs less
+IMBALANCE_MIN_SECONDS, IMBALANCE_MIN_STEPS = 0.003, 30  # lost in a step, and the steps compared
+LEAK_MIN_BYTES, LEAK_SHARE, LEAK_MIN_STEPS = 2**26, 0.05, 30  # of growth: an allocator's own creep is smaller
+HOT_LINES_MIN_SECONDS = 1.5  # sampled: fewer samples could be 10 points off
+HOT_LINE_TOLERANCE = 0.1  # of a step: on a GPU, a line whose share is less certain is left out
+HOT_LINE_LEAST_SHARE, HOT_LINE_SHOWN_SHARE, HOT_LINE_LARGE_SHARE = 0.01, 0.05, 0.3  # in JSON, in text, in a verdict
 
 # In the report only.
+FRAGMENTED_SHARE = 0.05  # of a device, reserved and unused: with less, the device is simply full
 STRAGGLER_MIN_LOST_SECONDS = 0.25  # for a rank that is slow in only a part of the run
 GC_BOUND_MIN_SECONDS = 0.75  # in all: more than a few full collections
 CPU_STARVED_MIN_SECONDS = 3.0  # in all: a passing neighbour costs less

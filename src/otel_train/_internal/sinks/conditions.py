@@ -111,7 +111,7 @@ class Conditions:
 
     def _work_points(self, figures: Figures, work: Work) -> Iterator[Point]:
         for phase, seconds in work.seconds.items():
-            if seconds or phase != "rollout":
+            if seconds or phase not in ("rollout", "compilation"):
                 wait_free = "yes" if phase in figures.wait_free else None
                 yield catalog.STEP_WORK, seconds, known({catalog.PHASE_NAME: phase, catalog.WAIT_FREE: wait_free})
         role, look = figures.role, self._last_look

@@ -13,6 +13,7 @@ from otel_train._internal.core.health.anomalies import Anomaly, NonFinite, OutOf
 from otel_train._internal.core.intervals import AnyInterval
 from otel_train._internal.core.learning.layers import Layers
 from otel_train._internal.core.learning.ledger import Mistake
+from otel_train._internal.core.speed.watch import Cause, News
 from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.core.stalls.watchdog import Standstill
 from otel_train._internal.hardware.host import HostMonitor
@@ -66,6 +67,7 @@ class Update(NamedTuple):
     durations: Sequence[float] = ()  # of the steady steps, which are not among the intervals
     layers: Sequence[Layers] = ()
     digests: Digests | None = None  # those that are new
+    speed: News | None = None
 
 
 class Sink(Protocol):
@@ -108,6 +110,11 @@ def mistake_event(mistake: Mistake, now: float, rank: int) -> Event:
     text = f"{cause.kind} on rank {rank}: {mistake.evidence}. {cause.advice}{near}"
     attributes = {catalog.MISTAKE_KIND: cause.kind, catalog.MISTAKE_LOCATION: mistake.location}
     return Event(catalog.MISTAKE_EVENT, now, mistake.step, "WARN", text, known(attributes))
+
+
+def speed_event(cause: Cause, start_step: int, now: float, rank: int) -> Event:
+    step = start_step + cause.steps
+    return Event(cause.event, now, step, "WARN", f"{cause.text}, at step {step:,} on rank {rank}")
 
 
 def event_of(anomaly: Anomaly, rank: int) -> Event:

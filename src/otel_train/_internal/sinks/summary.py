@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from otel_train._internal.core.figures.snapshot import Figures
+from otel_train._internal.core.speed.lines import hot_lines
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.schema.sources import described, estimates, inferred, named
+from otel_train._internal.schema.thresholds import HOT_LINE_SHOWN_SHARE
 from otel_train._internal.util.wording import counted, duration, flop_rate, money, number, share
+
+_SHOWN_LINES = 3
 
 
 def summary(name: str, figures: Figures, report_command: str | None = None, world_size: int = 1) -> str:
@@ -74,6 +78,13 @@ def _rows(figures: Figures) -> Iterator[tuple[str, str]]:
     if figures.peer_wait and total:
         waiting = share(min(1.0, figures.peer_wait / figures.elapsed))
         yield "time", f"waiting for other ranks {waiting}, as a part of the phases above"
+    for place, part in hot_lines(figures.speed.sampled, figures.phases if on_device else None)[:_SHOWN_LINES]:
+        if part >= HOT_LINE_SHOWN_SHARE:
+            yield "lines", f"{share(part)} of the steps' time at {place}"
+    if reasons := figures.speed.recompilations:
+        yield "compiler", f"{counted(sum(reasons.values()), 'recompilation')}, mostly for: {next(iter(reasons))}"
+    for cause in figures.speed.causes:
+        yield "trouble", f"{cause.event.removeprefix('training.')}: {cause.text}"
     if figures.memory is not None and figures.memory.peak:
         yield "memory", f"{number(figures.memory.peak / 2**30)} GiB at the peak"
     if on_device or figures.price_per_hour is not None:

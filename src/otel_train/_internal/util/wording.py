@@ -28,6 +28,11 @@ def size(amount: float) -> str:
     return f"{number(amount / 2**30)} GiB" if amount >= 2**30 else f"{number(amount / 2**20)} MiB"
 
 
+def exact_size(amount: float) -> str:
+    """For what may be far less than a MiB."""
+    return size(amount) if amount >= 2**20 else f"{number(amount / 2**10)} KiB"
+
+
 def money(amount: float, currency: str) -> str:
     return f"{f'{amount:,.2f}' if amount >= 0.1 else number(amount)} {currency}"
 

@@ -11,6 +11,7 @@ import jax
 
 from otel_train._internal import readers
 from otel_train._internal.adapters.jax import signatures
+from otel_train._internal.adapters.jax.compilations import Compilations
 from otel_train._internal.adapters.jax.signatures import Signature
 from otel_train._internal.adapters.jax.training import Training, Updater
 from otel_train._internal.compat.wrappers import stands_for
@@ -33,6 +34,9 @@ class JitProbe(FrameworkProbe):
             self.on = False
             return
         original, self.training = jax.jit, Training()
+        self.compilations, runs.from_hooks.times_compilation = Compilations(), True
+        jax.monitoring.register_event_duration_secs_listener(self.compilations.heard)
+        self._undo.append(lambda: setattr(self.compilations, "on", False))  # older releases can't remove a listener
 
         @stands_for(original)
         def jit(*args: Any, **options: Any) -> Any:
@@ -125,6 +129,8 @@ class _Jitted:
                 thread.inside = False
         if watched:
             try:
+                if calls.probe.compilations.latest > start:
+                    calls.probe.compilations.compiled(jitted, args, kwargs)
                 loss = calls.probe.training.called(
                     calls.signature(jitted, args, kwargs, result), calls.updater, result, start
                 )

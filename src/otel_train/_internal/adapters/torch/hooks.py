@@ -12,6 +12,7 @@ import torch
 
 from otel_train._internal.adapters.torch import dynamo
 from otel_train._internal.adapters.torch.checkpoints import CheckpointProbe
+from otel_train._internal.adapters.torch.compilations import CompilationProbe
 from otel_train._internal.adapters.torch.cuda_graphs import GraphProbe
 from otel_train._internal.adapters.torch.data.loaders import LoaderProbe
 from otel_train._internal.adapters.torch.data.samplers import SamplerProbe
@@ -21,6 +22,7 @@ from otel_train._internal.adapters.torch.distributed.pipelines import PipelinePr
 from otel_train._internal.adapters.torch.distributed.replicas import Replicas
 from otel_train._internal.adapters.torch.flops.supervisor import Supervisor
 from otel_train._internal.adapters.torch.learning.probe import LearningProbe
+from otel_train._internal.adapters.torch.memory import MemoryProbe
 from otel_train._internal.adapters.torch.model.calls import ModelProbe
 from otel_train._internal.adapters.torch.model.compiled import CompiledProbe
 from otel_train._internal.adapters.torch.model.generation import GenerationProbe
@@ -50,6 +52,7 @@ class Hooks:
         learning = LearningProbe(known, backward, models, schedules, replicas)
         optimizers = OptimizerProbe(known, backward, models, schedules, supervisor, timer, learning)
         self._compiled = CompiledProbe(known, backward, models, supervisor, timer)
+        self._compilations = CompilationProbe(backward)
         self._bars = ProgressBarProbe(dynamo.hidden)
         self._scalers = ScalerProbe(known, optimizers)
         self._checkpoints = CheckpointProbe(known, learning.loaded)
@@ -76,6 +79,8 @@ class Hooks:
             self._checkpoints: None,
             schedules: features.SCHEDULES,
             self._compiled: None,
+            self._compilations: None,
+            MemoryProbe(models, known): features.MODEL_CALLS,
             self._bars: None,
             self._engines: None,
             self._pipelines: None,
@@ -96,6 +101,7 @@ class Hooks:
         for module, probe, watch in (
             ("torch._dynamo.output_graph", self._compiled, self._compiled.watch_dynamo),
             ("torch._dynamo.trace_rules", self._compiled, self._compiled.watch_rules),
+            ("torch._dynamo.convert_frame", self._compilations, self._compilations.watch),
             ("tqdm.std", self._bars, self._bars.watch_tqdm),
             ("safetensors.torch", self._checkpoints, self._checkpoints.watch_safetensors),
             ("torch.distributed.checkpoint", self._checkpoints, self._checkpoints.watch_distributed),

@@ -9,7 +9,8 @@ from otel_train._internal.core.figures.windows import Windows
 from otel_train._internal.core.intervals import Block, Step
 from otel_train._internal.schema import phases
 
-_MAX_PAUSES = 1024
+_MAX_PAUSES, _MAX_LABELS = 1024, 16_384
+_MODEL_CALLS = "forward", "evaluation"  # as the hooks name them. What a call was for is known only later
 
 
 @dataclass
@@ -24,6 +25,9 @@ class PhaseTimes:
         self.start = start
         self.last_pause_end = start
         self.windows = Windows()
+        self.labels: deque[tuple[float, float, str]] = deque(maxlen=_MAX_LABELS)  # for the samples of the stack
+        self._compilations: deque[tuple[float, float, str | None]] = deque(maxlen=_MAX_LABELS)  # not counted yet
+        self._first_step_end = 0.0
         self._last_step_end: float | None = None
         self._pauses: deque[tuple[float, float, float]] = deque()  # start, end, seconds; not in a step yet
         self._totals = dict.fromkeys(phases.NAMES, 0.0)
@@ -32,6 +36,20 @@ class PhaseTimes:
     @property
     def accounted_until(self) -> float:
         return max(self.last_pause_end, self._last_step_end or self.start)
+
+    @property
+    def step_ends(self) -> tuple[float, float] | None:
+        """The first and the latest."""
+        return None if self._last_step_end is None else (self._first_step_end, self._last_step_end)
+
+    def compiled(self, start: float, end: float, phase: str | None) -> None:
+        """It is taken out of the start, the pause or the step that it turns out to be in."""
+        waiting, start = self._compilations, max(start, self.accounted_until)
+        while waiting and waiting[-1][1] > start:
+            start = min(start, waiting.pop()[0])
+        if start < end:
+            waiting.append((start, end, phase))
+            self.labels.append((start, end, "compilation"))
 
     def pause(self, phase: str, start: float, end: float) -> None:
         """Count an evaluation or a checkpoint, less any pause inside it that is counted already."""
@@ -43,7 +61,8 @@ class PhaseTimes:
             other_start, other_end, other_seconds = later[-1]
             seconds -= max(0.0, min(min(end, other_end) - max(start, other_start), other_seconds))
         seconds = max(seconds, 0.0)
-        self._totals[phase] += max(0.0, seconds - self._take_stalls(start, end))
+        self._totals[phase] += max(0.0, seconds - self._take_stalls(start, end) - self._count_compiling(start, end))
+        self.labels.append((start, end, phase))
         pauses.extend(sorted([*later, (start, end, seconds)], key=lambda pause: pause[1]))
         if len(pauses) > _MAX_PAUSES:
             oldest, second = pauses.popleft(), pauses.popleft()
@@ -71,6 +90,7 @@ class PhaseTimes:
             self._stalls.append(_Stall(start, start))
         stall = self._stalls[-1]
         if (more := until - stall.end) > 0:
+            self.labels.append((stall.end, until, "stalled"))
             stall.end = until
             stall.unclaimed += more
             self._totals["stalled"] += more
@@ -94,6 +114,7 @@ class PhaseTimes:
         previous_end = self._last_step_end
         if previous_end is None:
             accounted = self._take_pauses(step.start) + self._take_stalls(self.start, step.start)
+            accounted, self._first_step_end = accounted + self._count_compiling(self.start, step.start), step.end
             self._totals["startup"] = max(0.0, step.start - self.start - accounted)
             duration = step.end - step.start - self._take_pauses(step.end)
         else:
@@ -107,17 +128,22 @@ class PhaseTimes:
             self._stalls = [stall for stall in self._stalls if stall.end > step.end]
         self._last_step_end = step.end
         step.duration = duration if duration > 0 else 0.0
+        if self._compilations:
+            self._give_compiling(step, step.end, step.duration)
         if not step.device_times:
             self._add_host_times(step, step.duration, accelerated)
 
     def close(self, unfinished: Step, end: float, accelerated: bool) -> None:
         """Count everything after the last step."""
         unfinished.stalled = self._take_stalls(self.start, end)
+        if unfinished.began is None:
+            self._count_compiling(self.start, end)
         unaccounted = max(0.0, end - self.start - sum(self.totals().values()))
         self.windows.close()
         if self._last_step_end is None and unfinished.began is None and not unfinished.start:
             self._totals["startup"] += unaccounted
             return
+        self._give_compiling(unfinished, end, unaccounted + unfinished.stalled)
         self._add_host_times(unfinished, unaccounted + unfinished.stalled, accelerated)
 
     def totals(self) -> dict[str, float]:
@@ -150,7 +176,7 @@ class PhaseTimes:
 
     def is_settled_at(self, step_end: float) -> bool:
         """Whether no pause or stall has come since that step."""
-        return self.accounted_until == step_end and not (self._pauses or self._stalls)
+        return self.accounted_until == step_end and not (self._pauses or self._stalls or self._compilations)
 
     def add_steady(self, block: Block, steps: int) -> None:
         """The block's first so many."""
@@ -161,6 +187,38 @@ class PhaseTimes:
             totals[phase] += (seconds := sum(column[:steps]))
             totals["other"] -= seconds
         self.windows.add_steady(block, steps)
+
+    def _take_compilations(self, start: float, end: float) -> list[tuple[float, str | None]]:
+        """The seconds of each between those moments, with the phase of the hook around it."""
+        taken, kept = [], []
+        for since, until, phase in self._compilations:
+            if (seconds := min(until, end) - max(since, start)) > 0:
+                taken.append((seconds, phase))
+            if since < start:
+                kept.append((since, min(until, start), phase))
+            if until > end:
+                kept.append((max(since, end), until, phase))
+        self._compilations.clear()
+        self._compilations.extend(kept)
+        return taken
+
+    def _count_compiling(self, start: float, end: float) -> float:
+        """Outside the steps."""
+        seconds = sum(each for each, _ in self._take_compilations(start, end))
+        self._totals["compilation"] += seconds
+        return seconds
+
+    def _give_compiling(self, step: Step, end: float, duration: float) -> None:
+        own = step.seconds
+        for seconds, phase in self._take_compilations(self.start, end):
+            phase = max(("forward", "rollout"), key=own.__getitem__) if phase in _MODEL_CALLS else phase
+            own["compilation"] += seconds
+            if phase in own:
+                own[phase] = max(0.0, own[phase] - seconds)
+        # No hook says that it is inside an update, or a compiled function that is no model.
+        if own["compilation"] and (excess := sum(own.values()) - duration) > 0:
+            longest = max(own.keys() - {"compilation"}, key=own.__getitem__)
+            own[longest] = max(0.0, own[longest] - excess)
 
     def _take_stalls(self, start: float, end: float) -> float:
         seconds = 0.0

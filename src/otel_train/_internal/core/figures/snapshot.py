@@ -8,7 +8,17 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from otel_train._internal.core.facts import MAX_HYPERPARAMETERS, Attribute, Devices, Memory, Parameter, Role, Stages
+from otel_train._internal.core.facts import (
+    MAX_HYPERPARAMETERS,
+    Attribute,
+    Devices,
+    Memory,
+    MemoryParts,
+    Parameter,
+    Role,
+    Stages,
+    WaitedIn,
+)
 from otel_train._internal.core.figures.curves import Extremes
 from otel_train._internal.core.figures.mfu import IMPOSSIBLE, is_impossible, mfu
 from otel_train._internal.core.figures.rates import Rates
@@ -20,6 +30,8 @@ from otel_train._internal.core.pending import Value, is_ready, value_of
 from otel_train._internal.core.plan.forecast import Forecast, forecast
 from otel_train._internal.core.run import Run
 from otel_train._internal.core.saves.worth import BestSave
+from otel_train._internal.core.speed.lines import Stretch
+from otel_train._internal.core.speed.watch import Cause
 from otel_train._internal.core.stalls.progress import Progress
 from otel_train._internal.core.stalls.watchdog import Standstill
 from otel_train._internal.schema.record_format import Restored
@@ -52,6 +64,15 @@ class Health:
 
 
 @dataclass(slots=True)
+class Speed:
+    sampled: Stretch
+    causes: list[Cause]
+    recompilations: dict[str, int] | None  # None where compilation would not be seen
+    peer_waits: dict[WaitedIn, float]
+    memory_parts: MemoryParts | None
+
+
+@dataclass(slots=True)
 class Figures:
     state: str
     error: str | None
@@ -71,6 +92,7 @@ class Figures:
     flops: float | None
     why_no_flops: str | None
     health: Health
+    speed: Speed
     loss: float | None
     loss_scale: float | None
     gradient_norm: float | None
@@ -221,6 +243,7 @@ class FigureReader:
             flops=totals.flops if all_flops_known else None,
             why_no_flops=why_no_flops,
             health=health,
+            speed=self._speed(),
             loss=None if "loss" in withdrawn else _finite(tally.loss),
             loss_scale=_finite(self._arrived("loss_scale", run.loss_scale)),
             gradient_norm=_finite(norm),
@@ -277,6 +300,15 @@ class FigureReader:
         else:
             self._planned_steps = plan.last_step
         return ahead
+
+    def _speed(self) -> Speed:
+        run, watch = self._run, self._run.speed
+        if run.trained.accelerated:  # the device's clock times no other wait
+            waits = {} if run.peer_wait is None else {WaitedIn("all_reduce"): run.peer_wait}
+        else:
+            waits = dict(run.peer_waits.by_kind) if run.peer_waits.are_timed else {}
+        recompilations = watch.recompilations() if watch.sees_compilation else None
+        return Speed(watch.lines.total, list(watch.causes.values()), recompilations, waits, watch.memory_parts)
 
     def _health(self, now: float) -> Health:
         run = self._run

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from otel_train._internal.core.facts import Attribute, GpuFault, Memory
+from otel_train._internal.core.facts import Attribute, GpuFault, Memory, MemoryParts
 from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.core.learning.origins import NOWHERE, Beginning, joined_samples, rerun_in_words
 from otel_train._internal.core.saves.files import last_that_exists
@@ -157,10 +157,15 @@ class OutOfMemory(Anomaly):
 
     message: str
     memory: Memory | None
+    parts: MemoryParts | None = None
 
     def attributes(self) -> dict[str, Attribute | None]:
         figures = zip(catalog.DEVICE_MEMORY, self.memory or (), strict=False)
-        return {catalog.MESSAGE: self.message, **{metric.name: value for metric, value in figures}}
+        found: dict[str, Attribute | None] = {metric.name: value for metric, value in figures}
+        if (parts := self.parts) is not None:
+            found |= {catalog.filled(catalog.MEMORY_PART, name): held for name, held in parts.by_name().items()}
+            found[catalog.BATCH_SHAPES] = ", ".join(str(list(shape)) for shape in parts.batch_shapes) or None
+        return {catalog.MESSAGE: self.message, **found}
 
     def describe(self, rank: int) -> str:
         return f"out of memory {self._where(rank)}: {self.message}"

@@ -36,6 +36,7 @@ class Detectors:
         self.divergence, self.stalls = Detector(sources.DIVERGENCE_CHECK), Detector(sources.STALL_CHECK)
         self.memory, self.forecast = Detector(sources.MEMORY_CHECK), Detector(sources.FORECAST)
         self.mistakes = Detector(sources.MISTAKE_CHECK)
+        self.speed, self.sampler = Detector(sources.SPEED_CHECK), Detector(sources.LINE_SAMPLER)
 
     def failures(self) -> dict[str, str]:
         return {each.name: each.failure for each in vars(self).values() if each.failure}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from otel_train._internal.core.facts import WaitedIn
 from otel_train._internal.core.figures.phase_times import PhaseTimes
 from otel_train._internal.core.intervals import Step
 from otel_train._internal.core.stalls.progress import Progress
 
-_MAX_UNSETTLED = 65_536
+_MAX_UNSETTLED, _MAX_KINDS = 65_536, 32
 
 
 class Collective(NamedTuple):
@@ -48,6 +49,7 @@ class PeerWaits:
         self.point_to_point = False  # it sends and receives, as the stages of a pipeline do
         self.unplaced: list[tuple[float, float]] = []  # waits that no hook was around, so their phase is not known yet
         self._placed: deque[tuple[float, float, str]] = deque(maxlen=_MAX_UNSETTLED)
+        self.by_kind: defaultdict[WaitedIn, float] = defaultdict(float)  # seconds
         self._timed = self._incomplete = False
         self._seconds = self._counted_until = 0.0
         self._phase_times = phase_times
@@ -61,8 +63,9 @@ class PeerWaits:
         """On the host's clock."""
         return self._seconds if self.are_timed else None
 
-    def add(self, start: float, end: float, phase: str | None) -> None:
+    def add(self, start: float, end: float, phase: str | None, where: WaitedIn | None) -> None:
         self._timed = True
+        self._add_kind(where, end - start)
         self._count(start, end)
         if phase is not None:
             self._placed.append((start, end, phase))
@@ -71,9 +74,10 @@ class PeerWaits:
         if len(self.unplaced) >= _MAX_UNSETTLED:
             self.place("other", start)
 
-    def add_up(self, starts: Sequence[float], ends: Sequence[float]) -> None:
+    def add_up(self, starts: Sequence[float], ends: Sequence[float], where: WaitedIn | None) -> None:
         """Those of steady steps, which have their phases already."""
-        self._seconds += sum(map(operator.sub, ends, starts))
+        self._seconds += (seconds := sum(map(operator.sub, ends, starts)))
+        self._add_kind(where, seconds)
 
     def is_settled(self, latest: Step) -> bool:
         """Whether the latest step has all the waits so far, and no later one has been counted while it went on."""
@@ -109,6 +113,10 @@ class PeerWaits:
                 waits[phase] = waits.get(phase, 0.0) + self._phase_times.unpaused(start, end)
         self._placed.extend(later)
         step.peer_waits = waits
+
+    def _add_kind(self, where: WaitedIn | None, seconds: float) -> None:
+        has_room = where in self.by_kind or len(self.by_kind) < _MAX_KINDS
+        self.by_kind[where if where and has_room else WaitedIn()] += seconds
 
     def _count(self, start: float, end: float) -> None:
         # A long wait is counted as it goes on, and is then reported by its hook as well.

@@ -53,7 +53,11 @@ class DeviceTimeline:
 
         timed = [each.phases for each in times if each.phases is not None]
         own: dict[str, float] = {}
-        if follows_on and len(timed) == len(times) and not (step.after_pause or step.stalled):
+        if (
+            follows_on
+            and len(timed) == len(times)
+            and not (step.after_pause or step.stalled or step.seconds["compilation"])
+        ):
             own = {phase: sum(each.get(phase, 0.0) for each in timed) for phase in ("data", *_BUSY_PHASES)}
             if self.peer_wait is None and any(PEER_WAIT in each for each in timed):
                 self.peer_wait = 0.0

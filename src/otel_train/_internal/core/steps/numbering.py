@@ -143,6 +143,7 @@ class Steps:
         work = self.loop.work
         if seconds := self._phase_times.unpaused(start, end):
             work.seconds["rollout"] += seconds
+            self._phase_times.labels.append((start, end, "rollout"))
             work.began = start if work.began is None else min(start, work.began)
         if self.loop.rollouts.trial is not None:
             self._on_trial, work.rollout_in_doubt = (work, start, end), True
@@ -215,10 +216,6 @@ class Steps:
             origin.batch = origin.batch or work.batches[-1]
         if work.began is None:
             work.began = start
-        if after_forward and self._phase_times.last_pause_end <= loop.busy_until < start:
-            work.seconds["forward"] += start - loop.busy_until  # computing the loss
-            if self.peer_waits.unplaced:
-                self.peer_waits.place("forward", loop.busy_until)
         work.seconds["backward"] += end - start
         # The pass that goes on from a cut only carries the earlier passes' gradient, whatever its value is.
         goes_on = work.ended_at_a_cut and not (self._graph_is_cut or after_forward or work.updated)

@@ -67,8 +67,8 @@ class SteadySteps:
         before, taken = self._steps.count, self._tally.add_steady(like, block)
         if taken:
             self._steps.add_steady(block, taken, of[Emitter.fetch][2][0] if like.fetched else None)
-        for starts, ends, _ in waits:
-            self._steps.peer_waits.add_up(starts[:taken], ends[:taken])
+        for starts, ends, _, places in waits:
+            self._steps.peer_waits.add_up(starts[:taken], ends[:taken], places[0])
         moves = [each for kind, each in zip(kinds, columns, strict=True) if kind is Emitter.counter_move]
         for step in range(taken if moves else 0):
             for counters, positions in moves:
@@ -111,7 +111,7 @@ def _repeated_kinds(facts: Sequence[Fact]) -> list[object]:
 
 def _block(like: Step, of: dict[object, _Columns], waits: list[_Columns]) -> Block | None:
     """None if a value is not finite or is still on a device, or if the phases overlap."""
-    forward_starts, _, _, tokens, _ = of[Emitter.forward]
+    forward_starts, forward_ends, _, tokens, _ = of[Emitter.forward]
     backward_starts, backward_ends, losses, _, _ = of[Emitter.backward]
     update_starts, ends, _, _, all_rates = of[Emitter.update]
     rates = tuple(map(_first, all_rates)) if all(all_rates) else (None,)
@@ -121,7 +121,7 @@ def _block(like: Step, of: dict[object, _Columns], waits: list[_Columns]) -> Blo
     if not (set(map(type, numbers)) <= {float, int} and math.isfinite(sum(numbers)) and all(rates + tokens)):
         return None
     seconds = {
-        "forward": list(map(sub, backward_starts, forward_starts)),  # with computing the loss
+        "forward": list(map(sub, forward_ends, forward_starts)),
         "backward": list(map(sub, backward_ends, backward_starts)),
         "optimizer": list(map(sub, ends, update_starts)),
     }
@@ -132,8 +132,9 @@ def _block(like: Step, of: dict[object, _Columns], waits: list[_Columns]) -> Blo
     if not all(map(le, backward_ends + earlier_ends, update_starts + starts)) or (like.tokens is None and tokens):
         return None
     by_phase: dict[str, list[float]] = {}
-    for wait_starts, wait_ends, phases in waits:
-        if (phase := phases[0]) not in seconds or not _are_all(phases, phase) or like.peer_waits is None:
+    for wait_starts, wait_ends, phases, places in waits:
+        is_alike = _are_all(phases, phase := phases[0]) and _are_all(places, places[0])
+        if phase not in seconds or not is_alike or like.peer_waits is None:
             return None
         waited = map(sub, wait_ends, wait_starts)
         by_phase[phase] = list(map(add, by_phase[phase], waited) if phase in by_phase else waited)

@@ -17,6 +17,7 @@ from otel_train._internal.core.intervals import AnyInterval, Block, Checkpoint, 
 from otel_train._internal.core.learning.watch import LearningWatch
 from otel_train._internal.core.pending import Pending, Value, is_ready, value_of
 from otel_train._internal.core.plan.fits import TRAINER
+from otel_train._internal.core.speed.step_samples import StepSamples
 from otel_train._internal.core.steps.device_time import DeviceTimeline
 from otel_train._internal.core.steps.trained import Trained
 from otel_train._internal.schema.curve_names import GRADIENT_NORM, LEARNING_RATE, LOSS, loss_of_optimizer
@@ -63,7 +64,7 @@ class Tally:
         self.finished: list[AnyInterval] = []
         self.steady: list[float] = []  # the durations of finished steps that are not in that list
         self.totals = Totals()
-        self.curves = Curves()
+        self.curves, self.step_samples = Curves(), StepSamples()
         self.scalars = Scalars(self.curves)
         self.learning, self.mistakes = LearningWatch(self.curves), mistakes
         self.loss: float | None = None
@@ -216,6 +217,8 @@ class Tally:
                 epoch.losses += 1
         totals.add(step.count, step.duration, samples, tokens, self._flops(step, tokens))
         self._add_to_curves(step, loss)
+        if self.step_samples.is_on:
+            self.step_samples.add(totals.steps, step)
         self._start_step = step.number - totals.steps
         self.mistakes.run(self.learning.step, step, totals.steps, loss == 0 and self._numerics.has_come_down)
 
@@ -266,6 +269,8 @@ class Tally:
                 epoch.losses + steps,
                 epoch.loss_sum + sum(losses),
             )
+        if self.step_samples.is_on:
+            self.step_samples.add_steady(self.totals.steps, block, steps, samples)
         flops = (value_of(like.flops) or 0) * steps or None
         self.totals.add(steps, sum(durations), samples * steps, sum(block.tokens[:steps]), flops)
         self.typical_duration = _smoothed(self.typical_duration, durations)

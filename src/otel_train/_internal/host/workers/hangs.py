@@ -11,7 +11,7 @@ from otel_train._internal.host import stacks
 from otel_train._internal.host.stacks import Line
 from otel_train._internal.util import stored
 
-_LOADERS = "torch.utils.data.dataloader", "torchdata.stateful_dataloader"
+LOADERS = "torch.utils.data.dataloader", "torchdata.stateful_dataloader"
 
 
 class Awaited(NamedTuple):
@@ -40,7 +40,7 @@ def stack_with_worker(frames: list[FrameType]) -> str:
 def iterator_in(frames: Iterable[FrameType]) -> dict[str, Any]:
     """The attributes of the loader's iterator that these frames take a batch from, or are making."""
     for frame in frames:
-        if frame.f_code.co_name in ("_get_data", "__init__") and stacks.is_in(frame, _LOADERS):
+        if frame.f_code.co_name in ("_get_data", "__init__") and stacks.is_in(frame, LOADERS):
             return stored.attributes(frame.f_locals.get("self"))
     return {}
 
@@ -66,8 +66,11 @@ def _unless_idle(number: int, pid: int, is_due: bool) -> Awaited | None:
     if not (lines := stack_of(pid)):
         return Awaited(number, pid, []) if is_due else None
     lines = from_the_loop(lines)
-    is_idle = any(each.function == "get" and each.file.endswith("multiprocessing/queues.py") for each in lines[1:2])
-    return None if is_idle else Awaited(number, pid, lines)
+    return None if is_idle(lines) else Awaited(number, pid, lines)
+
+
+def is_idle(lines: list[Line]) -> bool:
+    return any(each.function == "get" and each.file.endswith("multiprocessing/queues.py") for each in lines[1:2])
 
 
 def from_the_loop(lines: list[Line]) -> list[Line]:

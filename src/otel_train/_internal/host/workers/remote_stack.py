@@ -21,6 +21,7 @@ from otel_train._internal.util import background
 
 _ANSWER_SECONDS = 2.0
 _TRIES, _RETRY_SECONDS = 20, 0.002  # a child that runs Python changes its frames while they are read
+_MAX_SHIFTS = 256
 _MAX_LINKS, _MAX_BYTES, _SEARCHED_BYTES = 2048, 2**20, 2**14
 _NEXT_THREAD, _TYPE, _LENGTH, _STRING_FLAGS, _BYTES = 8, 8, 16, 32, 32  # offsets that every release has
 _ASCII_FLAG, _ENCODINGS = 64, {1: "latin-1", 2: "utf-16", 4: "utf-32"}
@@ -71,10 +72,10 @@ class _Memory:
     def offset_of(self, number: int, start: int, size: int = 8) -> int:
         return self.read(start, _SEARCHED_BYTES).index(number.to_bytes(size, sys.byteorder))
 
-    def oldest_thread(self, layout: _Layout) -> int:
+    def first_stack(self, layout: _Layout) -> list[Line]:
         interpreter = self.number(layout.interpreter + self._shift)
         *_, oldest = self._linked(self.number(interpreter + layout.newest_thread), _NEXT_THREAD)
-        return oldest
+        return self.stack(oldest, layout)
 
     def stack(self, thread: int, layout: _Layout) -> list[Line]:
         innermost = functools.reduce(lambda address, offset: self.number(address + offset), _FRAME.innermost, thread)
@@ -118,9 +119,10 @@ class _Memory:
         return self.read(address + header, length * width).decode(_ENCODINGS[width], "replace")
 
 
-class _Reader:
+class Reader:
     def __init__(self) -> None:
         self._layout: _Layout | None = None
+        self._shifts: dict[int, int] = {}
         self._latest: tuple[int, background.Event] | None = None  # this process, and the end of its latest read
 
     def stack_of(self, pid: int) -> list[Line] | None:
@@ -135,13 +137,24 @@ class _Reader:
             self._latest[1].wait(_ANSWER_SECONDS)
         return answers[0] if answers else None
 
+    def stack_here(self, pid: int) -> list[Line] | None:
+        """For a thread that may hang, and reads often. The first read proves the layout, on a thread."""
+        if self._layout is None:
+            return self.stack_of(pid)
+        with contextlib.suppress(Exception):
+            if pid not in self._shifts:
+                self._shifts = {**dict(list(self._shifts.items())[-_MAX_SHIFTS:]), pid: _shift_of(pid)}
+            with _memory_of(pid, self._shifts[pid]) as memory:
+                return _retried(functools.partial(memory.first_stack, self._layout))
+        return None
+
     def _read(self, pid: int, asker: tuple[int, int], answers: list[list[Line]]) -> None:
         with contextlib.suppress(Exception), _memory_of(pid) as memory:  # it has gone, or this is not allowed
             layout = self._layout = self._layout or _retried(lambda: _proven_layout(*asker))
-            answers.append(_retried(lambda: memory.stack(memory.oldest_thread(layout), layout)))
+            answers.append(_retried(functools.partial(memory.first_stack, layout)))
 
 
-stack_of = _Reader().stack_of
+stack_of = Reader().stack_of
 
 
 def _retried(read: Callable[[], _Result]) -> _Result:
@@ -153,12 +166,16 @@ def _retried(read: Callable[[], _Result]) -> _Result:
 
 
 @contextlib.contextmanager
-def _memory_of(pid: int) -> Iterator[_Memory]:
+def _memory_of(pid: int, shift: int | None = None) -> Iterator[_Memory]:
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        yield _Memory(memory.fileno(), _shift_of(pid) if shift is None else shift)
+
+
+def _shift_of(pid: int) -> int:
     ours = _mappings(os.getpid())
     file = next(file for start, end, file in ours if start <= id(CodeType) < end)
     here, there = (min(start for start, _, each in mapped if each == file) for mapped in (ours, _mappings(pid)))
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        yield _Memory(memory.fileno(), there - here)
+    return there - here
 
 
 def _mappings(pid: int) -> list[tuple[int, int, list[bytes]]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from otel_train._internal.core import intervals
@@ -14,6 +14,7 @@ from otel_train._internal.core.figures.snapshot import Figures
 from otel_train._internal.core.figures.windows import Window
 from otel_train._internal.core.learning.layers import Layers
 from otel_train._internal.core.pending import value_of
+from otel_train._internal.core.speed.watch import News
 from otel_train._internal.core.stalls.peer_waits import Collective
 from otel_train._internal.core.stalls.progress import Progress
 from otel_train._internal.core.stalls.watchdog import Standstill
@@ -50,6 +51,7 @@ IN_PROGRESS = {
 }
 _NOT_IN_READINGS = {*IN_PROGRESS.values(), catalog.PHASE_TIME, catalog.RUN_STATUS, catalog.RUN_INFO}
 _TIMES = {"duration", "stalled", "peer_wait", *phases.IN_STEP}
+_MAX_PLACES = 16
 _MAX_SECONDS, _MAX_SQUARE = 1e9, 1e79
 
 
@@ -149,7 +151,20 @@ def reading(
         skipped_checks=list(figures.skipped_checks),
         restored=figures.restored,
         epoch_steps=figures.epoch_steps,
+        recompilations=figures.speed.recompilations,
+        peer_waits=[(*where, rounded(seconds)) for where, seconds in figures.speed.peer_waits.items()],
+        memory_parts=lines.MemoryParts(*parts[:4]) if (parts := figures.speed.memory_parts) else None,
+        device_memory=figures.memory.capacity if figures.memory else None,
     )
+
+
+def speed(news: News) -> Iterator[lines.Line]:
+    for stretch in news.stretches:
+        largest = stretch.largest(_MAX_PLACES).items()
+        yield lines.Sampled(stretch.until, rounded(stretch.seconds), [(*at, rounded(each)) for at, each in largest])
+    if news.work:
+        yield lines.Work([(steps, seconds and rounded(seconds), amount) for steps, seconds, amount in news.work])
+    yield from (lines.Usage(*each) for each in news.memory)
 
 
 def layers(seen: Layers) -> lines.Layers:
@@ -203,7 +218,7 @@ def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:
 
 def window(summed: Window) -> lines.Window:
     waited, starved, gc = (d and rounded(d) for d in (summed.peer_wait, summed.cpu_wait, summed.garbage_collection))
-    work = list(map(rounded, summed.work.values()))
+    work = [rounded(each) if each else 0 for each in summed.work.values()]
     line = lines.Window(summed.until, summed.steps, rounded(summed.seconds), work, waited, starved, gc)
     if summed.timed_steps:
         line.timed_steps, line.jitter = summed.timed_steps, summed.jitter and rounded(summed.jitter)

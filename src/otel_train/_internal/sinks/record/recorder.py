@@ -93,6 +93,8 @@ class Recorder:
             budget = self._budgets["layers"] if layers.near_trouble else None
             if budget is None or budget.has_room(update.at):
                 self._put(record_lines.layers(layers), budget)
+        if update.speed is not None:
+            self._unwritten += _encoder.encode_lines(record_lines.speed(update.speed))
         if update.digests is not None:
             self._put(of_training(update.digests))
         for name, points in update.curves.items():

@@ -220,6 +220,7 @@ class LoaderProbe(Probe):
         self._feeds[key] = feed
         if workers := stored.attributes(iterator).get("_workers"):
             loader_workers.add(pids := [worker.pid for worker in workers])
+            loader_workers.at_work[key] = pids
             note_workers(pids)
 
     @dynamo.private
@@ -246,6 +247,7 @@ class LoaderProbe(Probe):
     @dynamo.hidden
     def _end(self, key: int, start: float, exhausted: bool) -> None:
         if (feed := self._feeds.pop(key, None)) is not None:
+            loader_workers.at_work.pop(key, None)
             end = perf_counter() if exhausted else start
             feed.thread.emit.pass_end(start, end, feed.data, exhausted)
 

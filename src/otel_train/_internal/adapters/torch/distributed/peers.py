@@ -15,6 +15,7 @@ import torch
 
 from otel_train._internal.adapters.torch import dynamo, wrapping
 from otel_train._internal.adapters.torch.distributed.replicas import Replicas
+from otel_train._internal.adapters.torch.distributed.wait_kinds import waited_in
 from otel_train._internal.compat.wrappers import stands_for
 from otel_train._internal.core.stalls.peer_waits import RENDEZVOUS
 from otel_train._internal.hooks.probe import Arguments, Probe
@@ -80,7 +81,8 @@ class PeerProbe(Probe):
             try:
                 thread.waiting = start, collective
                 result = original(first, *args, **kwargs)
-                thread.emit.peer_wait(start, perf_counter(), thread.phase())
+                end = perf_counter()
+                thread.emit.peer_wait(start, end, thread.phase(), waited_in(first, collective, end - start))
             except BaseException as error:
                 wrapping.passing(error)
                 raise

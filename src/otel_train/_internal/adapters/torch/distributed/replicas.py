@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from otel_train._internal.adapters.torch import dynamo
+from otel_train._internal.adapters.torch.distributed.wait_kinds import group_in_words
 from otel_train._internal.adapters.torch.model.parameters import layers_of
 from otel_train._internal.adapters.torch.phase_timer import PhaseTimer
 from otel_train._internal.core import facts
@@ -32,10 +33,12 @@ class Replicas:
         self._wrappers: list[weakref.ref[Any]] = []
         self._sampler: weakref.ref[Any] | None = None
         self._next_look = _LOOKS_APART
+        self._waits_in = facts.WaitedIn("all_reduce")
 
     def add_wrapper(self, wrapper: Any) -> None:
         self._wrappers = [*(each for each in self._wrappers if each() is not None), weakref.ref(wrapper)]
-        self.active = True
+        groups = {group_in_words(stored.attributes(each()).get("process_group")) for each in self._wrappers}
+        self.active, self._waits_in = True, facts.WaitedIn("all_reduce", groups.pop() if len(groups) == 1 else None)
 
     def add_sampler(self, sampler: Any) -> None:
         """Ranks that divide their data mean to train one model, even if they forget to wrap it."""
@@ -74,8 +77,10 @@ class Replicas:
                 thread.emit.untimed_peer_wait()  # it would compile our hook
                 return None
             if root.is_cpu:
-                return AllReduceWait(thread, node)
-            return AllReduceWait(thread, node, self._timer) if self._timer.timing and not nested else None
+                return AllReduceWait(thread, node, self._waits_in)
+            return (
+                AllReduceWait(thread, node, self._waits_in, self._timer) if self._timer.timing and not nested else None
+            )
         except Exception as error:
             self.active = False
             thread.emit.untimed_peer_wait()
@@ -112,8 +117,8 @@ class Replicas:
 class AllReduceWait:
     """Autograd runs its callbacks in order once all gradients are computed. DDP's waits, and ours is ahead of it."""
 
-    def __init__(self, thread: ThreadState, root: Any, timer: PhaseTimer | None = None) -> None:
-        self._thread, self._timer = thread, timer
+    def __init__(self, thread: ThreadState, root: Any, where: facts.WaitedIn, timer: PhaseTimer | None = None) -> None:
+        self._thread, self._where, self._timer = thread, where, timer
         self._began: float | None = None
         self._hook = root.register_prehook(self._queue)
 
@@ -133,5 +138,5 @@ class AllReduceWait:
     def end(self) -> None:
         self._hook.remove()
         if self._began is not None:
-            self._thread.emit.peer_wait(self._began, perf_counter(), "backward")
+            self._thread.emit.peer_wait(self._began, perf_counter(), "backward", self._where)
             self._thread.waiting = None

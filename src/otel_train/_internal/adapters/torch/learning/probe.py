@@ -18,7 +18,13 @@ from otel_train._internal.adapters.torch.learning.norms import local_part
 from otel_train._internal.adapters.torch.learning.origins import OriginSearch
 from otel_train._internal.adapters.torch.learning.updates import Names, UpdateWatch, named
 from otel_train._internal.adapters.torch.model.calls import ModelProbe
-from otel_train._internal.adapters.torch.optim.registry import BackwardPass, OptimizerInfo, Optimizers, parameters_of
+from otel_train._internal.adapters.torch.optim.registry import (
+    BackwardPass,
+    OptimizerInfo,
+    Optimizers,
+    is_an_engines,
+    parameters_of,
+)
 from otel_train._internal.adapters.torch.optim.schedules import ScheduleProbe
 from otel_train._internal.core.learning.notes import FirstWeights, Inputs, Start
 from otel_train._internal.core.pending import Value, value_of
@@ -37,7 +43,6 @@ _HIGH_GAP, _ZERO_GAP = 4, 64  # steps
 _EXTRA_LOOKS, _SEARCHES = 12, 8
 _RENAMED_AT = frozenset([1, 2, *(4**each for each in range(1, 31))])  # updates, for layers that a model has gained
 _NEVER = 2**62
-_ENGINES = frozenset({"main_grad", "tensor_model_parallel", "ds_id"})  # attributes that they give a weight
 
 
 class _Run:
@@ -327,5 +332,5 @@ def _can_be_read(optimizer: Any) -> bool:
     if any(issubclass(type(each), torch.optim.Optimizer) for each in vars(optimizer).values()):
         return False
     held = list(parameters_of(optimizer))
-    is_copy = (not isinstance(each, torch.nn.Parameter) or not _ENGINES.isdisjoint(vars(each)) for each in held)
+    is_copy = (not isinstance(each, torch.nn.Parameter) or is_an_engines(each) for each in held)
     return bool(held) and not any(is_copy)

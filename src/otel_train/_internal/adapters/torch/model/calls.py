@@ -174,6 +174,8 @@ class ModelProbe(Probe):
                 elif first_node is not None and (nodes := next_node() - first_node) != info.latest_nodes:
                     call = self._look_for_a_freeze(info, nodes) or call
                 thread.emit.forward(start, end, call, tokens, backward.is_repeat)
+                if timer.on:
+                    timer.mark("other")
             return result
 
         ours = self._module_call = ModuleCall(original, observed)

@@ -143,6 +143,8 @@ class CompiledProbe(Probe):
                 raise
             if watch is not None or is_model:
                 self._ran(compiled, args, thread, first_node, start, perf_counter())
+                if watch is None and self._timer.on:
+                    self._timer.mark("other")
             elif self._supervisor.audits:
                 self._exempt(thread, first_node)
             return result

@@ -35,7 +35,7 @@ from otel_train._internal.runtime import ThreadState, local, runs
 from otel_train._internal.util.own_time import spent
 
 _UPDATES_BETWEEN_LOOKS = 13, 61  # at first, and later. A prime meets every step of a short cycle
-_EARLY_UPDATES = 256
+_EARLY_UPDATES, _LATER_WEIGHING = 256, 4096
 _FEW_VALUES = 2**16
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _NAMES = ("lr", "momentum", "weight_decay", "betas", "eps")
@@ -150,12 +150,8 @@ class OptimizerProbe(Probe):
             known.updates += began >= known.updated_at  # a subclass's `step` may call its parent's
             known.updated_at, known.first_of_later_part = end, 0
             known.updates_to_look -= 1
-            if (
-                known.updates_to_look <= 0
-                and start is None
-                and _look_for_gradients(thread, known, described, optimizer)
-            ):
-                self._learning.gradient_is_zero(thread)
+            if known.updates_to_look <= 0 and start is None:
+                self._look_now_and_then(thread, known, described, optimizer)
             if known.places:
                 self._timer.updated(thread, known.places, optimizers.updates_in_step)
             if known.updates >= known.next_visit:
@@ -174,6 +170,16 @@ class OptimizerProbe(Probe):
                 run.profiling.step_ended(1, in_update=True)
         except Exception as error:
             self.fail(error)
+
+    def _look_now_and_then(
+        self, thread: ThreadState, known: OptimizerInfo, described: facts.Optimizer, optimizer: Any
+    ) -> None:
+        if _look_for_gradients(thread, known, described, optimizer):
+            self._learning.gradient_is_zero(thread)
+        if known.updates >= known.next_weighing or known.updates == 1:
+            # The second time, any other optimizer has its state too.
+            known.next_weighing = 2 if known.updates == 1 else max(_LATER_WEIGHING, 4 * known.updates)
+            thread.emit.memory_parts(runs.from_hooks.memory_parts())
 
     def _is_no_step(self, thread: ThreadState, known: OptimizerInfo, end: float) -> bool:
         if known.is_making_state:

@@ -33,7 +33,7 @@ class OptimizerInfo:
         self.repeats_closure = isinstance(reference(), torch.optim.LBFGS)
         self.has_gradients = True
         self.updates_to_look = 1  # until its gradients are looked for again
-        self.updates = 0
+        self.updates = self.next_weighing = 0
         self.is_due = True  # for a look at its coming update
         self.next_visit = 0  # the update after which to tell `LearningProbe`
         self.had_state = False  # from earlier training, at its first update of this run
@@ -112,6 +112,11 @@ class Optimizers:
 def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
     for group in getattr(optimizer, "param_groups", ()):
         yield from group["params"]
+
+
+def is_an_engines(weight: Any) -> bool:
+    """By the attributes that DeepSpeed and Megatron give one."""
+    return not {"main_grad", "tensor_model_parallel", "ds_id"}.isdisjoint(vars(weight))
 
 
 def _size(parameters: list[Any]) -> int:

@@ -11,7 +11,8 @@ import numpy as np
 from otel_train._internal.core.figures.recent_work import peer_group
 from otel_train._internal.diagnosis.findings import Finding, blame, in_common, rank_and_host
 from otel_train._internal.diagnosis.gpus import SlowGpu, Speeds
-from otel_train._internal.diagnosis.slowness import MeanStep, mean_steps
+from otel_train._internal.diagnosis.speed import hot_lines
+from otel_train._internal.diagnosis.speed.slowness import MeanStep, mean_steps
 from otel_train._internal.records.compact import Array
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
@@ -23,6 +24,7 @@ _SHOWN_RANKS = 4
 _ON_DEVICE = "Check whether its batches are longer, or its GPU is throttled or shared. If not, try without that host."
 _ADVICE = {
     "data": "Look at that rank's shard, its loader's workers and its host's disk and network.",
+    "compilation": "Look for shapes or values that only this rank's batches have, and that make it compile again.",
     "other": "Look for work that only this rank does in each step, such as logging or a wait for a prefetching thread.",
 }
 _SLOW_GPU = "Check whether that GPU is throttled, power-limited or shared. If not, try without it."
@@ -65,7 +67,8 @@ def straggler(run: RecordedRun) -> Finding | None:
     evidence = [_evidence(each, len(slow) > 1) for each in slow[:_SHOWN_RANKS]]
     if len(slow) > max(2, thresholds.STRAGGLER_MAX_RANKS * len(run.ranks)) and phase != "data":
         quick = ranks_in_words(set(run.ranks) - set(ranks))
-        return Finding(f"Uneven work: most ranks take longer than {quick}", evidence, "Check that this is intended.")
+        headline = f"Uneven work: most ranks take longer than {quick}"
+        return Finding(headline, evidence, "Check that this is intended.", gain=_gain(slow[0], means))
     if rest := ranks[_SHOWN_RANKS:]:
         evidence.append(f"Also slow: {ranks_in_words(rest)}")
     how = ("are slow" if slow[1:] else "is slow") + f" in phase {phase}" * bool(phase)
@@ -77,7 +80,27 @@ def straggler(run: RecordedRun) -> Finding | None:
         first, last = min(e.steps[0] for e in slow if e.steps), max(e.steps[1] for e in slow if e.steps)
         headline += f", from about step {first:,} to {last:,}"
     advice = _ADVICE.get(slow[0].phase, _ON_DEVICE) if slow[0].phase else _SLOW_GPU
-    return blame(ranks, headline, evidence, advice, phase=phase, step=first, last_step=last)
+    if location := _own_line(slow[0], next((rank for rank in run.ranks if rank not in ranks), None)):
+        evidence.append(f"Much of rank {slow[0].rank.number}'s extra time is at {location}")
+    details = {"phase": phase, "step": first, "last_step": last, "location": location}
+    return blame(ranks, headline, evidence, advice, gain=max(_gain(each, means) for each in slow), **details)
+
+
+def _gain(slow: _Slow, means: dict[Rank, MeanStep]) -> float:
+    """Of the whole run, if the rank has recovered."""
+    rank = slow.rank
+    if slow.steps is None or rank not in means or rank.latest.step - slow.steps[1] <= 0.1 * rank.latest.steps:
+        return min(1.0, slow.share)
+    during = rank.windows.between(slow.steps[0] - rank.start_step, slow.steps[1] - rank.start_step)
+    return slow.share * float(during.column("seconds").sum() / max(rank.windows.column("seconds").sum(), 1e-9))
+
+
+def _own_line(slow: _Slow, quick: Rank | None) -> str | None:
+    if quick is None or slow.phase not in ("data", "other", "rollout"):
+        return None
+    since, until = (each - slow.rank.start_step for each in slow.steps or (slow.rank.start_step, 2**62))
+    found = hot_lines.most_above(hot_lines.of_rank(slow.rank, since, until), hot_lines.of_rank(quick, since, until))
+    return str(found[0]) if found and found[1] > slow.share / 2 else None
 
 
 def why_unchecked(run: RecordedRun) -> str | None:

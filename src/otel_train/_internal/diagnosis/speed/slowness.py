@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
+from otel_train._internal.diagnosis.speed import hot_lines
 from otel_train._internal.records.ranks import NO_PROGRESS, PAUSES, Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import phases, thresholds
@@ -54,9 +55,12 @@ def input_bound(run: RecordedRun) -> Finding | None:
         f"{who} waits {short_duration(wait)} for data in a step of {short_duration(best.seconds)}",
         f"With no wait, a step would take {short_duration(best.seconds - wait)}",
     ]
+    line = next((each for each in hot_lines.of_rank(best.rank) if each.place.phase == "data"), None)
+    if line := line if line and line.share > best.data_share / 3 else None:
+        evidence.append(f"{share(line.share)} of a step goes to {line.place}")
     advice = "Give the loader more workers, prepare the data ahead of time, or move it to a local disk."
     headline = f"Input-bound: {share(best.data_share)} of a step is a wait for data"
-    return Finding(headline, evidence, advice, phase="data")
+    return Finding(headline, evidence, advice, phase="data", location=line and str(line.place), gain=best.data_share)
 
 
 def checkpoint_bound(run: RecordedRun) -> Finding | None:
@@ -74,7 +78,7 @@ def checkpoint_bound(run: RecordedRun) -> Finding | None:
     ]
     advice = "Save less often, save asynchronously, or write to faster storage."
     headline = f"Checkpoint-bound: saving takes {share(part)} of the training's time"
-    return Finding(headline, evidence, advice, rank=worst.rank.number, phase="checkpoint")
+    return Finding(headline, evidence, advice, rank=worst.rank.number, phase="checkpoint", gain=part)
 
 
 def gc_bound(run: RecordedRun) -> Finding | None:
@@ -83,7 +87,8 @@ def gc_bound(run: RecordedRun) -> Finding | None:
     culprits, lost, seconds = found
     advice = "Call gc.freeze() after set-up, keep large data in arrays and not in objects, and call gc.collect() less."
     headline = f"GC-bound: Python's garbage collector takes {share(lost / seconds)} of the steps' time"
-    return blame(culprits, headline + _on(culprits), [f"It ran for {duration(lost)} of {duration(seconds)}"], advice)
+    evidence = [f"It ran for {duration(lost)} of {duration(seconds)}"]
+    return blame(culprits, headline + _on(culprits), evidence, advice, gain=lost / seconds)
 
 
 def cpu_starved(run: RecordedRun) -> Finding | None:
@@ -93,7 +98,7 @@ def cpu_starved(run: RecordedRun) -> Finding | None:
     advice = "Ask for more CPUs, use fewer loader workers or threads, or look for other work on the same cores."
     headline = f"Starved of CPU: the training thread waits for a CPU {share(lost / seconds)} of the time"
     evidence = [f"It was ready to run and had no CPU for {duration(lost)} of {duration(seconds)}"]
-    return blame(culprits, headline + _on(culprits), evidence, advice)
+    return blame(culprits, headline + _on(culprits), evidence, advice, gain=lost / seconds)
 
 
 def _delayed(run: RecordedRun, column: str, limit: float, least: float) -> tuple[list[Rank], float, float] | None:
