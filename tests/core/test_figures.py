@@ -114,12 +114,12 @@ def test_each_phase_gets_its_own_time():
     assert figures.phases == {
         "startup": 5,
         "data": 1,
-        "forward": 3,
+        "forward": 2,
         "backward": 6,
         "optimizer": 0.25,
         "evaluation": 9,
         "checkpoint": 6,
-        "other": 1.5,
+        "other": 2.5,
     }
     assert [step.duration for step in fake.records(Step)] == [5.375, 5.375]
     assert (figures.checkpoint_age, figures.checkpoint_size) == (1, 10)

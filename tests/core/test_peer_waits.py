@@ -19,7 +19,7 @@ def test_each_wait_is_in_the_phase_around_it_and_one_in_a_save_is_in_no_step():
     fake.emit.peer_wait(*fake.spend(4), None)
     fake.emit.update(start, fake.now, fake.optimizer, 1, [0.1])
     assert fake.finish().peer_wait == 23
-    assert fake.records(Step)[1].peer_waits == {"checkpoint": 0, "other": 1, "forward": 2, "optimizer": 4}
+    assert fake.records(Step)[1].peer_waits == {"checkpoint": 0, "other": 3, "optimizer": 4}
 
 
 def test_a_long_wait_counts_while_it_lasts_and_only_once():

@@ -21,7 +21,7 @@ FIGURES = (
 TOLERANCES = {"flops": {"rel": 0.01}, "loss": {"rel": 2e-3, "abs": 1e-4}}  # a trainer may round its loss
 QUICK = "trl:grpo", "stable_baselines3:ppo", "deepspeed:zero_3", "torchtitan:on_2"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-OF_ANY_TINY_MODEL = "cpu_starved", "gc_bound", "input_bound", "checkpoint_bound"
+OF_ANY_TINY_MODEL = "cpu_starved", "gc_bound", "input_bound", "checkpoint_bound", "slowed_down"
 WITH_A_FORMULA = "torchtitan", "olmo_core"
 
 

@@ -82,6 +82,8 @@ def test_a_split_model_has_the_figures_of_the_whole_one_and_each_rank_its_role(r
     for name in LAYOUTS:
         report = json.loads(command("report", name, "--dir", str(tmp_path), "--json")[0])
         got[name] = {figure: report[figure] for figure in whole}
+        if roles[0][name][1] is not None:  # a stage's gradients are only a part of the model's
+            assert "gradient_norm" not in report["scalars"]
         for rank in range(4):
             info = receiver.telemetry.where("training.run.name", name).where("training.rank", rank).info
             assert [info.get(f"training.role.{each}") for each in ("data", "pipeline", "tensor")] == roles[rank][name]

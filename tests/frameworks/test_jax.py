@@ -139,6 +139,8 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
 
     assert (totals("by_hand"), len(runs["by_hand"].spans("training.evaluation"))) == ([4, 14, 14 * STEP_FLOPS], 1)
     assert runs["by_hand"].step_values("training.loss") == said["by_hand"][0]
+    assert runs["by_hand"].phases["compilation"] > runs["by_hand"].phases["evaluation"]
+    assert "1 recompilation, mostly for: sgd: an argument was float32[4, 8], and is now float32[2, 8]" in outcome.stderr
     assert totals("layers") == [1, 4, 12 * 4 * 6 * 8 * 8]
     assert totals("convolution") == [1, 5, 2 * 5 * (3 * 3 * 2 * 2) * (2 * 64 + 3 * 16)]
     # The host's own times would give a hundred times as much.

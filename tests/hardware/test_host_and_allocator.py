@@ -1,5 +1,6 @@
 import os
 import resource
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,10 +23,11 @@ def test_the_hosts_memory_and_cpu_are_reported(finish):
     assert 0 < seen.value("training.host.cpu.utilization") <= 1
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("cuda", (2, 10, 6)), ("mps", (7, 8, None)), ("xla", None)])
+@pytest.mark.parametrize(("kind", "expected"), [("cuda", (2, 10, 6, 18)), ("mps", (7, 8, None, None)), ("xla", None)])
 def test_the_allocators_figures_are_those_of_the_models_devices(monkeypatch, kind, expected):
     figures = {"allocated_bytes": {"all": {"current": 1, "peak": 3}}, "reserved_bytes": {"all": {"current": 5}}}
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _: figures)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=9))
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 7)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 8)
     assert allocator_memory([torch.device(kind, 0), torch.device(kind, 1)]) == expected

@@ -8,9 +8,12 @@ import pytest
 import torch
 from support.fake_record import command, report_of
 from torch import nn
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import EventList, FunctionEvent
 
 import otel_train
 from otel_train._internal.core.figures.rates import Totals
+from otel_train._internal.profiling import reading
 from otel_train._internal.profiling.schedule import Schedule
 from otel_train._internal.schema import parsing
 from otel_train._internal.schema.settings import Settings
@@ -172,3 +175,32 @@ def test_triggers_as_people_type_them():
     for typed in "1,000", "9-5", "SIGKILL", "-3", "true":
         with pytest.raises(ValueError, match=r"^$"):
             parsing.profile_triggers(typed)
+
+
+def test_the_report_names_a_profiles_largest_operators_and_no_device_figures_on_a_cpu(finish, tmp_path):
+    otel_train.init(profile="3-4", dir=tmp_path)
+    optimizer = torch.optim.SGD((model := nn.Linear(1000, 1000)).parameters())
+    for _ in range(6):
+        model(torch.ones(500, 1000)).sum().backward()
+        optimizer.step()
+    finish()
+    (profile,) = report_of("--dir", tmp_path)["profiles"]
+    assert {each["name"] for each in profile["operators"][:2]} == {"aten::addmm", "aten::mm"}
+    assert 0 < sum(each["share"] for each in profile["operators"]) <= 1
+    assert (profile["device_idle"], profile["syncs"]) == (None, None)
+    assert "Largest operators, by their time on the CPU: aten::" in command("report", "--dir", tmp_path)[0]
+
+
+def test_a_devices_idle_share_and_syncs_are_read_from_its_events():
+    def event(name, start, end, device=DeviceType.CPU):
+        return FunctionEvent(next(numbers), name, 1, start, end, stack=[], use_device="cuda", device_type=device)
+
+    numbers = itertools.count()
+    events = [event("step 3", 0, 100), event("aten::mm", 0, 5), event("aten::item", 10, 60)]
+    events += [event("aten::_local_scalar_dense", 11, 59), event("cudaStreamSynchronize", 12, 58)]
+    events += [event("cudaDeviceSynchronize", 101, 102), event("step 3", 0, 100, DeviceType.CUDA)]
+    events += [event("gemm", 0, 40, DeviceType.CUDA), event("copy", 30, 60, DeviceType.CUDA)]
+    events[1].append_kernel("gemm", 0, 40)
+    listed = EventList(events, use_device="cuda")
+    listed._build_tree()
+    assert reading.read(listed) == ([("aten::mm", 0.4)], 0.4, {"aten::item": 1})

@@ -121,7 +121,7 @@ def test_a_hiccup_or_uneven_batches_make_no_straggler(job):
     work = [[chance.uniform(0, 0.6) + 5 * (rank == 3 and step == 50) for step in range(201)] for rank in range(16)]
     for own, each in zip(work, job(16), strict=True):
         each.steps(200, forward=own.__getitem__, wait=lambda n, own=own: max(w[n] for w in work) - own[n]).end()
-    assert (*verdict(), report_of()["checks"]["straggler"]["status"]) == ("healthy", [], "passed")
+    assert (*verdict(), report_of()["checks"]["straggler"]["status"]) == ("imbalanced", [], "passed")
 
 
 def test_a_pipelines_stage_is_compared_only_with_its_replicas(job):

@@ -53,7 +53,7 @@ def test_a_rank_whose_batches_are_always_longer_has_no_slow_gpu(job):
 
 def test_gpus_that_all_slow_down_are_no_stragglers(job):
     peers = train_on_gpus(job(3), [[1] * 3] * 200, lambda _, step: 1 + 0.3 * (step > 130), sampled=0.5)
-    assert findings(ended(peers)) == [("healthy", [])]
+    assert findings(ended(peers)) == [("slowed_down", [])]
 
 
 def test_a_gpu_that_is_slow_while_it_is_throttled_is_named_with_the_steps_and_the_cause(job):
@@ -65,7 +65,7 @@ def test_a_gpu_that_is_slow_while_it_is_throttled_is_named_with_the_steps_and_th
     found = report["verdict"]
     assert findings(report) == [("straggler", [2]), ("gpu_fault", [2])]
     assert (found["step"], found["last_step"]) == (pytest.approx(151, abs=20), pytest.approx(230, abs=20))
-    assert "GPU-2 was throttled (thermal)" in found["evidence"][-1]
+    assert "GPU-2 was throttled (thermal)" in found["evidence"][-2]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -157,7 +157,10 @@ def test_the_checks_say_in_words_what_was_not_found_and_what_was_not_looked_for(
     clear, unchecked, *_ = command("report", "--html", "page.html")[0].partition("\nchecks\n")[2].splitlines()
     assert clear.startswith("No sign of: a fatal out-of-memory error, a hang or long stalls, an error in the script")
     assert "divergence" not in clear
-    assert unchecked == "Not checked: mismatched collectives, replicas that differ, a slow rank (it has one rank)"
+    assert unchecked == (
+        "Not checked: mismatched collectives, replicas that differ, a slow rank, uneven work between ranks "
+        "(it has one rank)"
+    )
     assert f"<li>{unchecked}</li>" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 

@@ -99,6 +99,12 @@ CRASHES = Patch(
     why="No Python code runs after a crash. `faulthandler` is shown as off since Ray, for one, would otherwise not "
     "switch it on, and the stack would be missing from Ray's log.",
 )
+SWITCH_INTERVAL = Patch(
+    change="In a loop that spends over a tenth of its time in Python code of under 5 ms at a stretch, "
+    "`sys.setswitchinterval` is set to 0.3 ms for up to 5 ms before each sample of the stack.",
+    promise="[The lines that take the time](speed.md#the-lines-that-take-the-time) are right for such code too.",
+    why="Another thread gets the interpreter's lock only after such code has ended, and so would never see it.",
+)
 LAUNCHER = Patch(
     change="In the process of `opentelemetry-instrument`, its parser is not shown the script's arguments. "
     "The script then replaces that process, and the patch with it.",

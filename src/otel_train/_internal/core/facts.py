@@ -80,6 +80,7 @@ class Stages(NamedTuple):
     share: Share
     has_first: bool
     has_last: bool
+    micro_batches: int | None = None  # in a step, times this rank's stages. None: each has a backward pass of its own
 
 
 class Role(NamedTuple):

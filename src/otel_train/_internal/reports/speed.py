@@ -66,7 +66,7 @@ class Speed:
             is_known
             and (part := sampled.by_place.get(UNPLACED, 0.0) / sampled.seconds) >= thresholds.HOT_LINE_TOLERANCE
         ):
-            rows.append([share(part), "", "Python that is busy for under 5 ms at a time, whose lines can't be told"])
+            rows.append([share(part), "", "brief stretches of Python, whose lines could not be told"])
         return rows
 
 

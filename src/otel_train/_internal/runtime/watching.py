@@ -10,7 +10,7 @@ from time import perf_counter
 
 import psutil
 
-from otel_train._internal.compat import callbacks
+from otel_train._internal.compat import callbacks, switching
 from otel_train._internal.core.figures.windows import Delays
 from otel_train._internal.core.health.memory_growth import MemoryUse, MemoryWatch
 from otel_train._internal.core.run import Run
@@ -58,7 +58,7 @@ class Watcher:
         run = self._run
         if HOT_LINES not in (run.tally.settings.skip_checks or ()) and getattr(sys, "_is_gil_enabled", lambda: True)():
             sampler = self._sampler = Sampler(thread, run.speed.lines.waiting.append, is_wanted)
-            sampler.workers.pids = loader_workers.in_open_passes
+            sampler.workers.pids, sampler.quick_turn = loader_workers.in_open_passes, switching.quick_turn
             with contextlib.suppress(RuntimeError):  # no further thread is allowed
                 background.start(functools.partial(run.detectors.sampler.run, sampler.run), "otel-train-lines")
 

@@ -270,6 +270,7 @@ class Reading(_Line):
     recompilations: dict[str, Count] | None = None  # by reason. None where compilation would not be seen
     peer_waits: list[tuple[str | None, str | None, Seconds]] = []  # by collective and group
     memory_parts: MemoryParts | None = None
+    micro_batches: Annotated[int, Meta(ge=1, le=2**62)] | None = None  # of a pipeline's step
     device_memory: Count | None = None  # the size of the rank's devices
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +19,8 @@ class Compilations:
     def __init__(self) -> None:
         self.on = True
         self.latest = 0.0  # when the latest one ended
-        self._arguments: dict[object, tuple[int, list[str]]] = {}  # by a function's code: its own id, and their types
+        self._arguments: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()  # their types
+        self._by_code: dict[object, tuple[weakref.ref[Any], list[str]]] = {}  # the latest function that had it
 
     def heard(self, event: str, duration_secs: float, **_: str | int) -> None:
         """For `jax.monitoring`."""
@@ -27,19 +29,23 @@ class Compilations:
             local.thread.emit.compilation(now - duration_secs, now, None)
             self.latest = now if event == _COMPILED else self.latest
 
-    def compiled(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """JAX gives its own reasons only to a log that the script would see, so the arguments are compared here."""
+    def compiled(self, owner: Any, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """JAX gives its own reasons only to a log that the script would see, so the arguments are compared here.
+
+        `owner` lives as long as the jitted function does.
+        """
         function = getattr(jitted, "__wrapped__", None)
         code = getattr(getattr(function, "func", function), "__code__", None)  # of a partial too
-        types = list(map(_type_of, jax.tree_util.tree_leaves((args, kwargs))))
-        if code is None or (code not in self._arguments and len(self._arguments) >= _MAX_FUNCTIONS):
-            return
-        earlier, self._arguments[code] = self._arguments.get(code), (id(jitted), types)
-        if earlier is not None:
-            reason = _difference(earlier[1], types) or (
-                "a static argument changed, or it was jitted afresh" if earlier[0] == id(jitted) else "jitted afresh"
-            )
-            local.thread.emit.recompiled(printable(f"{code.co_name}: {reason}", 200))
+        types, reason = list(map(_type_of, jax.tree_util.tree_leaves((args, kwargs)))), None
+        if (earlier := self._arguments.get(owner)) is not None:
+            reason = _difference(earlier, types) or "a static argument, or an array's sharding or weak type, changed"
+        elif (twin := self._by_code.get(code)) and twin[0]() is None and twin[1] == types:
+            reason = "it was jitted afresh"
+        self._arguments[owner] = types
+        if code is not None and (code in self._by_code or len(self._by_code) < _MAX_FUNCTIONS):
+            self._by_code[code] = weakref.ref(owner), types
+        if reason is not None:
+            local.thread.emit.recompiled(printable(f"{code.co_name if code else 'a function'}: {reason}", 200))
 
 
 def _type_of(leaf: Any) -> str:

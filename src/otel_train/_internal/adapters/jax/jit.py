@@ -130,7 +130,7 @@ class _Jitted:
         if watched:
             try:
                 if calls.probe.compilations.latest > start:
-                    calls.probe.compilations.compiled(jitted, args, kwargs)
+                    calls.probe.compilations.compiled(calls, jitted, args, kwargs)
                 loss = calls.probe.training.called(
                     calls.signature(jitted, args, kwargs, result), calls.updater, result, start
                 )

@@ -20,7 +20,7 @@ from otel_train._internal.util.redaction import redacted
 
 _REASONS = "get_and_maybe_log_recompilation_reasons", "get_and_maybe_log_recompilation_reason"
 _MAX_REASON = 200
-_KEYS = r"""(?:\[|tensor )(?:'[^\n]*?'(?=[\] ]))"""  # these name the variable
+_KEYS = r"\b[LG]\['\w+'\]|^tensor '[\w.\[\]']+'"  # these name the variable
 _TEXT = r"""b?'(?:[^'\\]|\\.)*'?|b?"(?:[^"\\]|\\.)*"?"""
 
 
@@ -59,7 +59,7 @@ class CompilationProbe(Probe):
         self.replace(owner, name, followed)
 
     @dynamo.hidden
-    def _tell(self, then: Callable[[ThreadState, Any], None], result: Any) -> None:
+    def _tell(self, then: Callable[[Any, Any], None], result: Any) -> None:
         try:
             # On a GPU, a backward pass is compiled on autograd's own thread.
             if self.on:

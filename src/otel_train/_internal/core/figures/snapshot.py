@@ -70,6 +70,7 @@ class Speed:
     recompilations: dict[str, int] | None  # None where compilation would not be seen
     peer_waits: dict[WaitedIn, float]
     memory_parts: MemoryParts | None
+    micro_batches: int | None
 
 
 @dataclass(slots=True)
@@ -308,7 +309,9 @@ class FigureReader:
         else:
             waits = dict(run.peer_waits.by_kind) if run.peer_waits.are_timed else {}
         recompilations = watch.recompilations() if watch.sees_compilation else None
-        return Speed(watch.lines.total, list(watch.causes.values()), recompilations, waits, watch.memory_parts)
+        return Speed(
+            watch.lines.total, watch.standing, recompilations, waits, watch.memory_parts, run.steps.micro_batches
+        )
 
     def _health(self, now: float) -> Health:
         run = self._run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import deque
+from collections.abc import Callable
 
 from otel_train._internal.core.figures.curves import Curves
 from otel_train._internal.core.intervals import Step
@@ -30,6 +31,7 @@ class LearningWatch:
         self.layers, self.inputs = LayerHistory(), Fingerprints()
         self.gradient_norm: float | None = None  # at the latest look, of a script that gives none itself
         self.script_has_norm = False
+        self.is_a_stage: Callable[[], bool] = bool  # of a pipeline, whose norm is only a part of the model's
         self.first_weights: bytes | None = None
         self.is_sharded = False
         self.shares_batches = False  # with another rank. Set by the thread that has asked the others
@@ -80,6 +82,7 @@ class LearningWatch:
                 self._take(note, step, done, is_solved)
             if looks := [each for each in step.notes if isinstance(each, notes.Look)]:
                 norm = self.layers.add(step.number, looks)
+                norm = None if self.is_a_stage() else norm
                 # A scaler expects overflows, and skips those updates.
                 if norm is not None and not self.script_has_norm and (math.isfinite(norm) or step.skipped is None):
                     self.gradient_norm = norm

@@ -37,7 +37,8 @@ class News(NamedTuple):
 class SpeedWatch:
     def __init__(self, phase_times: PhaseTimes, totals: Totals, steps: StepSamples) -> None:
         self.lines, self.steps = Lines(phase_times), steps
-        self.causes: dict[str, Cause] = {}
+        self.standing: list[Cause] = []  # at the latest judgement
+        self.announced: dict[str, Cause] = {}  # by the event
         self.unsent: list[Cause] = []
         self.memory_parts: MemoryParts | None = None
         self.sees_compilation = False
@@ -85,6 +86,7 @@ class SpeedWatch:
             for each in self._phase_times.windows.every
             if each.until - each.steps >= thresholds.WARM_UP_STEPS
         ]
+        self.standing = []
         if slow := trends.slowdown(paces, self._amounts):
             times = (short_duration(each.step_seconds) for each in (slow.before, slow.after))
             self._add(catalog.SLOWED_DOWN_EVENT, slow.first, "a step has slowed from {} to {}".format(*times))
@@ -97,6 +99,6 @@ class SpeedWatch:
             self._add(catalog.MEMORY_LEAK_EVENT, steps, text)
 
     def _add(self, event: str, steps: int, text: str) -> None:
-        if event not in self.causes:
-            self.causes[event] = Cause(event, steps, text)
-            self.unsent.append(self.causes[event])
+        self.standing.append(cause := Cause(event, steps, text))
+        if self.announced.setdefault(event, cause) is cause:
+            self.unsent.append(cause)

@@ -78,6 +78,13 @@ class Steps:
         return self.number_under_way if self.under_way else (self.start_step or 0) + self.done()
 
     @property
+    def micro_batches(self) -> int | None:
+        """Of a pipeline's latest step."""
+        if (stages := self._trained.layout.stages) is None or self._last is None:
+            return None
+        return stages.micro_batches or self._last.micro_steps or None
+
+    @property
     def under_way(self) -> bool:
         loop = self.loop
         return bool(self.open_marks or loop.work.micro_steps or (loop.calls and loop.calls[-1][2].grad))

@@ -67,6 +67,7 @@ class Tally:
         self.curves, self.step_samples = Curves(), StepSamples()
         self.scalars = Scalars(self.curves)
         self.learning, self.mistakes = LearningWatch(self.curves), mistakes
+        self.learning.is_a_stage = lambda: trained.layout.stages is not None
         self.loss: float | None = None
         self.typical_duration = 0.0
         self.sources: dict[str, str] = {}

@@ -132,33 +132,33 @@ def _by_step(steps: _Steps, step_seconds: float) -> Finding | None:
     )
 
 
-def _stage_work(run: RecordedRun) -> dict[int, tuple[float, float]]:
-    """Each stage's seconds a step in its passes, and in the rest of its work. By its quickest replica."""
-    found: dict[int, tuple[float, float]] = {}
+def _stage_work(run: RecordedRun) -> dict[int, float]:
+    """Each stage's seconds a step in its passes, by its quickest replica. Empty unless all are known."""
+    found: dict[int, float] = {}
     for rank in run.ranks:
-        stage, windows = rank.info(catalog.ROLE_PIPELINE), rank.windows
-        if type(stage) is int and windows.column("backward").sum() > 0:
-            passes, rest = (
-                float(sum(windows.column(name).sum() for name in names) / windows.column("steps").sum())
-                for names in (("forward", "backward"), ("data", "optimizer"))
-            )
-            found[stage] = min(found.get(stage, (passes, rest)), (passes, rest))
-    return found if len(found) == run.lead.info(catalog.PIPELINE_SIZE) else {}
+        stage, column = rank.info(catalog.ROLE_PIPELINE), rank.windows.column
+        if type(stage) is int and column("backward").sum() > 0:
+            seconds = float((column("forward") + column("backward")).sum() / column("steps").sum())
+            found[stage] = min(found.get(stage, seconds), seconds)
+    return found if len(found) == run.lead.info(catalog.PIPELINE_SIZE) and _micro_batches(run) else {}
+
+
+def _micro_batches(run: RecordedRun) -> int:
+    return (run.lead.reading and run.lead.reading.micro_batches) or 0
 
 
 def _by_stage(run: RecordedRun, step_seconds: float) -> Finding | None:
-    """With m micro-batches a step takes the heaviest stage's work, and 1/m of the others'. That gives m."""
+    """With m micro-batches, a step takes the heaviest stage's work and 1/m of the others'."""
     if len(stages := _stage_work(run)) < 2:
         return None
     heaviest, lightest = (choose(stages, key=stages.__getitem__) for choose in (max, min))
-    (most, rest), total = stages[heaviest], sum(passes for passes, _ in stages.values())
-    overlap = 1 - min(1.0, max(0.0, step_seconds - most - rest) / max(total - most, 1e-9))
-    lost = overlap * (most - total / len(stages))
+    most = stages[heaviest]
+    lost = (1 - 1 / _micro_batches(run)) * (most - sum(stages.values()) / len(stages))
     if lost <= max(thresholds.IMBALANCE_SHARE * step_seconds, thresholds.IMBALANCE_MIN_SECONDS):
         return None
     evidence = [
         f"Stage {heaviest} works for {short_duration(most)} in a step of {short_duration(step_seconds)}, "
-        f"and stage {lightest} for {short_duration(stages[lightest][0])}"
+        f"and stage {lightest} for {short_duration(stages[lightest])}"
     ]
     flops = {rank.info(catalog.ROLE_PIPELINE): rank.latest.flops for rank in run.ranks}
     if (heavy := flops[heaviest]) and (light := flops[lightest]):

@@ -105,7 +105,8 @@ def memory_leak(run: RecordedRun) -> Finding | None:
         evidence.append(f"At that rate memory runs out at about step {runs_out_at:,}{after}")
     ranks = list(dict.fromkeys(each.rank for each in found))
     named = [] if len(ranks) == len(run.ranks) else ranks
-    headline = f"Memory leak: {exact_size(leak.rate)} more in each step" + f", on {rank_and_host(*named)}" * bool(named)
+    where = f", on {rank_and_host(*named)}" if named else ""
+    headline = f"Memory leak: {exact_size(leak.rate)} more in each step{where}"
     return blame(named, headline, evidence, _ADVICE[leak.where])
 
 

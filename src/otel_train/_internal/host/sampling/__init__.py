@@ -1,1 +1,1 @@
-"""Samples the training thread's stack from another thread. It uses no signal, no tracing and no change of the GIL."""
+"""Samples the training thread's stack from another thread. It uses no signal and no tracing."""

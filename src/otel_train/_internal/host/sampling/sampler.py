@@ -2,7 +2,7 @@
 
 A look needs the GIL. If the training thread holds that, the look comes when the thread lets go, or else after the
 switch interval of 5 ms. So a look that was kept waiting for less is at the line *after* the busy code, and only one
-that had to force its turn is inside it. Busy code that never lasts 5 ms can't be placed.
+that had to force its turn is inside it. For busy code that never lasts 5 ms, the interval has to be shortened.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter, thread_time
 from typing import NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.01, 0.5  # between two samples
 _RUN_SHARE = 1 / 200  # of the time so far, within those. The standard error of a share is then at most 2.5 points
 _PROMPT_SECONDS = 0.0005
 _MAX_ENDS = 256
+_UNPLACED_SHARES = 0.03, 0.1  # of the latest samples, at which quick turns end and begin
 _FOLLOWED = 8  # each such sample of busy code is followed by a look for that code's end
 _COUNTED = 64  # samples between two readings of our own CPU time
 
@@ -39,7 +41,6 @@ class Watched(Protocol):
 
 
 class _Look(NamedTuple):
-    at: float
     place: Place | None
     is_forced: bool
     let_go_at: object  # where the thread was, if it kept us waiting and then let go
@@ -49,6 +50,8 @@ class Sampler:
     def __init__(self, thread: Watched, add: Callable[[Sample], None], is_wanted: Callable[[], bool]) -> None:
         self.thread, self.accelerated = thread, False
         self.workers = WorkerLines()
+        self.quick_turn: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._unplaced, self._needs_quick_turns = 0.0, False
         self._add, self._is_wanted = add, is_wanted
         self._places, self._chance = Places(), random.Random().random
         self._busy_before: dict[object, Place | None] = {}  # the code that ends where the thread lets go
@@ -57,29 +60,42 @@ class Sampler:
         self._timer.acquire()
 
     def run(self) -> None:
-        began, count, used = perf_counter(), 0, thread_time()
+        """The moments don't depend on what is seen, or a loop's own rhythm would choose them."""
+        began = moment = perf_counter()
+        count, used = 0, thread_time()
         while self._is_wanted():
-            now, count = perf_counter(), count + 1
-            mean = min(max((now - began) * _RUN_SHARE, _SHORTEST_SECONDS), _LONGEST_SECONDS)
-            moment = now + mean * (0.5 + self._chance())  # or a loop of the same period would meet every look
+            count += 1
             look = self._sample(moment, count)
-            # No sample was due while this one was kept waiting.
-            self._add((moment, mean + max(0.0, look.at - moment), look.place))
             if look.is_forced:
                 self._follow(look, count)
+            now, first, seconds = perf_counter(), moment, 0.0
+            while moment <= now or not seconds:  # it also stands for those that fell due while it was kept waiting
+                mean = min(max((moment - began) * _RUN_SHARE, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+                moment, seconds = moment + mean * (0.5 + self._chance()), seconds + mean
+            self._add((first, seconds, look.place))
             if not count % _COUNTED:
                 before, used = used, thread_time()
                 own_time.spent.seconds += used - before
 
     def _sample(self, moment: float, count: int) -> _Look:
-        if self._last_busy and count < self._last_busy + _COUNTED:  # ask early, so as to be let in at that moment
-            early = self._look(moment - sys.getswitchinterval())
+        if self._needs_quick_turns or (self._last_busy and count < self._last_busy + _COUNTED):
+            early = self._look(moment - sys.getswitchinterval())  # so as to be let in at that moment
+            if self._needs_quick_turns:
+                self._note(early.let_go_at is not None and early.let_go_at not in self._busy_before)
             if early.is_forced:
                 return early
+        if self._needs_quick_turns:
+            with self.quick_turn():
+                self._timer.acquire(timeout=max(0.0, moment - perf_counter()))
+            return _Look(self._place(), False, None)
         look = self._look(moment)
-        if look.let_go_at is not None:
-            return _Look(look.at, self._busy_before.get(look.let_go_at, UNPLACED), False, None)
-        return look
+        place = look.place if look.let_go_at is None else self._busy_before.get(look.let_go_at, UNPLACED)
+        self._note(place is UNPLACED)
+        return _Look(place, look.is_forced, None)
+
+    def _note(self, is_unplaced: bool) -> None:
+        self._unplaced += (is_unplaced - self._unplaced) / _COUNTED
+        self._needs_quick_turns = self._unplaced > _UNPLACED_SHARES[not self._needs_quick_turns]
 
     def _follow(self, busy: _Look, count: int) -> None:
         self._last_busy, self._busy_samples = count, self._busy_samples + 1
@@ -89,25 +105,27 @@ class Sampler:
                 self._busy_before[after.let_go_at] = busy.place
 
     def _look(self, moment: float) -> _Look:
-        blocked, wait = _times_blocked(), max(0.0, moment - perf_counter())
-        self._timer.acquire(timeout=wait)
-        now, thread = perf_counter(), self.thread
-        inside, is_waiting = thread.inside, thread.waiting is not None
+        blocked, start = _times_blocked(), perf_counter()
+        self._timer.acquire(timeout=max(0.0, moment - start))
+        late = perf_counter() - max(moment, start)
         # A wait for a CPU makes it late too, but does not move it within the script.
-        was_held = now - moment > _PROMPT_SECONDS and (
-            blocked is None or (_times_blocked() or 0) > blocked + (wait > 0)
+        if late <= _PROMPT_SECONDS or (blocked and (_times_blocked() or 0) <= blocked + (moment > start)):
+            return _Look(self._place(), False, None)
+        if late >= sys.getswitchinterval():
+            return _Look(self._place(), True, None)
+        return _Look(
+            None, False, hash(tuple((id(each.f_code), each.f_lasti) for each in stacks.frames_of(self.thread.ident)))
         )
-        is_forced = was_held and now - moment >= sys.getswitchinterval()
-        is_own = not is_waiting and (not inside or (type(inside) is str and inside == "data"))
-        frames = stacks.frames_of(thread.ident) if is_own or was_held else []
-        if frames and was_held and not is_forced:
-            where = [(id(each.f_code), each.f_lasti) for each in frames]
-            return _Look(now, None, False, hash(tuple(where)))
-        place = self._places.of(frames, "data" if inside else "other", self.accelerated) if is_own else None
-        if inside and is_own and self.workers.are_awaited(frames):
-            del frames  # they must not outlive the thread's wait
-            place = self.workers.busy_line() or place
-        return _Look(now, place, is_forced, None)
+
+    def _place(self) -> Place | None:
+        thread = self.thread
+        if thread.waiting is not None or ((inside := thread.inside) and not (type(inside) is str and inside == "data")):
+            return None
+        frames = stacks.frames_of(thread.ident)
+        place = self._places.of(frames, "data" if inside else "other", self.accelerated)
+        awaits_workers = inside and self.workers.are_awaited(frames)
+        del frames  # they must not outlive their calls
+        return (self.workers.busy_line() if awaits_workers else None) or place
 
 
 def _times_blocked() -> int | None:

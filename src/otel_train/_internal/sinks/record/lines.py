@@ -154,6 +154,7 @@ def reading(
         recompilations=figures.speed.recompilations,
         peer_waits=[(*where, rounded(seconds)) for where, seconds in figures.speed.peer_waits.items()],
         memory_parts=lines.MemoryParts(*parts[:4]) if (parts := figures.speed.memory_parts) else None,
+        micro_batches=figures.speed.micro_batches,
         device_memory=figures.memory.capacity if figures.memory else None,
     )
 

@@ -80,7 +80,9 @@ class PipelineProbe(Probe):
         self._stop_search()
         stages = getattr(schedule, "_stages", None) or [schedule._stage]
         first, last = any(each.is_first for each in stages), any(each.is_last for each in stages)
-        thread.emit.pipeline(facts.Stages(share_in(stages[0].group), first, last))
+        thread.emit.pipeline(
+            facts.Stages(share_in(stages[0].group), first, last, schedule._n_microbatches * len(stages))
+        )
         self._thread, self._loss, self._found, self._took_gradients = thread, None, None, False
         thread.inside = "other"
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -42,7 +43,7 @@ def waited_in(awaited: Any, collective: str | None, seconds: float) -> WaitedIn 
         elif caller.f_globals.get("__name__") == _C10D and "group" in caller.f_code.co_varnames:
             collective, group = _kind(caller.f_code.co_name), caller.f_locals["group"] or distributed.group.WORLD
         if collective is None and issubclass(type(awaited), distributed.Work):
-            collective = _kind(distributed.Work._get_op_type(awaited).name)
+            collective = _kind(_op_types()[distributed.Work._get_op_type(awaited)])
     return WaitedIn(collective, group_in_words(group))
 
 
@@ -55,6 +56,12 @@ def group_in_words(group: Any) -> str | None:
             return f"{len(ranks)} ranks from {min(ranks)} to {max(ranks)}"
         return None if group is None else f"ranks {', '.join(map(str, ranks))}"
     return None
+
+
+@functools.cache
+def _op_types() -> dict[int, str]:
+    kinds: Any = torch._C._distributed_c10d
+    return {int(each): name for name, each in kinds.OpType.__members__.items()}
 
 
 def _kind(name: str) -> str | None:

@@ -14,10 +14,13 @@ from otel_train._internal.readers import tensors
 
 _WHOLE_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLED_VALUES = 256
+_FEW_VALUES, _MAX_REPEATS = 2**20, 16
 
 
 def can_digest(tensor: Any) -> bool:
     if not (tensors.is_readable(tensor) and tensor.numel()):
+        return False
+    if tensor.numel() > max(_FEW_VALUES, _MAX_REPEATS * tensor.untyped_storage().nbytes()):  # an expanded view
         return False
     return tensor.element_size() in _WHOLE_TYPES and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
 
