@@ -165,6 +165,13 @@ def test_what_the_stack_excuses_is_no_stall_even_just_after_it(excuse):
     assert (stalls(fake), "stalled" in fake.finish().phases) == ([], False)
 
 
+@pytest.mark.parametrize("busy", [True, False])
+def test_a_compiler_that_uses_the_cpu_may_take_longer_than_one_that_does_nothing(busy):
+    fake = warmed_up()
+    fake.wait(900, "forward", compiling=True, busy=busy)
+    assert len(stalls(fake)) == (not busy)
+
+
 def test_a_hang_that_stops_our_own_thread_is_found_afterwards():
     fake = warmed_up()
     fake.wait(0.5)

@@ -87,7 +87,7 @@ def test_what_reaches_the_receiver_is_what_the_script_counted(run_script, receiv
     run, epochs = seen.span("training.run"), seen.spans("training.epoch")
     assert sum(seen.phases.values()) == pytest.approx(seen.value("training.run.elapsed_time"))
     assert sum(seen.phases.values()) == pytest.approx(run.seconds, abs=1e-5)
-    assert set(seen.phases) == set(phases.NAMES) - {"stalled", "rollout"}
+    assert set(seen.phases) == set(phases.NAMES) - {"stalled", "rollout", "compilation"}
     assert [step.parent for step in seen.spans("training.step")] == [epoch.id for epoch in epochs for _ in range(6)]
     for name in ("training.evaluation", "training.checkpoint"):
         assert [span["training.step.number"] for span in seen.spans(name)] == [6, 12, 18]

@@ -60,6 +60,7 @@ def test_inference_is_silent_and_its_facts_do_not_pile_up(run_script, receiver):
         torch.save(model.state_dict(), "model.pt")
         model.load_state_dict(torch.load("model.pt", weights_only=True))
         x = torch.ones(2)
+        import otel_train._internal.core.run  # as a full queue does
         before = len(gc.get_objects())
         for _ in range(100_000):
             model(x)

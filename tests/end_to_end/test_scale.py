@@ -32,7 +32,7 @@ def test_a_rank_with_one_gpu_and_one_group_has_the_series_that_the_docs_say(run_
     of_peers = len(phases.IN_STEP) + 1 + 5
     never_seen = len(absent) + of_peers + len(phases.NAMES) - series[catalog.PHASE_TIME]
     more_mistakes = len(mistakes.KINDS) - max(1, series[catalog.MISTAKE_STEP])
-    assert sum(series.values()) + never_seen + more_mistakes + len(["target_info"]) == 168
+    assert sum(series.values()) + never_seen + more_mistakes + len(["target_info"]) == 170
 
 
 @pytest.mark.parametrize(("rank", "setting", "ordinary"), [(128, "auto", 100), (129, "auto", 0), (129, "all", 200)])

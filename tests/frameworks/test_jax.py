@@ -1,4 +1,5 @@
 import pytest
+from support.fake_record import report_of
 from support.frameworks import needs, play
 
 HEAD = """
@@ -124,7 +125,7 @@ SCAN = """
 STEP_FLOPS = 2 * 2 * 8 * 8  # for each row; the input needs no gradient
 
 
-def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_script, receiver):
+def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_script, receiver, tmp_path):
     needs("jax", "optax", "flax")
     outcome, runs = play(run_script, receiver, HEAD + SCENES)
     said, bare = (
@@ -140,7 +141,9 @@ def test_jitted_functions_are_steps_by_what_they_do_and_run_as_without_us(run_sc
     assert (totals("by_hand"), len(runs["by_hand"].spans("training.evaluation"))) == ([4, 14, 14 * STEP_FLOPS], 1)
     assert runs["by_hand"].step_values("training.loss") == said["by_hand"][0]
     assert runs["by_hand"].phases["compilation"] > runs["by_hand"].phases["evaluation"]
-    assert "1 recompilation, mostly for: sgd: an argument was float32[4, 8], and is now float32[2, 8]" in outcome.stderr
+    recorded = report_of("by_hand", "--dir", tmp_path)
+    assert recorded["recompilations"] == said["by_hand"][2] - 2  # each function's first trace is none
+    assert "sgd: an argument was float32[4, 8], and is now float32[2, 8]" in str(recorded["recompilation_reasons"])
     assert totals("layers") == [1, 4, 12 * 4 * 6 * 8 * 8]
     assert totals("convolution") == [1, 5, 2 * 5 * (3 * 3 * 2 * 2) * (2 * 64 + 3 * 16)]
     # The host's own times would give a hundred times as much.

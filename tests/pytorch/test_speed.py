@@ -112,6 +112,10 @@ def test_no_garbage_is_collected_while_a_stack_is_read_and_the_collector_is_left
         gc.enable()
 
 
+def test_a_thread_that_has_ended_has_no_stack():
+    assert stacks.frames_of(1) == []
+
+
 def test_compilation_is_timed_apart_and_recompilations_have_the_compilers_reason(report):
     def backend(graph, _):
         compiled.append(time.sleep(0.2))

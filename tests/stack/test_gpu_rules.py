@@ -79,7 +79,8 @@ def test_the_alert_names_the_ranks_that_the_report_does(replay, tmp_path, case):
     for peer in train([ExportingPeer(tmp_path / "records", exports, rank=n, ranks=ranks) for n in range(ranks)]):
         peer.end()
     report = report_of(tmp_path / "records")
-    assert (report["verdict"]["kind"], report["verdict"]["ranks"]) == ("straggler" if culprits else "healthy", culprits)
+    kind = "straggler" if culprits else "imbalanced" if "long batch" in case else "healthy"
+    assert (report["verdict"]["kind"], report["verdict"]["ranks"]) == (kind, culprits)
     end = round(max(point.time for point in exports))
     replay(scraped(exports, 0), (EVER_FIRED, f"{end}s", pages_for(report)))
 

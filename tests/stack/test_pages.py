@@ -182,7 +182,7 @@ INCIDENTS = {  # how it is staged; the verdict and its ranks
     "preempted": (lambda peers: stop(train(peers)), "preempted", []),
     "long save": (long_save, "healthy", []),
     "hiccup": (hiccup, "healthy", []),
-    "uneven batches": (noisy, "healthy", []),
+    "uneven batches": (noisy, "imbalanced", []),
 }
 
 

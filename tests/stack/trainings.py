@@ -44,7 +44,7 @@ def train(fault, rank, stopping, results):
     model = nn.parallel.DistributedDataParallel(Model())
     optimizer, steps = torch.optim.SGD(model.parameters(), lr=0.001), 0
     loader = torch.utils.data.DataLoader(Rows(0.08 if (fault, rank) == ("slow", 1) else 0), 4)
-    stop = torch.zeros(())
+    stop = (torch.compile(lambda x: -x, backend="eager") if fault == "slow" else abs)(torch.zeros(()))
     while not stop:
         for ids in loader:
             steps += 1

@@ -248,7 +248,8 @@ def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
     if any(each.waits_long for each in activities(run)):
         evidence += [group.text for group in groups(activities(run))[:4]]
     headline = "No fault found, but a NaN would not be seen" if divergence.why_loss_is_unseen(run) else "Healthy"
-    for place, part in hot_lines.of_rank(run.lead)[:1]:
+    # With no framework, the lines are the model too.
+    for place, part in hot_lines.of_rank(run.lead)[:1] if run.lead.info(catalog.FRAMEWORK) else ():
         if part >= thresholds.HOT_LINE_LARGE_SHARE and place.phase != "rollout":
             evidence.insert(0, f"{share(part)} of the steps' time is at {place}")
             headline = headline.replace(

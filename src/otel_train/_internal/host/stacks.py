@@ -30,6 +30,8 @@ _COMPILERS = (
     "torch.utils.cpp_extension",
     "triton.compiler",
     "jax._src.compiler",
+    "jax._src.interpreters.mlir",
+    "jax._src.interpreters.partial_eval",
 )
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle")
 _SPAWNERS = ("multiprocessing.process", "torch.multiprocessing.spawn")
@@ -80,7 +82,7 @@ def main_frames() -> list[FrameType]:
 
 def frames_up_to(frame: FrameType | None) -> list[FrameType]:
     callers: Iterator[Any] = accumulate(repeat("f_back"), getattr, initial=frame)
-    return _uninterrupted(takewhile(bool, callers))[::-1]
+    return [] if frame is None else _uninterrupted(takewhile(bool, callers))[::-1]
 
 
 def is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:

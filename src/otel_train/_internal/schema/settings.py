@@ -146,7 +146,8 @@ TABLE = {
     "skip_checks": Setting(
         Form(parsing.some_of(*_CHECKS), f"all, or some of these with commas between: {', '.join(_CHECKS)}"),
         "[Checks for silent mistakes](mistakes.md) to switch off, for a training that breaks their rule on purpose. "
-        "`layers` stops the reading of [each layer's norms](layers.md).",
+        "`layers` stops the reading of [each layer's norms](layers.md), "
+        "and `hot_lines` the [sampling of lines](speed.md#the-lines-that-take-the-time).",
     ),
     "inspect_step": Setting(
         COUNT,

@@ -10,6 +10,7 @@ WARM_UP_STEPS = 5  # the first steps compile and fill caches, so speeds leave th
 STALL_MIN_SECONDS = 8.0  # a shorter gap may be a garbage collection or a loader starting its workers
 STALL_STEP_FACTOR = 10.0  # times the typical step: far outside the noise of step times
 STALL_LONG_SECONDS = 300.0  # a first step, an evaluation or a checkpoint may well take minutes
+STALL_COMPILING_SECONDS = 1800.0  # while a compiler uses the CPU: a large model may take a quarter of an hour
 STALL_PAUSE_FACTOR = 3.0  # times the longest evaluation or checkpoint so far, since these vary
 STALL_RECURRING_FACTOR = 2.0  # times a gap that has come twice, which is probably how the script works
 STANDSTILL_SHARE = 0.5  # of the stall threshold: from here on a rank records what it is doing, ahead of any verdict

@@ -57,6 +57,11 @@ class Allowances:
             return given or max(usual, thresholds.STALL_PAUSE_FACTOR * self._longest_pause[position.phase])
         return (settings.first_step_timeout or self._long) if position.first_step else None
 
+    def for_compiling(self, position: Position, is_busy: bool) -> float | None:
+        allowed = self.at(position._replace(first_step=True))
+        is_extended = is_busy and not self._tally.settings.first_step_timeout
+        return max(allowed or 0.0, thresholds.STALL_COMPILING_SECONDS) if is_extended else allowed
+
     def before_a_page(self, threshold: float) -> float:
         """For a rank that does nothing. A user who has set the timeout has said what is too long."""
         least = 0.0 if self._tally.settings.stall_timeout else thresholds.IDLE_PAGE_SECONDS

@@ -154,7 +154,7 @@ class Watchdog:
             self.left_loop = (seen.left_loop or position.fit_is_over) and position.between_steps
             self._worked_at = now if seen.busy and still else self._worked_at
             if seen.compiling:
-                long = self._allowances.at(position._replace(first_step=True))
+                long = self._allowances.for_compiling(position, seen.busy)
             elif seen.busy and still and long is None and not self._tally.settings.stall_timeout:
                 long = self._allowances.for_work
             if seen.phase is not None and position.phase in ("other", "startup"):
