@@ -11,9 +11,7 @@ from otel_train._internal.hardware.gpus import GpuSample
 from otel_train._internal.schema import catalog
 
 DAY = 86_400
-PLACES = [
-    Place("/scratch/project/experiments/source/trainer/loop.py", n, "train_one_epoch", "other") for n in range(40)
-]
+PLACES = [Place("/scratch/project/experiments/trainer/loop.py", n, "train_one_epoch", "other") for n in range(40)]
 
 
 def gpu_reading(chance):

@@ -24,7 +24,7 @@ if sys.platform == "linux":
     import resource
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.01, 0.5  # between two samples
-_RUN_SHARE = 1 / 200  # of the time so far, within those. The standard error of a share is then at most 2.5 points
+_RUN_SHARE = 1 / 100  # of the time so far, within those. The standard error of a share is then at most 3.5 points
 _PROMPT_SECONDS = 0.0005
 _MAX_ENDS = 256
 _UNPLACED_SHARES = 0.03, 0.1  # of the latest samples, at which quick turns end and begin

@@ -59,7 +59,7 @@ def rounded(seconds: float) -> float:
     """About seven digits. Whole numbers are written with no point."""
     if seconds <= 0.0:
         return 0
-    parts = 1e6 if seconds < 10.0 else 1e4 if seconds < 1000.0 else 1e2
+    parts = 1e6 if seconds < 10.0 else _parts_of_a_second(seconds)
     # `round` is far slower with a number of digits.
     return math.floor(seconds * parts + 0.5) / parts if seconds < _MAX_SECONDS else _MAX_SECONDS
 
@@ -190,20 +190,23 @@ def _extremes(found: curves.Extremes, start_step: int, run_start: float) -> line
 def _placed(points: Sequence[curves.Point], start_step: int, run_start: float) -> list[lines.CurvePoint]:
     """A value keeps the nine digits that a 32-bit float needs. A learning rate's is often the same at each point."""
     shown: list[lines.CurvePoint] = []
-    latest, digits = math.nan, None
+    latest, digits, floor = math.nan, None, math.floor
+    low = high = scale = 0.0  # the power of ten that the latest value was in. Arithmetic is far faster than formatting
+    parts = _parts_of_a_second(points[-1][1] - run_start) if points else 1.0
     for step, at, value in points:
         if value != latest:
-            latest, digits = value, _nine_digits(value)
-        shown.append((start_step + step, rounded(at - run_start), digits))
+            if not low <= value < high and 1e-12 < value < 1e8:
+                power = floor(math.log10(value))
+                low, high, scale = 10.0**power, 10.0 ** (power + 1), 10.0 ** (8 - power)
+            latest, digits = value, floor(value * scale + 0.5) / scale if low <= value < high else _digits(value, 9)
+        shown.append(
+            (start_step + step, floor((at - run_start) * parts + 0.5) / parts if at > run_start else 0, digits)
+        )
     return shown
 
 
-def _nine_digits(value: float) -> float | None:
-    """Arithmetic is several times as fast as formatting, and as exact while the power of ten is."""
-    if not 1e-12 < value < 1e8:
-        return _digits(value, 9)
-    scale = 10.0 ** (8 - math.floor(math.log10(value)))
-    return math.floor(value * scale + 0.5) / scale
+def _parts_of_a_second(seconds: float) -> float:
+    return 1e6 if seconds < 10.0 else 1e4 if seconds < 1000.0 else 1e2
 
 
 def span(interval: intervals.AnyInterval, run_start: float) -> lines.Span:
