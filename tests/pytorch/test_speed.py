@@ -16,6 +16,7 @@ import otel_train
 from otel_train._internal.adapters.torch.compilations import shown_reason
 from otel_train._internal.compat import switching
 from otel_train._internal.host import stacks
+from otel_train._internal.host.sampling.places import Places
 
 NAP = 0.02
 
@@ -110,6 +111,16 @@ def test_no_garbage_is_collected_while_a_stack_is_read_and_the_collector_is_left
         assert gc.isenabled() == is_on
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("accelerated", [True, False])
+def test_on_a_gpu_a_line_that_waits_for_the_device_is_charged_nothing(accelerated):
+    class Loss:
+        def item(self):
+            return Places().of(stacks.frames_up_to(sys._getframe(1)), "other", accelerated)
+
+    found = Loss().item()
+    assert (found is None) == accelerated
 
 
 def test_a_thread_that_has_ended_has_no_stack():

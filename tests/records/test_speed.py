@@ -265,3 +265,8 @@ def test_the_steps_that_are_kept_grow_with_the_logarithm_and_stand_for_all():
     assert len(kept) == pytest.approx(256 + 12 * 128, abs=8)
     assert sum(map(step_samples.stands_for, kept[:-1])) == pytest.approx(2**20, rel=0.001)
     assert sum(not each % 64 for each in kept[1000:]) < 2 * len(kept[1000:]) / 64
+
+
+def test_with_no_saves_slow_saving_is_not_ruled_out(rank):
+    rank().train(30).checkpoint().end()
+    assert report_of()["checks"]["checkpoint_bound"]["status"] == "not_checked"

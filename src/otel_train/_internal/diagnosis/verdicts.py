@@ -50,6 +50,11 @@ def _needs_data_wait(run: RecordedRun) -> str | None:
     return _needs_steps(run)
 
 
+def _needs_saves(run: RecordedRun) -> str | None:
+    steps = {each.step_number for each in run.checkpoints() if each.operation == "save"}
+    return _needs_steps(run) or (None if len(steps) > 1 else "fewer than two saves were seen")
+
+
 def _needs_ranks(run: RecordedRun) -> str | None:
     return "it has one rank" if run.world_size == 1 else None
 
@@ -104,7 +109,7 @@ VERDICTS = (
     Verdict("gc_bound", "warning", slowness.gc_bound, _needs_column("gc", "the garbage collector's time")),
     Verdict("cpu_starved", "warning", slowness.cpu_starved, _needs_column("cpu_wait", "the wait for a CPU")),
     Verdict("input_bound", "warning", slowness.input_bound, _needs_data_wait),
-    Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound, _needs_steps),
+    Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound, _needs_saves),
     Verdict("compile_bound", "warning", trends.compile_bound, trends.why_compilation_is_unchecked),
     Verdict("imbalanced", "warning", imbalance.imbalanced, imbalance.why_unchecked),
     Verdict("slowed_down", "warning", trends.slowed_down, trends.why_slowdown_is_unchecked, unless="straggler"),

@@ -78,10 +78,11 @@ def _slowdown(paces: Sequence[Pace], amounts: Sequence[Amounts]) -> Slowdown | N
     rising = sum(one.step_seconds < other.step_seconds for one, other in pairwise(earlier + later))
     jump, in_all = later[0].step_seconds - earlier[-1].step_seconds, last.step_seconds - first.step_seconds
     if is_gradual := jump < in_all / 2 and rising >= len(earlier + later) - 3:
-        began = next(each.since for each in earlier + later if each.step_seconds >= _CLEARLY * min(first[2], before))
+        usual = min(first.step_seconds, before)
+        began = next(each.since for each in earlier + later if each.step_seconds >= _CLEARLY * usual)
     else:
-        began, first, last = later[0].since, first._replace(until=later[0].since), _whole(paces[cut:])
-        first, last = first._replace(step_seconds=before), last._replace(step_seconds=after)
+        began = later[0].since
+        first, last = Span(first.since, began, before), Span(began, last.until, after)
     found = Slowdown(began + 1, first, last, is_gradual, _more_work(amounts, first, last))
     return found if found.gain >= thresholds.SLOWDOWN_SHARE else None
 

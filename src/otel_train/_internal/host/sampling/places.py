@@ -36,6 +36,7 @@ class _Role(enum.Enum):
 class Places:
     def __init__(self) -> None:
         self._roles: dict[int, tuple[_Role, CodeType]] = {}  # by id, since a code object is slow to hash
+        self._syncs: dict[Place, bool] = {}  # whether the line waits for a device. Its bytecode is slow to read
 
     def of(self, frames: list[FrameType], phase: str, accelerated: bool) -> Place | None:
         """The innermost line of the script's own, unless the time is the model's."""
@@ -47,13 +48,17 @@ class Places:
             own = own or (frame if role is _Role.OWN else None)
             in_closure = in_closure or (own is not None and "closure" in code.co_name)
             phase = "data" if role is _Role.DATA else phase
-        if own is None or (line := own.f_lineno) is None or (accelerated and phase != "data" and pauses.syncs(frames)):
+        if own is None or (line := own.f_lineno) is None:
             return None
-        return place(own.f_code.co_filename, line, own.f_code.co_name, phase)
+        found = place(own.f_code.co_filename, line, own.f_code.co_name, phase)
+        if accelerated and phase != "data" and found not in self._syncs:
+            self._syncs[found] = pauses.syncs([own])
+        return None if self._syncs.get(found) else found
 
     def _learn(self, frame: FrameType) -> tuple[_Role, CodeType]:
         if len(self._roles) >= _MAX_CODES:
             self._roles.clear()
+            self._syncs.clear()
         found = self._roles[id(frame.f_code)] = _role_of(frame), frame.f_code
         return found
 
