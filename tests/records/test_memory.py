@@ -77,6 +77,20 @@ def test_memory_that_does_not_grow_steadily_is_no_leak(rank, held):
     assert report_of()["checks"]["memory_leak"]["status"] == "passed"
 
 
+def test_memory_that_grows_while_compilation_goes_on_is_put_down_to_that(rank):
+    fake = rank()
+    for step in range(1, 101):
+        fake.emit.compilation(*fake.spend(1), None)
+        fake.train(1).run.speed.add_memory(Usage(step, *[GIB + step * 8 * MIB] * 2, 0, 0))
+    fake.end()
+    report = report_of()
+    assert (report["verdict"]["kind"], report["findings"]) == ("compile_bound", [])
+    assert report["checks"]["memory_leak"] == {
+        "status": "not_checked",
+        "reason": "it may come from compilation that goes on",
+    }
+
+
 def test_with_too_few_readings_a_leak_is_not_ruled_out(rank):
     rank().train(100).end()
     assert report_of()["checks"]["memory_leak"]["status"] == "not_checked"

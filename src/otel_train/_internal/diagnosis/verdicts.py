@@ -27,7 +27,6 @@ class Verdict(NamedTuple):
     why_unchecked: Callable[[RecordedRun], str | None] = lambda _: None  # where finding nothing shows nothing
     resumes: bool = False  # its evidence says which checkpoint to go on from
     gpu_evidence: Callable[[RecordedRun, Finding], list[str]] = lambda *_: []  # the GPUs' faults that may explain it
-    unless: str | None = None  # a kind of finding that explains it better, if that began during the run
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ VERDICTS = (
     Verdict("checkpoint_bound", "warning", slowness.checkpoint_bound, _needs_saves),
     Verdict("compile_bound", "warning", trends.compile_bound, trends.why_compilation_is_unchecked),
     Verdict("imbalanced", "warning", imbalance.imbalanced, imbalance.why_unchecked),
-    Verdict("slowed_down", "warning", trends.slowed_down, trends.why_slowdown_is_unchecked, unless="straggler"),
+    Verdict("slowed_down", "warning", trends.slowed_down, trends.why_slowdown_is_unchecked),
     # Last, since Ctrl-C is how a trial run normally ends.
     Verdict("interrupted", "warning", endings.interrupted, _needs_ends, resumes=True),
 )
@@ -167,10 +166,7 @@ _ANOMALY_NOUNS = {
 def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
     """There is always a finding: with no other it is `healthy`, or `unknown` if the records can't show that."""
     found = [(row, _completed(finding, row, run)) for row in VERDICTS if (finding := row.check(run))]
-    dated = {row.kind for row, finding in found if finding.step is not None}
-    explained = {
-        row.kind: f"it is put down to {looks_for(row.unless)}" for row, _ in found if row.unless and row.unless in dated
-    }
+    explained = _explained({row.kind: finding for row, finding in found})
     found = [(row, finding) for row, finding in found if row.kind not in explained]
     resume, gap, withdrawn = resumption(run), _gap(run), provenance.withdrawn(run)
     checks = {}
@@ -196,6 +192,18 @@ def tone(finding: Finding) -> str:
 
 def looks_for(kind: str) -> str:
     return _LOOKS_FOR.get(kind) or kind.replace("_", " ")
+
+
+def _explained(found: dict[str, Finding]) -> dict[str, str]:
+    """The findings that may be only the effect of another, each with why it is left unchecked."""
+    causes = {}
+    if (slowdown := found.get("slowed_down")) and "straggler" in found and found["straggler"].step is not None:
+        causes["slowed_down"] = "straggler"
+    elif slowdown and slowdown.phase == "compilation" and "compile_bound" in found:
+        causes["slowed_down"] = "compile_bound"
+    if {"memory_leak", "compile_bound"} <= found.keys():  # a compiler keeps all that it has made
+        causes["memory_leak"] = "compile_bound"
+    return {kind: f"it may come from {looks_for(cause)}" for kind, cause in causes.items()}
 
 
 def _completed(finding: Finding, row: Verdict, run: RecordedRun) -> Finding:

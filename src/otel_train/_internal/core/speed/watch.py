@@ -90,11 +90,13 @@ class SpeedWatch:
         if slow := trends.slowdown(paces, self._amounts):
             times = (short_duration(each.step_seconds) for each in (slow.before, slow.after))
             self._add(catalog.SLOWED_DOWN_EVENT, slow.first, "a step has slowed from {} to {}".format(*times))
-        if part := trends.compiling_share(paces):
-            self._add(catalog.COMPILE_BOUND_EVENT, steps, f"compilation goes on, and takes {share(part)} of a step")
+        if compiling := trends.compiling_share(paces):
+            self._add(
+                catalog.COMPILE_BOUND_EVENT, steps, f"compilation goes on, and takes {share(compiling)} of a step"
+            )
         if part := self.steps.idle_share():
             self._add(catalog.IMBALANCED_EVENT, steps, f"ranks with more work are waited for, {share(part)} of a step")
-        for leak in leaks.leaks(list(self._memory))[:1]:
+        for leak in [] if compiling else leaks.leaks(list(self._memory))[:1]:
             text = f"the {leak.where}'s memory grows by {exact_size(leak.rate)} a step"
             self._add(catalog.MEMORY_LEAK_EVENT, steps, text)
 
