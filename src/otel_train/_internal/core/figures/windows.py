@@ -63,7 +63,7 @@ class Window:
 class Windows:
     def __init__(self) -> None:
         self.finished: list[Window] = []  # that the sinks have yet to get
-        self.every: list[Window] = []
+        self.unjudged: list[Window] = []  # that the check for a slowdown has yet to get
         self._open, self._edge, self._steps = Window(), _FEWEST_STEPS, 0
         self._delays, self._delays_counted = Delays(), 0.0
         self._closed = Window()
@@ -119,7 +119,7 @@ class Windows:
             self._count_delays()
             window.until = self._steps = self._steps + window.steps
             self.finished.append(window)
-            self.every.append(window)
+            self.unjudged.append(window)
             self._closed.add(window)
             size = max(_FEWEST_STEPS, (1 << self._steps.bit_length() - 1) // _PER_DOUBLING)
             self._open, self._edge, self._delays_counted = Window(), (self._steps // size + 1) * size, 0.0

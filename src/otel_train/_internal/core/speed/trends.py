@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from otel_train._internal.schema import thresholds
 
 _PARTS = 6  # that each side of a change is cut into, so that a hiccup spoils only one
 _FEWEST_WINDOWS = 4
+_STEPS_AND_SECONDS = attrgetter("steps"), attrgetter("seconds")
 _CLEARLY = 1.12  # times the usual step
 
 
@@ -54,7 +56,7 @@ class Slowdown(NamedTuple):
 
 
 def is_long_enough(paces: Sequence[Pace]) -> bool:
-    steps, seconds = sum(each.steps for each in paces), sum(each.seconds for each in paces)
+    steps, seconds = (sum(map(column, paces)) for column in _STEPS_AND_SECONDS)
     return steps >= 2 * thresholds.SLOWDOWN_MIN_STEPS and seconds >= thresholds.SLOWDOWN_MIN_SECONDS
 
 
@@ -88,16 +90,18 @@ def _slowdown(paces: Sequence[Pace], amounts: Sequence[Amounts]) -> Slowdown | N
 
 
 def _sharpest_rise(paces: Sequence[Pace]) -> int | None:
-    """The cut that leaves the least variance on its two sides."""
-    steps, seconds = (list(accumulate(column)) for column in list(zip(*paces, strict=True))[1:3])
-    mean = seconds[-1] / steps[-1]
-
-    def evidence(cut: int) -> float:
-        return float(
-            (mean * steps[cut - 1] - seconds[cut - 1]) / (steps[cut - 1] * (steps[-1] - steps[cut - 1])) ** 0.5
-        )
-
-    return max(range(_FEWEST_WINDOWS, len(paces) - _FEWEST_WINDOWS + 1), key=evidence, default=None)
+    """The cut that leaves the least variance on its two sides, if the later side is clearly slower."""
+    steps, seconds = (list(accumulate(map(column, paces))) for column in _STEPS_AND_SECONDS)
+    all_steps, all_seconds, sides = steps[-1], seconds[-1], slice(_FEWEST_WINDOWS - 1, -_FEWEST_WINDOWS)
+    evidence = [
+        (all_seconds * count / all_steps - took) / (count * (all_steps - count)) ** 0.5
+        for count, took in zip(steps[sides], seconds[sides], strict=True)
+    ]
+    if not evidence:
+        return None
+    cut = evidence.index(max(evidence)) + _FEWEST_WINDOWS
+    count, took = steps[cut - 1], seconds[cut - 1]
+    return cut if (all_seconds - took) / (all_steps - count) > _CLEARLY * took / count else None
 
 
 def _are_long_enough(before: Sequence[Pace], after: Sequence[Pace]) -> bool:
@@ -140,6 +144,8 @@ def _more_work(amounts: Sequence[Amounts], before: Span, after: Span) -> float:
 
 def compiling_share(paces: Sequence[Pace]) -> float | None:
     """Of the later half of the steps, if it is large and has not died away: a few shapes are each compiled once."""
+    if not any(map(attrgetter("compiling"), paces)):
+        return None
     later = [each for each in paces if each.until > (paces[0].until - paces[0].steps + paces[-1].until) / 2]
     compiled = [each.until for each in later if each.compiling > 0]
     if len(compiled) < thresholds.COMPILE_BOUND_MIN_WINDOWS or compiled[-1] < (later[0].until + later[-1].until) / 2:

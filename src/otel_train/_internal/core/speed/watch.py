@@ -46,6 +46,7 @@ class SpeedWatch:
         self._latest_reasons: dict[str, str] = {}
         self._memory: deque[leaks.Usage] = deque(maxlen=_MAX_READINGS)
         self._unsent_memory: list[leaks.Usage] = []
+        self._paces: list[trends.Pace] = []
         self._amounts: list[trends.Amounts] = []
         self._phase_times, self._totals = phase_times, totals
         self._due = phase_times.start + _JUDGING_SECONDS[0]
@@ -81,11 +82,13 @@ class SpeedWatch:
             self._judge(steps)
 
     def _judge(self, steps: int) -> None:
-        paces = [
+        windows, paces = self._phase_times.windows, self._paces
+        paces += [
             trends.Pace(each.until, each.steps, each.seconds, each.cpu_wait or 0.0, each.work["compilation"])
-            for each in self._phase_times.windows.every
+            for each in windows.unjudged
             if each.until - each.steps >= thresholds.WARM_UP_STEPS
         ]
+        windows.unjudged.clear()
         self.standing = []
         if slow := trends.slowdown(paces, self._amounts):
             times = (short_duration(each.step_seconds) for each in (slow.before, slow.after))
