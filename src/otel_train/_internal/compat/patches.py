@@ -101,7 +101,7 @@ CRASHES = Patch(
 )
 SWITCH_INTERVAL = Patch(
     change="In a loop that spends over a tenth of its time in Python code of under 5 ms at a stretch, "
-    "`sys.setswitchinterval` is set to 0.3 ms for up to 5 ms before each sample of the stack.",
+    "`sys.setswitchinterval` is set to 0.15 ms for up to 5 ms before each sample of the stack.",
     promise="[The lines that take the time](speed.md#the-lines-that-take-the-time) are right for such code too.",
     why="Another thread gets the interpreter's lock only after such code has ended, and so would never see it.",
 )

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from otel_train._internal.compat.patches import SWITCH_INTERVAL
 
-_SHORT_SECONDS = 0.000293  # no script would choose this one, so it is known for ours
+_SHORT_SECONDS = 0.000147  # no script would choose this one, so it is known for ours
 _usual = [0.005]
 
 

@@ -24,8 +24,9 @@ if sys.platform == "linux":
     import resource
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.01, 0.5  # between two samples
-_RUN_SHARE = 1 / 100  # of the time so far, within those. The standard error of a share is then at most 3.5 points
-_PROMPT_SECONDS = 0.0005
+_RUN_SHARE = 1 / 200  # of the time so far, within those. The standard error of a share is then at most 2.5 points
+_PROMPT_SECONDS = 0.00015  # a timer is as late as this anyway
+_NEAR_SECONDS = 0.0005  # the thread is then still on about the same line
 _MAX_ENDS = 256
 _UNPLACED_SHARES = 0.03, 0.1  # of the latest samples, at which quick turns end and begin
 _FOLLOWED = 8  # each such sample of busy code is followed by a look for that code's end
@@ -81,7 +82,7 @@ class Sampler:
         if self._needs_quick_turns or (self._last_busy and count < self._last_busy + _COUNTED):
             early = self._look(moment - sys.getswitchinterval())  # so as to be let in at that moment
             if self._needs_quick_turns:
-                self._note(early.let_go_at is not None and early.let_go_at not in self._busy_before)
+                self._note(self._meant_by(early) is UNPLACED)
             if early.is_forced:
                 return early
         if self._needs_quick_turns:
@@ -89,9 +90,11 @@ class Sampler:
                 self._timer.acquire(timeout=max(0.0, moment - perf_counter()))
             return _Look(self._place(), False, None)
         look = self._look(moment)
-        place = look.place if look.let_go_at is None else self._busy_before.get(look.let_go_at, UNPLACED)
-        self._note(place is UNPLACED)
+        self._note((place := self._meant_by(look)) is UNPLACED)
         return _Look(place, look.is_forced, None)
+
+    def _meant_by(self, look: _Look) -> Place | None:
+        return self._busy_before.get(look.let_go_at, look.place)
 
     def _note(self, is_unplaced: bool) -> None:
         self._unplaced += (is_unplaced - self._unplaced) / _COUNTED
@@ -100,8 +103,8 @@ class Sampler:
     def _follow(self, busy: _Look, count: int) -> None:
         self._last_busy, self._busy_samples = count, self._busy_samples + 1
         if self._busy_samples <= _COUNTED or not self._busy_samples % _FOLLOWED:
-            after = self._look(perf_counter() + _PROMPT_SECONDS / 5)
-            if after.let_go_at is not None and len(self._busy_before) < _MAX_ENDS:
+            after = self._look(perf_counter() + _PROMPT_SECONDS)
+            if after.place is UNPLACED and len(self._busy_before) < _MAX_ENDS:
                 self._busy_before[after.let_go_at] = busy.place
 
     def _look(self, moment: float) -> _Look:
@@ -113,9 +116,8 @@ class Sampler:
             return _Look(self._place(), False, None)
         if late >= sys.getswitchinterval():
             return _Look(self._place(), True, None)
-        return _Look(
-            None, False, hash(tuple((id(each.f_code), each.f_lasti) for each in stacks.frames_of(self.thread.ident)))
-        )
+        where = hash(tuple((id(each.f_code), each.f_lasti) for each in stacks.frames_of(self.thread.ident)))
+        return _Look(self._place() if late <= _NEAR_SECONDS else UNPLACED, False, where)
 
     def _place(self) -> Place | None:
         thread = self.thread
