@@ -9,6 +9,7 @@ from otel_train._internal.schema import catalog, mistakes, phases
 pytestmark = pytest.mark.any_release
 
 USERS_OWN = {catalog.SCALAR, catalog.NONFINITE_VALUES}
+OF_SPEED = {catalog.SPEED_FINDING_STEP, catalog.RECOMPILATIONS, catalog.MODEL_MEMORY}
 RANK = """
     import sys, otel_train
     otel_train.init(rank=int(sys.argv[1]), world_size=1024, run_id="big", step_spans=sys.argv[2])
@@ -23,7 +24,7 @@ def test_a_rank_with_one_gpu_and_one_group_has_the_series_that_the_docs_say(run_
     series = {
         # Prometheus has a sum and a count beside the buckets.
         metric: sum(len(p.value.bucket_counts) + 2 if p.kind == "histogram" else 1 for p in seen.points(metric.name))
-        for metric in {*catalog.METRICS} - USERS_OWN
+        for metric in {*catalog.METRICS} - USERS_OWN - OF_SPEED
     }
     absent = [metric for metric, count in series.items() if not count]
     assert [metric.name for metric in absent if metric.kind == "histogram" or metric.name.startswith("hw.")] == []
@@ -32,7 +33,9 @@ def test_a_rank_with_one_gpu_and_one_group_has_the_series_that_the_docs_say(run_
     of_peers = len(phases.IN_STEP) + 1 + 5
     never_seen = len(absent) + of_peers + len(phases.NAMES) - series[catalog.PHASE_TIME]
     more_mistakes = len(mistakes.KINDS) - max(1, series[catalog.MISTAKE_STEP])
-    assert sum(series.values()) + never_seen + more_mistakes + len(["target_info"]) == 170
+    # No leak is looked for while compilation goes on, and a leak's three parts of memory are more than one count.
+    of_speed = len(catalog.SPEED_EVENTS) - 1 + 3
+    assert sum(series.values()) + never_seen + more_mistakes + of_speed + len(["target_info"]) == 176
 
 
 @pytest.mark.parametrize(("rank", "setting", "ordinary"), [(128, "auto", 100), (129, "auto", 0), (129, "all", 200)])

@@ -54,6 +54,21 @@ def test_a_leak_on_a_device_has_its_rate_and_the_step_at_which_the_peak_no_longe
     assert list(fake.run.speed.announced) == [catalog.MEMORY_LEAK_EVENT]
 
 
+def test_the_parts_are_exported_only_while_a_leak_stands_and_its_check_runs(rank):
+    def parts(fake):
+        found = (each for each in fake.tick().gauges.points() if each[0] is catalog.MODEL_MEMORY)
+        return {tuple(own.values()): size for _, size, own in found if size is not None}
+
+    level, leaking = rank(), rank(id="b")
+    for fake, rate in (level, 0), (leaking, 16 * MIB):
+        fake.emit.memory_parts(MemoryParts(2 * GIB, GIB, None, False))
+        for step in range(20, 401, 20):
+            fake.train(20).run.speed.add_memory(Usage(step, GIB, GIB, 0, GIB + step * rate))
+    assert (parts(level), parts(leaking)) == ({}, {("weights", "device"): 2 * GIB, ("gradients", "device"): GIB})
+    leaking.run.detectors.speed.failure = "it was switched off"
+    assert parts(leaking) == {}
+
+
 def test_a_leak_that_begins_late_in_one_ranks_loader_names_that_rank(rank):
     using(rank(ranks=2))
     using(rank(rank=1, ranks=2), loader=lambda step: max(0, step - 270) * MIB)

@@ -37,6 +37,10 @@ def steps(fake, count, lines=lambda _: {}, seconds=1.0, **call):
     return fake
 
 
+def exported(fake, metric):
+    return {tuple(own.values()): value for each, value, own in fake.gauges.points() if each is metric}
+
+
 def shares(report):
     return {each["function"]: each["share"] for each in report["hot_lines"]}
 
@@ -112,11 +116,15 @@ def test_compilation_that_goes_on_is_found_with_its_count_and_its_reason(rank):
     assert (report["verdict"]["kind"], report["verdict"]["gain"]) == ("compile_bound", pytest.approx(0.75))
     assert report["recompilation_reasons"] == [{"reason": "size mismatch: expected 59, actual 60", "count": 60}]
     assert list(fake.run.speed.announced) == [catalog.COMPILE_BOUND_EVENT]
+    first_seen = fake.run.speed.announced[catalog.COMPILE_BOUND_EVENT].steps
+    assert exported(fake, catalog.SPEED_FINDING_STEP) == {("compile_bound",): first_seen}
+    assert (first_seen < 60, exported(fake, catalog.RECOMPILATIONS)) == (True, {(): 60})
 
 
 @pytest.mark.parametrize("in_step", [lambda n: n < 25, lambda n: n in (40, 59)], ids=["at first", "twice"])
 def test_compilation_that_ends_is_no_finding(rank, in_step):
-    compiling(rank(), 60, in_step)
+    fake = compiling(rank(), 60, in_step)
+    assert exported(fake, catalog.SPEED_FINDING_STEP) == exported(fake, catalog.RECOMPILATIONS) == {}
     assert (report_of()["verdict"]["kind"], report_of()["checks"]["compile_bound"]["status"]) == ("healthy", "passed")
 
 
@@ -129,6 +137,7 @@ def test_a_slowdown_has_its_step_its_phase_its_line_and_its_price(rank):
     assert found["gain_seconds"] == pytest.approx(report_of()["remaining_seconds"] / 2)
     assert found["gain_cost"] == pytest.approx(found["gain_seconds"] / 100)
     assert fake.run.speed.announced[catalog.SLOWED_DOWN_EVENT].steps == 121
+    assert exported(fake, catalog.SPEED_FINDING_STEP) == {("slowed_down",): 1121}
 
 
 def test_steps_that_get_slower_bit_by_bit_are_found(rank):

@@ -135,6 +135,11 @@ GRADIENT_NORM = _metric("training.gradient_norm", "gauge", "", "mean",
     "sampled step; then absent for a sharded model.")
 MISTAKE_STEP = _metric("training.mistake.step", "gauge", "{step}", "minimum",
     "The step at which a [silent mistake](mistakes.md) began, by training.mistake.kind. Absent with none.")
+SPEED_FINDING_STEP = _metric("training.speed_finding.step", "gauge", "{step}", "minimum",
+    "The step at which a [cause of a slow run](speed.md) began or was first seen, by training.speed_finding.kind. "
+    "Absent with none.")
+RECOMPILATIONS = _metric("training.recompilations", "counter", "{compilation}", "maximum",
+    "Times that a function was compiled again. Only while this rank has the finding compile_bound.")
 LEARNING_RATE = _metric("training.learning_rate", "gauge", "", "mean",
     "The rate used by the latest update, by training.optimizer.index and training.optimizer.group.")
 SCALAR = _metric("training.scalar", "gauge", "", "mean", "Any other logged number, by training.scalar.name.")
@@ -190,6 +195,9 @@ MEMORY_RESERVED = _metric("training.memory.reserved", "gauge", "By", "sum",
 MEMORY_PEAK = _metric("training.memory.peak", "gauge", "By", "maximum",
     "The most device memory that tensors have held, since the start or since the script reset the peak.")
 DEVICE_MEMORY = MEMORY_ALLOCATED, MEMORY_RESERVED, MEMORY_PEAK
+MODEL_MEMORY = _metric("training.model.memory.usage", "gauge", "By", "sum",
+    "Memory by training.model.memory.part, as last read. Has training.model.memory.place. "
+    "Only while this rank has the finding memory_leak.")
 TELEMETRY_TIME = _metric("training.telemetry.time", "counter", "s", "mean",
     "Time in this package's hooks and threads: a half to two thirds of what it costs. It leaves out the SDK's export "
     "threads, the wrappers' own frames, and the time that the script takes to fill the CPU's caches again.")
@@ -334,6 +342,10 @@ ORIGIN_SAMPLES = _attribute("training.origin.samples", "The dataset's indices of
 BATCH_SAMPLES = _attribute("training.batch.samples", "The same for the whole batch, if it has at most 1,024.")
 MISTAKE_KIND = _attribute("training.mistake.kind", "One of " + ", ".join(mistakes.KINDS) + ".")
 MISTAKE_LOCATION = _attribute("training.mistake.location", "The script's line near which the remedy belongs.")
+SPEED_FINDING_KIND = _attribute("training.speed_finding.kind",
+    "One of " + ", ".join(each.removeprefix("training.") for each in SPEED_EVENTS) + ".")
+MODEL_MEMORY_PART = _attribute("training.model.memory.part", "weights, gradients or optimizer_state.")
+MODEL_MEMORY_PLACE = _attribute("training.model.memory.place", "device or host: where the weights are.")
 USUAL_LOSS = _attribute("training.usual_loss", "The median of the latest losses before a spike.")
 STACK = _attribute("code.stacktrace",
     "The training thread's files, lines and functions, innermost last, and then those of a worker that it waits for.")

@@ -12,7 +12,7 @@ from otel_train._internal.host.job.identity import Identity
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.catalog import Metric
 from otel_train._internal.schema.record_format import Code
-from otel_train._internal.schema.sources import STALL_CHECK, estimates
+from otel_train._internal.schema.sources import SPEED_CHECK, STALL_CHECK, estimates
 
 if TYPE_CHECKING:
     from otel_train._internal.hardware.gpus import GpuSample
@@ -142,6 +142,22 @@ def points(figures: Figures) -> Iterator[Point]:
         yield catalog.NONFINITE_VALUES, count, {catalog.SCALAR_NAME: name}
     for name, scalar in figures.scalars.items():
         yield catalog.SCALAR, scalar, {catalog.SCALAR_NAME: name}
+    if SPEED_CHECK not in figures.withdrawn:
+        yield from _speed_points(figures)
+
+
+def _speed_points(figures: Figures) -> Iterator[Point]:
+    """Only while a finding stands, since a rank has no series to spare."""
+    speed = figures.speed
+    for event, steps, _ in speed.causes:
+        kind = event.removeprefix("training.")
+        yield catalog.SPEED_FINDING_STEP, figures.start_step + steps, {catalog.SPEED_FINDING_KIND: kind}
+        if event == catalog.COMPILE_BOUND_EVENT and speed.recompilations is not None:
+            yield catalog.RECOMPILATIONS, sum(speed.recompilations.values()), {}
+        if event == catalog.MEMORY_LEAK_EVENT and (parts := speed.memory_parts):
+            place = "host" if parts.on_host else "device"
+            for part, size in parts.by_name().items():
+                yield catalog.MODEL_MEMORY, size, {catalog.MODEL_MEMORY_PART: part, catalog.MODEL_MEMORY_PLACE: place}
 
 
 def gpu_attributes(uuid: str, name: str | None) -> Attributes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 from otel_train._internal.core.facts import MemoryParts
@@ -22,7 +22,7 @@ _OTHER_REASONS = "other reasons"
 
 class Cause(NamedTuple):
     event: str
-    steps: int  # the run's count at which it began, or else at which it was seen
+    steps: int  # the run's count at which it began, or else at which it was first seen
     text: str
 
 
@@ -89,19 +89,20 @@ class SpeedWatch:
             if each.until - each.steps >= thresholds.WARM_UP_STEPS
         ]
         windows.unjudged.clear()
+        since = defaultdict(lambda: steps, {each.event: each.steps for each in self.standing})
         self.standing = []
         if slow := trends.slowdown(paces, self._amounts):
             times = (short_duration(each.step_seconds) for each in (slow.before, slow.after))
             self._add(catalog.SLOWED_DOWN_EVENT, slow.first, "a step has slowed from {} to {}".format(*times))
         if compiling := trends.compiling_share(paces):
-            self._add(
-                catalog.COMPILE_BOUND_EVENT, steps, f"compilation goes on, and takes {share(compiling)} of a step"
-            )
+            text = f"compilation goes on, and takes {share(compiling)} of a step"
+            self._add(catalog.COMPILE_BOUND_EVENT, since[catalog.COMPILE_BOUND_EVENT], text)
         if part := self.steps.idle_share():
-            self._add(catalog.IMBALANCED_EVENT, steps, f"ranks with more work are waited for, {share(part)} of a step")
+            text = f"ranks with more work are waited for, {share(part)} of a step"
+            self._add(catalog.IMBALANCED_EVENT, since[catalog.IMBALANCED_EVENT], text)
         for leak in [] if compiling else leaks.leaks(list(self._memory))[:1]:
             text = f"the {leak.where}'s memory grows by {exact_size(leak.rate)} a step"
-            self._add(catalog.MEMORY_LEAK_EVENT, steps, text)
+            self._add(catalog.MEMORY_LEAK_EVENT, since[catalog.MEMORY_LEAK_EVENT], text)
 
     def _add(self, event: str, steps: int, text: str) -> None:
         self.standing.append(cause := Cause(event, steps, text))
