@@ -75,6 +75,11 @@ def latest(series: str) -> str:
     return f"last_over_time({series}[$__range])"
 
 
+def standing(matchers: str) -> str:
+    """The findings of the runs that match, as each run was last seen."""
+    return f"{latest(f'run:training_finding:step{matchers}')} > 0"
+
+
 def _described(panel, title: str, description: str, width: int, height: int):
     return panel.title(title).description(description).datasource(SOURCE).span(width).height(height)
 
@@ -134,3 +139,10 @@ def listing(title: str, description: str, labels: dict[str, str], columns: list[
     arrangement = {"excludeByName": {"Time": True}, "renameByName": titles, "indexByName": order}
     panel.with_transformation(models.DataTransformerConfig("merge", options={}))
     return panel.with_transformation(models.DataTransformerConfig("organize", options=arrangement))
+
+
+def finding_list(description: str, labels: dict[str, str], steps: str, height: int) -> table.Panel:
+    panel = listing("Findings", description, labels, [Column("From step", steps, "locale")], height)
+    for title in labels.values():  # or an empty cell would have the text of the empty table
+        panel.override_by_name(title, [models.DynamicConfigValue("noValue", "-")])
+    return panel.no_value("Nothing reported. The run's report says what was checked.")

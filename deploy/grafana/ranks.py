@@ -82,6 +82,20 @@ def ranks() -> dashboard.Dashboard:
             "hertz",
             {GPU: f"bottomk(16, min by (hw_id) ({clocks}))"},
         ),
+        graph(
+            "Process memory",
+            "Without the loader's workers: the 16 highest. A leak is a line that keeps rising.",
+            "bytes",
+            {RANK: f"topk(16, max by (training_rank) (training_process_memory_usage_bytes{RUN}))"},
+            12,
+        ),
+        graph(
+            "Device memory",
+            "In tensors after a step: the 16 highest.",
+            "bytes",
+            {RANK: f"topk(16, max by (training_rank) (training_memory_allocated_bytes{RUN}))"},
+            12,
+        ),
         listing(
             "All ranks",
             "Share of each rank's whole run.",

@@ -707,6 +707,34 @@ groups:
             or 2 * rank:training_live:bool
           )
 
+      # The findings that take a comparison of the ranks, or time, come from their alerts. So both name the same rank.
+      - record: run:training_alerted:bool
+        expr: |
+          group by (namespace, training_run_id, training_run_name, training_finding, training_alert, training_rank, host_name, training_phase_name, hw_id) (
+            label_replace(ALERTS{alertname=~"TrainingStraggler", alertstate="firing"}, "training_finding", "straggler", "", "")
+            or label_replace(ALERTS{alertname=~"TrainingGpu(Lost|MemoryErrors|Xid|Throttled)", alertstate="firing"}, "training_finding", "gpu_fault", "", "")
+            or label_replace(ALERTS{alertname=~"TrainingInputBound", alertstate="firing"}, "training_finding", "input_bound", "", "")
+            or label_replace(ALERTS{alertname=~"TrainingGcBound", alertstate="firing"}, "training_finding", "gc_bound", "", "")
+            or label_replace(ALERTS{alertname=~"TrainingCpuStarved", alertstate="firing"}, "training_finding", "cpu_starved", "", "")
+            or label_replace(ALERTS{alertname=~"TrainingNotLearning", alertstate="firing"}, "training_finding", "not_learning", "", "")
+            or label_replace(ALERTS{alertname=~"TrainingReplicasDiffer", alertstate="firing"}, "training_finding", "replicas_differ", "", "")
+          )
+      # The step from which a finding stands, and then one 0 if it passes. One that ends only because a rank has ended
+      # or is silent gets no 0, so the last value says how the run was last seen.
+      - record: run:training_finding:step
+        expr: |
+          min by (namespace, training_run_id, training_run_name, training_finding) (label_replace(training_mistake_step and timestamp(training_mistake_step)
+            >= on (namespace, training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp, "training_finding", "$1", "training_mistake_kind", "(.*)"))
+          or min by (namespace, training_run_id, training_run_name, training_finding) (label_replace(training_speed_finding_step and timestamp(training_speed_finding_step)
+            >= on (namespace, training_run_id, training_run_name, training_rank) group_left () rank:training_current:timestamp, "training_finding", "$1", "training_speed_finding_kind", "(.*)"))
+          or on (namespace, training_run_id, training_run_name, training_finding) (
+            (last_over_time(run:training_finding:step{training_alert!=""}[12h]) > 0) and run:training_alerted:bool
+            or run:training_alerted:bool * on (namespace, training_run_id, training_run_name) group_left () run:training_step:max)
+          or 0 * (last_over_time(run:training_finding:step{training_alert=""}[12h]) > 0)
+            and on (namespace, training_run_id, training_run_name) count by (namespace, training_run_id, training_run_name) (rank:training_current:timestamp and on (namespace, training_run_id, training_run_name, training_rank) training_run_elapsed_time_seconds) == run:training_ranks:count
+          or 0 * (last_over_time(run:training_finding:step{training_alert!=""}[12h]) > 0)
+            and on (namespace, training_run_id, training_run_name) count by (namespace, training_run_id, training_run_name) (rank:training_live:bool and on (namespace, training_run_id, training_run_name, training_rank) training_run_elapsed_time_seconds) == run:training_ranks:count
+
   # Who used what. Each minute's use is recorded by owner, so the sum over any range is cheap and counts short runs too.
   - name: training-accounts
     interval: 1m

@@ -6,7 +6,7 @@ import random
 import pytest
 from stack import DEPLOY
 from support.fake_record import report_of
-from support.rules import EVER_FIRED, FIRING, SHOWN, ExportingPeer, page, pages_for, scraped
+from support.rules import EVER_FIRED, FIRING, SHOWN, ExportingPeer, findings_agree, page, pages_for, scraped
 
 from otel_train._internal.core import facts
 from otel_train._internal.core.figures.windows import Delays
@@ -198,7 +198,8 @@ def test_the_one_page_has_the_reports_kind_ranks_host_and_phase(job, exports, re
     end = round(max(point.time for point in exports)) + 150
     is_idle = incident.startswith(("hang", "all wait"))  # so a warning comes first
     warnings = [{**each, "labels": each["labels"].replace("Stalled", "Idle")} for each in pages_for(report) * is_idle]
-    replay(scraped(exports, 0, directly), (EVER_FIRED, f"{end}s", pages_for(report) + warnings))
+    pages = EVER_FIRED, f"{end}s", pages_for(report) + warnings
+    replay(scraped(exports, 0, directly), pages, findings_agree(report, f"{end}s"))
 
 
 def test_a_page_says_whose_run_it_is_what_to_do_and_where_to_look(job, exports, replay, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from stack import DEPLOY
 from support.fake_record import FakeRank, report_of
-from support.rules import ALERT_OF, RULES
+from support.rules import ALERT_OF, RULES, findings, listed
 
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.schema.phases import NAMES as PHASES
@@ -24,6 +24,7 @@ def rank(number=0, run="a", since=0, until=MINUTES, state=None, **series):
     """A sample a minute. Each keyword is a metric, as a function of the minute; None leaves it out of that export."""
     usual = {
         "training_run_elapsed_time_seconds": lambda at: 60 * (at - since),
+        "training_run_step": lambda at: 1 + 600 * (at - since),
         "training_run_idle_time_seconds": lambda at: 0.5,
         "training_run_stall_threshold_seconds": lambda at: 8,
         "training_nonfinite_steps_total": lambda at: 0,
@@ -143,6 +144,13 @@ FIRING = {  # the series; a minute at which it is not firing yet, and one at whi
     "GpuMemoryErrors": (rank(1, **{'hw_errors_total,error_type="uncorrected"': after(10, 1)}), 9, 10, "1"),
     "CollectorDown": (rank(0, until=10) + down(10, 40), 10, 20, ""),
 }
+FINDING_OF = {
+    "NotLearning": "not_learning",
+    "SilentMistake": "wrong_mode",
+    "Straggler": "straggler",
+    "InputBound": "input_bound",
+    **dict.fromkeys(("GpuLost", "GpuXid", "GpuThrottled", "GpuMemoryErrors"), "gpu_fault"),
+}
 
 
 @pytest.fixture
@@ -153,7 +161,8 @@ def promtool(replay):
 @pytest.mark.parametrize("case", QUIET)
 def test_nothing_fires(promtool, case):
     minutes = 400 if case == "healthy" else 80  # past the wait for a first checkpoint, or past any rule's window
-    promtool(QUIET[case], ('count_over_time(ALERTS{alertstate="firing"}[10h])', minutes, []))
+    ever = 'count_over_time(ALERTS{alertstate="firing"}[10h])'
+    promtool(QUIET[case], (ever, minutes, []), (findings(), minutes, []))
 
 
 @pytest.mark.parametrize("alert", FIRING)
@@ -161,7 +170,29 @@ def test_it_fires_alone_and_on_time(promtool, alert):
     series, early, due, number = FIRING[alert]
     firing = 'count by (alertname, training_rank) (ALERTS{alertstate="firing", severity!="none"})'
     labels = f'{{alertname="Training{alert}"' + (f', training_rank="{number}"}}' if number else "}")
-    promtool(series, (firing, early, []), (firing, due, [{"labels": labels, "value": 1}]))
+    shown = [listed(FINDING_OF[alert], rank=number or None)] if alert in FINDING_OF else []
+    on_dashboard = f"sgn({findings()})", due + 1, shown
+    promtool(series, (firing, early, []), (firing, due, [{"labels": labels, "value": 1}]), on_dashboard)
+
+
+def test_a_finding_is_listed_until_it_passes_and_stays_if_its_run_ends_or_falls_silent(promtool):
+    def leak(until=MINUTES):
+        name = 'training_speed_finding_step,training_speed_finding_kind="memory_leak"'
+        return {name: lambda at: 700 if 2 <= at <= until else None}
+
+    def starved(until):
+        name = 'training_run_condition,training_condition_name="cpu_starved"'
+        return {name: lambda at: 1 if 1 <= at <= until else None}
+
+    done = {"until": 7, "state": "completed"}
+    series = rank(0, "passes") + rank(1, "passes", **leak(6), **starved(6))
+    series += rank(0, "passes at the end", **done, **leak(6))
+    series += rank(0, "ends", **done) + rank(1, "ends", **done, **leak(), **starved(6))
+    series += rank(0, "silent") + rank(1, "silent", until=6, **leak(), **starved(6))
+    both = [listed("memory_leak", 700), listed("cpu_starved", 1 + 600 * 4, rank=1)]  # the alert fires in minute 3
+    expected = [("passes", 1, []), ("passes", 6, both), ("passes", 8, []), ("passes at the end", 14, [])]
+    expected += [("ends", 14, both), ("silent", 14, both)]
+    promtool(series, *((findings(run), at, shown) for run, at, shown in expected))
 
 
 def four(usual, **different):

@@ -24,6 +24,7 @@ EXPECTED = {
     "slow": {"TrainingStraggler": {"1"}},
     "killed": {"TrainingLost": {None}},
 }
+FINDINGS = {"nan": {("compile_bound", None)}, "slow": {("straggler", "1"), ("memory_leak", None)}}
 BOARDS = {file.stem: json.loads(file.read_text()) for file in (DEPLOY / "grafana" / "dashboards").glob("*.json")}
 COUNTING = """
     import sys, otel_train
@@ -97,10 +98,26 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     def headline(title, run, board="run"):
         return values(stack, filled(panel(board, title), run, ids[run]))
 
+    def line(title, run):
+        (found,) = (each for each in BOARDS["run"]["panels"] if each["title"] == title)
+        return values(stack, filled(found["targets"][0]["expr"], run, ids[run]))
+
+    def findings(run):
+        rows = query(stack, filled(panel("run", "Findings"), run, ids[run]))
+        return {(each["training_finding"], each.get("training_rank")) for each, _ in rows}
+
+    def standing_are_shown():
+        return all(findings(run) >= found for run, found in FINDINGS.items())
+
+    eventually(standing_are_shown)
     for board in BOARDS.values():
         for expression in (target["expr"] for each in board["panels"] for target in each.get("targets", ())):
             assert any(query(stack, filled(expression, *run)) for run in ids.items()), expression
     assert [headline("State", run) for run in RUNS] == [[2], [5], [4], [2], [6]]
+    assert line("Device memory", "nan") == [1001]
+    weights = 4 * (10 * 8 + 8 + 1)
+    assert sorted(line("Memory by part", "slow")) == [0, weights, weights]  # SGD has no state
+    assert (0.15 < line("Compiling", "nan")[0] < 1, line("Compiling", "healthy")) == (True, [])
     assert values(stack, 'run:training_loss:mean{training_run_name=~"healthy|nan"}') == [1.5]
     (left,), (rate,) = (
         headline("Time left", "slow"),
@@ -131,6 +148,12 @@ def test_faults_become_alerts_and_dashboards_and_traces_show_the_runs(stack, web
     assert {run: webhook.of(run) for run in RUNS} == {
         run: alerts if run == "killed" else alerts | early for run, alerts in EXPECTED.items()
     }
+
+    assert standing_are_shown()  # as the runs ended
+    in_fleet = query(stack, filled(panel("fleet", "Findings"), ".*", ""))
+    named = {(each["training_run_name"], each["training_finding"]) for each, _ in in_fleet}
+    assert named == {(run, kind) for run in ids for kind, _ in findings(run)}
+    assert [run for run in RUNS if findings(run)] == list(FINDINGS)
 
     for variable in (
         each for board in BOARDS.values() for each in board["templating"]["list"] if each["type"] == "query"

@@ -1,4 +1,7 @@
-"""Two-rank DDP trainings, each with the fault that it is named after. They go on until stdin is closed."""
+"""Two-rank DDP trainings, each with the fault that it is named after. They go on until stdin is closed.
+
+Each panel of the dashboards needs a run that fills it. So `slow` also leaks, and `nan` recompiles in each epoch.
+"""
 
 import json
 import multiprocessing
@@ -12,6 +15,8 @@ import torch._dynamo  # an optimizer would import it in every rank
 from torch import distributed, nn
 
 import otel_train
+from otel_train._internal.core.facts import Memory
+from otel_train._internal.runtime import runs
 
 FAULTY_STEP = 20
 
@@ -38,13 +43,20 @@ class Rows(torch.utils.data.Dataset):
         return torch.ones(3, dtype=torch.long)
 
 
+def slow_compiler(graph, _):
+    time.sleep(0.4)
+    return graph.forward
+
+
 def train(fault, rank, stopping, results):
     os.environ["OTEL_TRAIN_RUN_NAME"] = fault
     distributed.init_process_group("gloo", f"file://{os.path.abspath(fault)}.store", rank=rank, world_size=2)
     model = nn.parallel.DistributedDataParallel(Model())
     optimizer, steps = torch.optim.SGD(model.parameters(), lr=0.001), 0
-    loader = torch.utils.data.DataLoader(Rows(0.08 if (fault, rank) == ("slow", 1) else 0), 4)
-    stop = (torch.compile(lambda x: -x, backend="eager") if fault == "slow" else abs)(torch.zeros(()))
+    workers = {"num_workers": 1, "persistent_workers": True} if fault == "nan" else {}
+    loader = torch.utils.data.DataLoader(Rows(0.08 if (fault, rank) == ("slow", 1) else 0), 4, **workers)
+    torch._dynamo.config.cache_size_limit = 256
+    negated, stop, leaked = torch.compile(lambda x: -x, backend=slow_compiler, dynamic=False), False, []
     while not stop:
         for ids in loader:
             steps += 1
@@ -53,7 +65,11 @@ def train(fault, rank, stopping, results):
                 os.kill(os.getpid(), signal.SIGKILL)
             if steps == FAULTY_STEP and (fault, rank) == ("hang", 1):
                 stopping.wait()
-            if fault == "slow":  # every phase that a dashboard shows needs a run that has it
+            if fault == "nan" and steps % 10 == 5:
+                negated(torch.zeros(steps))
+                runs.emit.memory(Memory(1000 + rank, 3000, 2000))  # as a GPU's allocator would
+            if fault == "slow":
+                leaked.append(b"x" * 2**21 * (rank == 0))
                 with otel_train.rollout():
                     time.sleep(0.001)
             bad = steps >= FAULTY_STEP and (fault, rank) == ("nan", 1)

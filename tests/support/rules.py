@@ -38,6 +38,8 @@ SHOWN = "alertname, training_run_id, training_rank, host_name, training_phase_na
 FIRING = 'ALERTS{alertstate="firing", severity!="none"}'
 EVER_FIRED = f"group by ({SHOWN}) (count_over_time({FIRING}[1d]))"
 
+ALERTED = "straggler", "gc_bound", "cpu_starved", "not_learning", "replicas_differ"
+
 
 class ExportingPeer(FakePeer):
     """Adds its metrics to `exports` as often as they are scraped, and at its end."""
@@ -106,6 +108,24 @@ def pages_for(report):
     return [
         page(ALERT_OF[verdict["kind"]], report["id"], n, host, verdict["phase"]) for n in verdict["ranks"] or [None]
     ]
+
+
+def findings(run="a", by="training_finding, training_rank"):
+    """What the Run dashboard lists."""
+    panels = json.loads((DEPLOY / "grafana" / "dashboards" / "run.json").read_text())["panels"]
+    (query,) = (target["expr"] for each in panels if each["title"] == "Findings" for target in each["targets"])
+    return f"max by ({by}) ({query.replace('$run', run).replace('$__range', '1d')})"
+
+
+def listed(kind, value=1, rank=None):
+    return {"labels": labels({"training_finding": kind, "training_rank": rank}), "value": value}
+
+
+def findings_agree(report, at):
+    """An expectation. The ranks can't tell a straggler from a slowdown, so that kind is left out."""
+    kind, ranks = report["verdict"]["kind"], report["verdict"]["ranks"] or [None]
+    query = f'sgn({findings()}) unless label_replace(vector(1), "training_finding", "slowed_down", "", "")'
+    return query, at, [listed(kind, rank=n) for n in ranks] if kind in (*ALERTED, "imbalanced") else []
 
 
 def with_label_enforced(file, folder, namespace):
