@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Literal, TypeAlias
 
 Mode: TypeAlias = Literal["min", "max"]
 
 OWN = LOSS, LEARNING_RATE, GRADIENT_NORM = "loss", "learning_rate", "gradient_norm"  # the hooks find these
-_LOGGED = "logged/"
+_LOGGED, _MEANS = "logged/", "<mean>"
 
 _VALIDATION = "val", "valid", "validation", "dev", "eval", "evaluation", "test"  # the best to choose by come first
 _TRAINING = "train", "training", "logged"
@@ -24,6 +25,20 @@ _NOT_A_SCORE |= {"steps", "norm", "grad", "gradient", "accum", "size", "rejected
 def of_logged(name: str) -> str:
     """A tracker's `loss` may be another than ours, such as a running mean, so it has a curve of its own."""
     return _LOGGED + name if name in OWN else name
+
+
+def of_means(name: str) -> str:
+    """The curve that a record has beside this one, since no mean can be taken of thinned points."""
+    return _MEANS + name
+
+
+def holds_means(name: str) -> bool:
+    return name.startswith(_MEANS)
+
+
+def are_batches(values: int, is_first_step: bool) -> bool:
+    """Whether so many values of a validation score at one step are its batches'. A last evaluation may come twice."""
+    return values >= (2 if is_first_step else 3)
 
 
 def loss_of_optimizer(index: int) -> str:
@@ -50,6 +65,7 @@ def validation_rank(name: str) -> int | None:
     return next((at for at, word in enumerate(_VALIDATION) if word in words), None)
 
 
+@functools.lru_cache(1024)
 def validation_order(name: str) -> tuple[int, bool, int, str] | None:
     """None unless it is a score on held-out data. The least is the one to choose by: a loss before any other."""
     if (rank := validation_rank(name)) is None or better(name) is None:

@@ -272,6 +272,7 @@ class Reading(_Line):
     memory_parts: MemoryParts | None = None
     micro_batches: Annotated[int, Meta(ge=1, le=2**62)] | None = None  # of a pipeline's step
     device_memory: Count | None = None  # the size of the rank's devices
+    has_means: bool = False  # so a validation score with no curve of means was not logged for each batch
 
 
 class Event(_Line):

@@ -74,5 +74,7 @@ class Scalars:
 
     def _set(self, labels: tuple[str, str], point: Point) -> None:
         self.latest[labels[0]] = point[2]
-        self._curves.add(labels[1], point)
-        self.best_saves.add_value(labels[1], point[0], point[2])
+        if validation_order(curve := labels[1]) is None:
+            self._curves.add(curve, point)
+        else:
+            self.best_saves.add_value(curve, point[0], point[2], self._curves.add_validation(curve, point))

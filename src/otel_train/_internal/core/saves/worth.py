@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -11,7 +10,6 @@ from otel_train._internal.core.intervals import Checkpoint
 from otel_train._internal.schema import curve_names
 
 _MAX_SCORES, _MAX_FILES = 4, 4
-_order = functools.lru_cache(512)(curve_names.validation_order)
 
 
 class Save(Protocol):
@@ -77,10 +75,11 @@ class BestSaves:
         self._values: dict[str, float] = {}
         self._files: list[Checkpoint] = []
 
-    def add_value(self, name: str, steps: int, value: float) -> None:
-        if _order(name) is not None:
-            self._move_to(steps)
-            # Several values in one step are those of single batches.
+    def add_value(self, name: str, steps: int, value: float, mean_of_batches: float | None) -> None:
+        self._move_to(steps)
+        if mean_of_batches is not None:
+            self._values[name] = mean_of_batches
+        else:  # two evaluations that differ were of other weights or other data
             self._values[name] = value if self._values.get(name, value) == value else math.nan
 
     def add_save(self, steps: int, save: Checkpoint) -> None:
@@ -94,7 +93,8 @@ class BestSaves:
             sign = 1 if curve_names.better(name) == "min" else -1
             if math.isfinite(value) and (name not in found or value * sign < found[name].value * sign):
                 found[name] = BestSave(value, self._files.copy())
-        return {name: found[name] for name in sorted(found, key=lambda each: _order(each) or ())[:_MAX_SCORES]}
+        names = sorted(found, key=lambda each: curve_names.validation_order(each) or ())
+        return {name: found[name] for name in names[:_MAX_SCORES]}
 
     def _move_to(self, steps: int) -> None:
         if steps != self._steps:

@@ -137,6 +137,7 @@ def reading(
         accelerated=figures.devices is not None and figures.devices.accelerated,
         extremes={name: _extremes(each, figures.start_step, run_start) for name, each in figures.extremes.items()},
         judges_loss=True,
+        has_means=True,
         rise=figures.health.rise and lines.Rise(*figures.health.rise),
         best_saves={
             name: lines.BestSave(_digits(best.value, 9) or 0.0, [checkpoint(each, run_start) for each in best.files])
