@@ -21,7 +21,7 @@ GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'cuda\.is_available|mark\.gpu' tests)
 GPU_RANKS ?=
 
-BENCHMARKS ?= instructions overhead model_size tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing scale peer_wait incidents alerts mistakes hot_lines gains
+BENCHMARKS ?= instructions overhead model_size tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing serving scale peer_wait incidents alerts mistakes hot_lines gains
 
 .NOTPARALLEL:
 .PHONY: demo check test test-beside test-alone test-oldest test-install gpu durations corpus lint benchmark keep-release reference stack dashboards rules

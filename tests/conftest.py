@@ -29,7 +29,7 @@ pytest_plugins = ["support.scheduling"]
 
 
 def pytest_itemcollected(item):
-    if {"start_script", "program"} & set(item.fixturenames):
+    if {"start_script", "program", "serve"} & set(item.fixturenames):
         item.add_marker("subprocess")
     if any("CUDA" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")):
         item.add_marker("gpu")

@@ -89,7 +89,7 @@ def test_the_best_checkpoint_of_a_job_may_be_from_before_its_restart(rank):
     later = rank(id="b", at=100, start_step=20).load(os.path.abspath("first.pt")).train(20)
     later.log({"val_loss": 0.4}).save_file("second.pt").end()
     found = report_of()
-    assert (found["best_checkpoint"]["step"], found["scalars"]["val_loss"]["min_step"]) == (20, 40)
+    assert (found["best_checkpoint"]["step"], found["scalars"]["val_loss"]["min_step"]) == (20, 20)
 
 
 def test_an_unknown_metric_gets_the_known_ones_and_a_doubtful_one_asks_for_a_mode(overfit):
@@ -215,3 +215,49 @@ def test_a_secret_in_a_record_of_the_first_release_is_withheld_when_it_is_read(t
     values = {"lr": 0.1, "model": "gpt2", "db": "mysql://ada:Madeup1@db/x", "hub_token": "Madeup2"}
     (tmp_path / "rank-0.jsonl").write_text(old + json.dumps({"type": "hyperparameters", "values": values}) + "\n")
     assert report_of(tmp_path)["hyperparameters"] == values | {"db": "mysql://db/x", "hub_token": "[withheld]"}
+
+
+@pytest.mark.parametrize("batches", [2, 400])
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_score_that_is_logged_for_each_batch_is_the_mean_of_each_evaluation(rank, batches, is_killed):
+    fake, means = rank(), [0.9, 0.5, 0.6, 0.7, 0.8, 0.9]
+    for evaluation, mean in enumerate(means):
+        fake.train(10)
+        for batch in range(batches):  # the later ones have the luckiest batches
+            fake.log({"val/loss": mean + (-1) ** batch * evaluation * 0.15})
+        fake.save_file(f"{evaluation}.pt")
+    fake.train(30).log({"val/loss": 0.01}).spend(300)
+    fake.tick() if is_killed else fake.log({"val/loss": 1.99}).end()
+    found = report_of()
+    assert [found["scalars"]["val/loss"][key] for key in ("best", "best_step", "mean_of_batches")] == [0.5, 20, True]
+    assert Path(found["best_checkpoint"]["path"]).name == "1.pt"
+    assert [float(row["value"]) for row in exported("--metric", "val/loss")] == means + [1] * (not is_killed)
+
+
+def test_the_batches_in_a_record_with_no_means_are_averaged_too(rank):
+    fake = rank()
+    for values in (0.5, 0.7), (0.1, 1.3):
+        fake.train(10).log({"val/loss": values[0]}).log({"val/loss": values[1]})
+    text = fake.end().path.read_text().replace(',"has_means":true', "")
+    fake.path.write_text(text.replace("<mean>val/loss", "other"))
+    assert [report_of()["scalars"]["val/loss"][key] for key in ("best", "best_step")] == [0.6, 10]
+
+
+def test_saves_between_evaluations_are_not_judged_and_the_nearest_to_the_best_value_is_named(rank):
+    fake = rank()
+    for step in range(2, 42, 2):
+        fake.train(2).log({"val/loss": 1 + abs(step - 12) / 100} if step % 4 == 0 else {})
+        if step % 10 == 0:
+            fake.save_file(f"s{step}.pt")
+    fake.end()
+    found, text = report_of(), command("report")[0]
+    assert (found["judged_checkpoint_steps"], found["best_checkpoint"]["step"]) == ([20, 40], 20)
+    assert found["nearest_checkpoint"] == {"path": os.path.abspath("s10.pt"), "step": 10}
+    assert "Only 2 of 4 saves can be judged" in text
+    assert "The best val/loss, 1, was at step 12. The nearest save is" in text
+
+
+def test_a_job_of_two_ranks_has_one_last_loss(rank):
+    for number in range(2):
+        rank(rank=number, ranks=2).train(9, loss=1 + number).end()
+    assert [row[1] for row in map(str.split, command("report")[0].splitlines()) if row[:1] == ["loss"]] == ["1.5"] * 2

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 
 import pytest
 from support.fake_record import command
@@ -98,3 +99,37 @@ def test_the_phase_that_accounts_for_a_slowdown_is_named_only_where_one_does(ran
     rank(id="small", samples_per_step=8).train(30, 1.0, data=1.0).end()
     rank(id="large", samples_per_step=16).train(30, 2.0, data=1.0).end()
     assert shown("compare", "large", "small", key="slowdown_phase") == [None, "data"]
+
+
+@pytest.mark.parametrize("name", ["list", "compare"])
+def test_a_diverged_run_is_marked_and_does_not_win(rank, name):
+    rank(id="blown", at=900).train(10).log({"val_loss": 0.01}).train(1, loss=math.nan).end()
+    assert shown(name, "--metric", "val_loss") == ["wild", "good", "slow", "blown", "mute"]
+    assert shown(name, "--metric", "val_loss", key="verdict") == [
+        "healthy",
+        "healthy",
+        "input_bound",
+        "diverged",
+        "healthy",
+    ]
+    assert "diverged" in command(name, "--metric", "val_loss")[0]
+
+
+def test_runs_of_one_name_are_headed_by_what_differs():
+    assert command("compare", "good", "wild")[0].split()[:4] == ["toy", "lr=0.001", "toy", "lr=0.01"]
+
+
+@pytest.mark.parametrize("steps", [200, 5000])
+def test_the_training_loss_ranks_by_its_mean_and_not_by_its_luckiest_batch_or_its_extremes(rank, steps):
+    patterns = {"steady": [1.0], "lucky": [0.1] + [1.2] * 9, "spiky": [4.5] + [0.5] * 9}
+    for at, (name, losses) in enumerate(patterns.items()):
+        fake = rank(id=name, name="noisy", at=1000 + 100 * at)
+        for step in range(steps):
+            fake.step(0.001, loss=losses[step % len(losses)])
+            if step % 50 == 49:
+                fake.tick()
+        fake.end()
+    assert shown("list", "noisy", "--metric", "loss") == ["spiky", "steady", "lucky"]
+    assert shown("list", "noisy", key="best") == pytest.approx([1.0, 1.09, 0.9], rel=0.01)
+    assert "best smoothed loss" in command("list", "noisy")[0]
+    assert shown("compare", "lucky", "spiky", "--target", "0.95", key="target_step")[0] is None

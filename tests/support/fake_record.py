@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 
+import pytest
 from support.fake_run import FakeRun
 
 from otel_train._internal.cli.main import main
@@ -118,6 +120,18 @@ class FakeRank(FakeRun):
             file.write(lines)
 
 
+@pytest.fixture(autouse=True)
+def records(tmp_path, monkeypatch):
+    """The default folder, for the command and for any script."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / ".otel-train"
+
+
+@pytest.fixture
+def rank(records):
+    return functools.partial(FakeRank, records)
+
+
 def command(*arguments, code=0):
     """Its stdout and stderr."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
@@ -133,7 +147,10 @@ def report_of(*arguments):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    return json.loads(command("report", "--json", *arguments)[0], parse_constant=refuse)
+    found = json.loads(command("report", "--json", *arguments)[0], parse_constant=refuse)
+    if not (arguments or found["missing"] or found["state"] == "running"):  # a list skips lines, and their damage
+        assert json.loads(command("list", found["path"], "--json")[0])[-1]["verdict"] == found["verdict"]["kind"]
+    return found
 
 
 def step_shown():

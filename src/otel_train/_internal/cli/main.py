@@ -6,6 +6,7 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -59,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=function)
         if name not in ("doctor", "drill", "stack"):
             where = "the folder of records; by default OTEL_TRAIN_DIR, or .otel-train"
+            if name == "serve":
+                where = "the folder to search for records, at any depth; by default OTEL_TRAIN_DIR, or this one"
             added.add_argument("--dir", type=_path, default=folder, help=where)
         return added
 
@@ -67,10 +70,19 @@ def _parser() -> argparse.ArgumentParser:
         mode = _typed(parsing.one_of("min", "max"), "min or max")
         added.add_argument("--mode", type=mode, metavar="min|max", help="whether the metric should be low or high")
 
+    def attempt_option(added: argparse.ArgumentParser, *words: str) -> None:
+        def parse(text: object) -> object:
+            return parsing.count_within(1, 10**6)(text) if re.search(r"\d", str(text)) else parsing.one_of(*words)(text)
+
+        accepted = f"an attempt's number from 1, or {' or '.join(words)}"
+        purpose = "of a job that was restarted, show this attempt alone"
+        added.add_argument("--attempt", type=_typed(parse, accepted), metavar="|".join(["N", *words]), help=purpose)
+
     report = command("report", "cli.commands:report", "Say how a run went, and what to try next.")
     report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")
     report.add_argument("--html", type=_path, metavar="FILE", help="also write the report as a web page, with plots")
     metric_options(report, "the logged value that picks the best checkpoint; by default a validation loss")
+    attempt_option(report, "last")
     manner = report.add_mutually_exclusive_group()
     manner.add_argument("--json", action="store_true", help="print JSON")
     manner.add_argument("--watch", action="store_true", help="redraw the report until the run ends")
@@ -116,6 +128,18 @@ def _parser() -> argparse.ArgumentParser:
     form = export.add_mutually_exclusive_group()
     form.add_argument("--csv", action="store_true", help="print CSV (the default)")
     form.add_argument("--jsonl", "--json", action="store_true", help="print JSON lines")
+
+    for each in listing, compare, export:
+        attempt_option(each, "last", "all")
+
+    serve = command("serve", "server.command:serve", "Serve the runs' pages to a browser, live.")
+    serve.set_defaults(dir=Path() if folder == Path(settings.DEFAULT_DIR) else folder)
+    port = _typed(parsing.count_within(0, 65535), "a port from 1 to 65535, or 0 for any that is free")
+    serve.add_argument("--port", type=port, metavar="N", help="by default the first free one from 6116 on")
+    host = _typed(lambda text: parsing.text(text).strip("[]"), "an address or a host name")
+    listens = "the address to listen on; by default 127.0.0.1. Any that is not loopback needs a token"
+    serve.add_argument("--host", type=host, default="127.0.0.1", metavar="H", help=listens)
+    serve.add_argument("--token", action="store_true", help="ask for a token on loopback too, as on a shared machine")
 
     replay = command("replay", "replay.command:replay", "Send a run to the OTLP endpoint, with its original times.")
     replay.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")

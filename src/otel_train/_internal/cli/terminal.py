@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.align import Align
 from rich.console import Console, Group, RenderableType
@@ -14,7 +14,7 @@ from rich.text import Text
 
 from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.diagnosis.verdicts import tone
-from otel_train._internal.records.goodput import RestartedJob
+from otel_train._internal.records.job.goodput import RestartedJob
 from otel_train._internal.reports import contents
 from otel_train._internal.reports.contents import Report
 from otel_train._internal.reports.learning import code_in_words
@@ -62,7 +62,7 @@ def rendered(report: Report) -> Group:
     return Group(*_parts(report))
 
 
-def watch(report: Report) -> None:
+def watch(report: Report, also: Callable[[], None]) -> None:
     """Redraws the report until the run ends. Into a pipe, it prints one line now and then."""
     screen = console()
     with Live(console=screen, auto_refresh=False, transient=True) as live:
@@ -74,6 +74,7 @@ def watch(report: Report) -> None:
                 due = time.monotonic() + _PIPED_REFRESH_SECONDS
                 values = [f"{label} {value}" for label, value, _ in contents.rows(report)]
                 print(escaped(f"{report.verdict.headline}; {'; '.join(values)}"), flush=True)
+            also()
             time.sleep(_REFRESH_SECONDS)
             report.catch_up()
 
@@ -82,7 +83,7 @@ def _parts(report: Report) -> Iterator[RenderableType]:
     figures = report.figures
     for finding in report.verdict, *report.findings:
         yield from _finding(finding)
-    yield plain(f"{figures.name} ({figures.id})", "bold") + plain(f": {contents.subtitle(figures)}")
+    yield plain(f"{figures.name} ({figures.id})", "bold") + plain(f": {contents.subtitle(report)}")
     if figures.planned_steps:
         done = min(1.0, figures.step / figures.planned_steps)
         running = figures.state == "running" and figures.remaining_seconds is not None
@@ -98,8 +99,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield table(["time", "", "", ""], shares, numeric_from=1)
     for _, title, cells in report.speed.tables():
         yield from (Text(), plain(title, "bold"), table([""] * len(cells[0]), cells))
-    if report.job:
-        yield from _job(report.job)
+    if report.restarts:
+        yield from _job(report.restarts)
     yield Text()
     if code := code_in_words(report.run.lead):
         yield plain(f"code  {code}", "dim")
@@ -132,7 +133,7 @@ def _learning(report: Report) -> Iterator[RenderableType]:
 def _job(job: RestartedJob) -> Iterator[RenderableType]:
     yield Text()
     yield plain(contents.job_title(job), "bold") + plain(f": {contents.job_line(job)}")
-    yield table(["run", "state", "steps", "repeated", "time"], contents.attempt_rows(job), numeric_from=2)
+    yield table(contents.ATTEMPT_HEADINGS, contents.attempt_rows(job), numeric_from=4)
     yield Text()
     uses = ([words, share(part), hours, cost] for _, words, part, hours, cost in contents.job_rows(job))
     yield table(["wall time", "", "", ""], uses, numeric_from=1)

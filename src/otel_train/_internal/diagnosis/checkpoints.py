@@ -1,39 +1,23 @@
-"""Finds the checkpoint that a recorded run should be resumed from, and the one that was best."""
+"""Finds the checkpoint that a recorded run should be resumed from."""
 
 from __future__ import annotations
 
-import math
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from otel_train._internal.core.saves.files import SavedFiles
-from otel_train._internal.core.saves.worth import is_good, started_from, to_resume_from, weights_among
+from otel_train._internal.core.saves.worth import started_from, to_resume_from, weights_among
 from otel_train._internal.diagnosis.learning.divergence import onset
-from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
-from otel_train._internal.schema.curve_names import Mode, better
 from otel_train._internal.schema.record_format import Checkpoint
 from otel_train._internal.util.wording import counted
 
-_MAX_TRIED = 200
-_NOT_WEIGHTS = r"(?i)optim|sched|scaler|rng|random|args|config|metric|history"
-
-
-@dataclass(frozen=True)
-class BestCheckpoint:
-    """The fields are keys of `--json`, so they can't be renamed."""
-
-    path: str
-    step: int
-    metric: str
-    value: float
+MAX_TRIED = 200
 
 
 class Resumption(NamedTuple):
@@ -48,12 +32,12 @@ def resumption(run: RecordedRun) -> Resumption:
     rose_at, nan_at = (bad_step, None) if is_finite else (None, bad_step)
     after_an_update, accepted = in_loss and run.lead.info(catalog.FRAMEWORK) is not None, weights_among(saves)
     good = to_resume_from(saves, nan_at, rose_at, after_an_update)
-    files, doubtful, unseen = SavedFiles(run.working_folder), _maybe_overwritten(run, saves), None
-    for at in good[: -_MAX_TRIED - 1 : -1]:
+    files, doubtful, unseen = SavedFiles(run.working_folder), maybe_overwritten(run, saves), None
+    for at in good[: -MAX_TRIED - 1 : -1]:
         save = saves[at]
         if save.stamp is None and save.path in doubtful:
             continue
-        later = _later(saves, at)
+        later = later_than(saves, at)
         if (path := files.place_of(save, later)) is not None:
             return Resumption(path, save.step_number, _found(run, save, path, bad_step))
         place = files.absolute(save.path)
@@ -75,60 +59,7 @@ def resumption(run: RecordedRun) -> Resumption:
     return Resumption(path if load.holds_weights else None, None, evidence)
 
 
-def best_checkpoint(run: RecordedRun, metric: str, mode: Mode, curve: Curve) -> BestCheckpoint | None:
-    """Among the saves that are still there, and were made at a step at which the metric was logged."""
-    saves, sign = [each for each in run.checkpoints() if each.operation == "save"], 1 if mode == "min" else -1
-    if noted := _noted_as_best(run, metric, mode, saves):
-        return noted
-    curve, accepted = curve.one_for_each_step(), weights_among(saves)
-    values = dict(zip(curve.steps.tolist(), (curve.values * sign).tolist(), strict=True))
-    finite = {step: value for step, value in values.items() if math.isfinite(value)}
-    poisoned = {each.step_number for each in saves if each.finite is False}
-    ranked = sorted(
-        (finite[save.step_number], bool(re.search(_NOT_WEIGHTS, os.path.basename(save.path or ""))), at)
-        for at, save in enumerate(saves)
-        if save.step_number in finite and save.step_number not in poisoned and is_good(save)
-        if save.holds_weights is accepted
-    )
-    files, doubtful = SavedFiles(run.working_folder), _maybe_overwritten(run, saves)
-    # A run may have made thousands, and have deleted or overwritten all but a few.
-    last_use = {save.path: at for at, save in enumerate(saves)}
-    likely = [each for n, each in enumerate(ranked) if n < _MAX_TRIED or _may_be_there(files, saves, each[2], last_use)]
-    there = (
-        (value, saves[at], path)
-        for value, _, at in likely
-        if (saves[at].stamp or saves[at].path not in doubtful)
-        and (path := files.place_of(saves[at], _later(saves, at))) is not None
-    )
-    if (found := next(there, None)) is None:
-        return None
-    value, save, path = found
-    # The thinning may have dropped the value of a better one.
-    if not curve.is_whole and value > min(finite.values()):
-        unknown = (at for at, each in enumerate(saves) if each.step_number not in values)
-        if any(_may_be_there(files, saves, at, last_use) for at in unknown):
-            return None
-    return BestCheckpoint(path, save.step_number, metric, value * sign)
-
-
-def _noted_as_best(run: RecordedRun, metric: str, mode: Mode, saves: list[Checkpoint]) -> BestCheckpoint | None:
-    """A rank notes its best save, since a long run's record leaves out most saves and most values."""
-    files = SavedFiles(run.working_folder)
-    for reading in (rank.reading for rank in run.ranks if rank.reading and better(metric) == mode):
-        best = reading.best_saves.get(metric)
-        for save in sorted(best.files, key=lambda each: not each.holds_weights) if best else ():
-            later = [each for each in saves if each.step_number > save.step_number]
-            is_known = save.stamp is not None or save.path not in _maybe_overwritten(run, saves)
-            if best and is_known and (path := files.place_of(save, later)) is not None:
-                return BestCheckpoint(path, save.step_number, metric, best.value)
-    return None
-
-
-def _may_be_there(files: SavedFiles, saves: list[Checkpoint], at: int, last_use: dict[str | None, int]) -> bool:
-    return last_use[saves[at].path] == at and os.path.exists(files.absolute(saves[at].path) or "")
-
-
-def _later(saves: list[Checkpoint], at: int) -> list[Checkpoint]:
+def later_than(saves: list[Checkpoint], at: int) -> list[Checkpoint]:
     """Other ranks' parts of the same checkpoint do not replace it."""
     return [each for each in saves[at + 1 :] if each.step_number > saves[at].step_number or each.error]
 
@@ -146,19 +77,19 @@ def _found(run: RecordedRun, save: Checkpoint, path: str, bad_step: int | None) 
 def _none_left(run: RecordedRun, saves: list[Checkpoint], bad_step: int | None) -> str:
     if any(bad_step is None or each.step_number < bad_step for each in saves):
         return "No good checkpoint is left: the saves failed, hold bad weights, or have been deleted or overwritten"
-    if run.saved_step and not any(each.operation == "save" for each in run.checkpoints()):
+    if run.saved_step and not run.saves():
         return f"The last checkpoint is from step {run.saved_step:,}; the record does not have its path"
     return "No save of a checkpoint was seen" + " before it" * (bad_step is not None)
 
 
 def _saves(run: RecordedRun) -> list[Checkpoint]:
-    own = [each for each in run.checkpoints() if each.operation == "save"]
+    own = run.saves()
     named = () if any(each.stamp for each in own) else _named_by_events(run)
     known = [replace(each, holds_weights=weights_among(own)) for each in (*_resumed_from(run), *named)]
     return sorted([*known, *own], key=lambda each: each.step_number)
 
 
-def _maybe_overwritten(run: RecordedRun, saves: list[Checkpoint]) -> set[str]:
+def maybe_overwritten(run: RecordedRun, saves: list[Checkpoint]) -> set[str]:
     """The record leaves out saves past its size budget. Those may have used a path that the run keeps reusing."""
     if not saves or run.saved_step <= saves[-1].step_number:
         return set()

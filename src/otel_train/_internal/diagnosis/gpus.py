@@ -37,11 +37,11 @@ class Speeds:
         self._ranks = ranks
         shared = Counter(key for rank in ranks for key in rank.windows.gpu_work)
         untils = [np.unique([at for ends, _ in rank.windows.gpu_work.values() for at in ends]) for rank in ranks]
-        self._ends = np.unique(np.concatenate(untils))
+        self.ends = np.unique(np.concatenate(untils))
         # A rank samples steps of its own choosing, so a part of the run needs enough windows of every rank.
-        fewest = min((each for each in untils if len(each)), key=len, default=self._ends)
-        cuts = np.searchsorted(self._ends, fewest[_WINDOWS_IN_PART : 1 - _WINDOWS_IN_PART : _WINDOWS_IN_PART]).tolist()
-        self._parts = list(map(slice, [0, *cuts], [*cuts, len(self._ends)]))
+        fewest = min((each for each in untils if len(each)), key=len, default=self.ends)
+        cuts = np.searchsorted(self.ends, fewest[_WINDOWS_IN_PART : 1 - _WINDOWS_IN_PART : _WINDOWS_IN_PART]).tolist()
+        self._parts = list(map(slice, [0, *cuts], [*cuts, len(self.ends)]))
         self._times = {key: self._table(key) for key, count in shared.items() if count > 1}
         self._whole = self._ratios(slice(None))
 
@@ -68,7 +68,7 @@ class Speeds:
 
     def _in_long_spells(self, kind: str) -> Iterator[tuple[int, SlowGpu]]:
         """For times that are too noisy to judge a part by, in a run that was slow for only a part of its steps."""
-        limit, excess = thresholds.SLOW_GPU_SHARE, self._excess(kind)
+        limit, excess = thresholds.SLOW_GPU_SHARE, self.excess(kind)
         sums = np.cumsum(np.nan_to_num(np.minimum(excess, 3 * limit) - limit / 2), axis=1)
         sums = np.concatenate([np.zeros((len(sums), 1)), sums], axis=1)
         gains = sums - np.minimum.accumulate(sums, axis=1)
@@ -79,12 +79,12 @@ class Speeds:
                 continue
             ratio, error = float(self._ratios(spell)[kind][row]), own.std() * (2 / len(own)) ** 0.5
             if ratio - 1 > max(limit, thresholds.STRAGGLER_NOISE_FACTOR * error):
-                first, last = (self._ranks[row].start_step + int(each) for each in self._ends[spell][[0, -1]])
+                first, last = (self._ranks[row].start_step + int(each) for each in self.ends[spell][[0, -1]])
                 yield row, SlowGpu(self._ranks[row], kind, ratio, (first, last))
 
-    def _excess(self, kind: str) -> Array:
+    def excess(self, kind: str) -> Array:
         """By rank and window: the share by which its time for that kind of work is over the baseline's usual time."""
-        own, usual = np.zeros((2, len(self._ranks), len(self._ends)))
+        own, usual = np.zeros((2, len(self._ranks), len(self.ends)))
         for table in (table for key, table in self._times.items() if key.partition(" ")[0] == kind):
             known = np.isfinite(table)
             medians = np.sort(np.nanmedian(table[known.any(axis=1)], axis=1))
@@ -103,16 +103,16 @@ class Speeds:
                 runs.append([])
         if len(longest := max(runs, key=len)) < 2:
             return None
-        rank, ends = self._ranks[row], self._ends[self._parts[longest[0]].start : self._parts[longest[-1]].stop]
+        rank, ends = self._ranks[row], self.ends[self._parts[longest[0]].start : self._parts[longest[-1]].stop]
         steps = rank.start_step + int(ends[0]), rank.start_step + int(ends[-1])
         return SlowGpu(rank, kind, float(np.median(ratios[longest])), steps if len(runs) > 1 else None)
 
     def _table(self, key: str) -> Array:
-        table = np.full((len(self._ranks), len(self._ends)), np.nan)
+        table = np.full((len(self._ranks), len(self.ends)), np.nan)
         for row, rank in enumerate(self._ranks):
             if key in rank.windows.gpu_work:
                 ends, seconds = rank.windows.gpu_work[key]
-                table[row, np.searchsorted(self._ends, ends)] = seconds
+                table[row, np.searchsorted(self.ends, ends)] = seconds
         return table
 
     def _ratios(self, windows: slice) -> dict[str, Array]:

@@ -50,7 +50,7 @@ def _needs_data_wait(run: RecordedRun) -> str | None:
 
 
 def _needs_saves(run: RecordedRun) -> str | None:
-    steps = {each.step_number for each in run.checkpoints() if each.operation == "save"}
+    steps = {each.step_number for each in run.saves()}
     return _needs_steps(run) or (None if len(steps) > 1 else "fewer than two saves were seen")
 
 
@@ -165,9 +165,7 @@ _ANOMALY_NOUNS = {
 
 def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
     """There is always a finding: with no other it is `healthy`, or `unknown` if the records can't show that."""
-    found = [(row, _completed(finding, row, run)) for row in VERDICTS if (finding := row.check(run))]
-    explained = _explained({row.kind: finding for row, finding in found})
-    found = [(row, finding) for row, finding in found if row.kind not in explained]
+    found, explained = _found(run)
     resume, gap, withdrawn = resumption(run), _gap(run), provenance.withdrawn(run)
     checks = {}
     for row in VERDICTS:
@@ -184,6 +182,17 @@ def diagnose(run: RecordedRun) -> tuple[list[Finding], dict[str, Check]]:
     return [_with_checkpoint(each, resume, each is first_to_resume) for each in findings], checks
 
 
+def in_brief(run: RecordedRun) -> list[Finding]:
+    """For a list: the same kinds in the same order, with less evidence. Empty if too little was read to tell."""
+    if not all(rank.is_read_through for rank in run.ranks):
+        is_diverged = run.lead.is_read_through and divergence.diverged(run)
+        return [Finding("Diverged", [], kind="diverged")] if is_diverged else []
+    if findings := gains.largest_first([finding for _, finding in _found(run)[0]], run):
+        return findings
+    gap = _gap(run) or _failed(provenance.withdrawn(run), _FOR_HEALTH)
+    return [_unknown(gap) if gap else Finding("No fault found", [], kind="healthy")]
+
+
 def tone(finding: Finding) -> str:
     if finding.kind == "healthy":
         return "good"
@@ -192,6 +201,12 @@ def tone(finding: Finding) -> str:
 
 def looks_for(kind: str) -> str:
     return _LOOKS_FOR.get(kind) or kind.replace("_", " ")
+
+
+def _found(run: RecordedRun) -> tuple[list[tuple[Verdict, Finding]], dict[str, str]]:
+    found = [(row, _completed(finding, row, run)) for row in VERDICTS if (finding := row.check(run))]
+    explained = _explained({row.kind: finding for row, finding in found})
+    return [(row, finding) for row, finding in found if row.kind not in explained], explained
 
 
 def _explained(found: dict[str, Finding]) -> dict[str, str]:
@@ -260,15 +275,13 @@ def _healthy(run: RecordedRun, checks: dict[str, Check]) -> Finding:
         evidence.append(f"The slowest GPU takes {share(max(0.0, slowest - 1))} longer than its peers for the same work")
     if any(each.waits_long for each in activities(run)):
         evidence += [group.text for group in groups(activities(run))[:4]]
-    headline = "No fault found, but a NaN would not be seen" if divergence.why_loss_is_unseen(run) else "Healthy"
+    doubts = ["a NaN would not be seen"] if divergence.why_loss_is_unseen(run) else []
     # With no framework, the lines are the model too.
     for place, part in hot_lines.of_rank(run.lead)[:1] if run.lead.info(catalog.FRAMEWORK) else ():
         if part >= thresholds.HOT_LINE_LARGE_SHARE and place.phase != "rollout":
             evidence.insert(0, f"{share(part)} of the steps' time is at {place}")
-            headline = headline.replace(
-                "Healthy", f"No fault found, but one line of the script takes {share(part)} of a step"
-            )
-    return Finding(headline, evidence, kind="healthy")
+            doubts.append(f"one line of the script takes {share(part)} of a step")
+    return Finding(f"No fault found, but {doubts[0]}" if doubts else "Healthy", evidence, kind="healthy")
 
 
 def _noun(event_name: str) -> str:

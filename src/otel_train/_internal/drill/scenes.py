@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from otel_train._internal.drill.ranks import Status
 from otel_train._internal.records.folders import RunIndex
+from otel_train._internal.records.job.choosing import one_job
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.runs import numbers_in_words
 from otel_train._internal.reports.contents import Report
@@ -125,7 +126,7 @@ class Referee:
     def _report(self, statuses: Sequence[Status]) -> Reported:
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
             write_records(statuses, Path(folder))
-            report = Report(RunIndex(Path(folder)).latest())
+            report = Report(one_job(None, RunIndex(Path(folder))))
         # A crowded machine may cost more than the slow rank that was staged.
         staged = (each for each in (report.verdict, *report.findings) if each.gain is None or each.kind == "straggler")
         found = next(staged, report.verdict)

@@ -1,17 +1,19 @@
-"""A report or a comparison as one HTML page, which fetches nothing. Only its plots need a script."""
+"""Fills the pages' templates, for a file that stands alone and for the server alike. Only the plots need a script."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import os
+import functools
+from collections.abc import Callable
 from importlib import resources
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+
+import jinja2
+import msgspec
+from markupsafe import Markup
 
 from otel_train._internal.diagnosis.verdicts import tone
 from otel_train._internal.page import plots
+from otel_train._internal.page.traces import Detail
 from otel_train._internal.reports import contents
 from otel_train._internal.reports.comparison import Comparison
 from otel_train._internal.reports.contents import Report
@@ -21,37 +23,46 @@ from otel_train._internal.reports.text import escaped
 from otel_train._internal.util import wording
 from otel_train._internal.version import __version__
 
+PLOT_SCRIPTS = "plotly.js", "view.js", "scales.js", "drawing.js", "plots.js"
+POLICY = "default-src 'none'; base-uri 'none'; style-src 'unsafe-inline'; img-src data: blob:"
 _LISTED = 20  # entries of each long list
 
 
-def of_report(report: Report, folder: Path) -> str:
-    """Links to profiles are relative to `folder`, where the page will be written."""
-    return _rendered(
+def of_report(report: Report, detail: Detail, link: Callable[[str], str] | None, **frame: Any) -> str:
+    """`link` gives the address of a profile's file. `frame` has what the template that is named in it needs."""
+    return rendered(
         "report.html",
-        plots.of_report(report),
+        plots=plots.of_report(report, detail),
         report=report,
         figures=report.figures,
         code=code_in_words(report.run.lead),
         anomalies=report.anomalies_by_step(),
         tiles=list(contents.rows(report)),
-        saves=[each for each in report.run.checkpoints() if each.operation == "save"],
-        link=lambda path: quote(os.fsencode(Path(os.path.relpath(path, folder)).as_posix())),
+        saves=[(each, save) for each in report.job.attempts for save in each.run.saves()],
+        link=link,
         has_gpus=any(rank.reading and rank.reading.gpus for rank in report.run.ranks),
-        contents=contents,
-        profile_in_words=profile_in_words,
-        tone=tone,
+        **frame,
     )
 
 
-def of_comparison(found: Comparison) -> str:
-    return _rendered("comparison.html", plots.of_comparison(found), found=found, drawn=plots.DRAWN_RUNS)
+def of_comparison(found: Comparison, detail: Detail, **frame: Any) -> str:
+    return rendered("comparison.html", plots=plots.of_comparison(found, detail), found=found, **frame)
 
 
-def _rendered(template: str, drawn_plots: list[plots.Plot], **values: Any) -> str:
-    import jinja2
-    from markupsafe import Markup
-    from plotly.offline import get_plotlyjs
+def rendered(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
 
+
+def script(name: str) -> str:
+    if name == "plotly.js":
+        from plotly.offline import get_plotlyjs
+
+        return str(get_plotlyjs())
+    return (resources.files(__package__) / "scripts" / name).read_text("utf-8")
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -60,16 +71,14 @@ def _rendered(template: str, drawn_plots: list[plots.Plot], **values: Any) -> st
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    ours = (resources.files(__package__) / "templates" / "plots.js").read_text("utf-8")
-    scripts = [get_plotlyjs(), ours] if drawn_plots else []
-    digests = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
-    return environment.get_template(template).render(
-        plots=drawn_plots,
-        scripts=list(map(Markup, scripts)),
-        allowed_scripts=Markup(" ".join(f"'sha256-{each}'" for each in digests) or "'none'"),
-        wording=wording,
+    environment.policies["json.dumps_function"] = lambda data, **_: msgspec.json.encode(data).decode()
+    environment.globals.update(
+        contents=contents,
+        drawn=plots.DRAWN_RUNS,
         listed=_LISTED,
+        profile_in_words=profile_in_words,
+        tone=tone,
         version=__version__,
-        **values,
+        wording=wording,
     )
+    return environment

@@ -1,19 +1,17 @@
-"""What the pages' plots show, as the data that `templates/plots.js` draws."""
+"""Which plots the pages have, each as the data that `templates/plots.js` draws."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from otel_train._internal.records.compact import Array
-from otel_train._internal.records.curves import Curve
-from otel_train._internal.records.overview import overview
-from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.diagnosis.speed.rank_map import rank_map
+from otel_train._internal.page.traces import Detail, Traces, listed
+from otel_train._internal.records.job.attempts import Attempt
 from otel_train._internal.records.series import Series, Timeline
 from otel_train._internal.reports.comparison import Comparison
 from otel_train._internal.reports.contents import Report, rates_of
@@ -29,10 +27,10 @@ _GPU_PLOTS = (
     ("GPU memory", "GiB for each GPU", 2**-30),
     ("GPU power", "W for each GPU", 1),
 )
-_MAX_POINTS = 120_000  # in the curves of one page
 _MAX_COMPARED_VALUES = 12
 _MAX_MARKS = 150
 _MAX_HEAT_ROWS = 128
+_LEAST_CONTRAST = 1.3  # the top of the map's scale over a quick rank's time, or noise would look like a straggler
 
 
 class Plot(NamedTuple):
@@ -42,124 +40,93 @@ class Plot(NamedTuple):
     data: dict[str, Any]
 
 
-class _Axes:
-    """Where one run's points lie among the steps, seconds and tokens of its job."""
-
-    def __init__(self, run: RecordedRun, steps: int = 0, seconds: float = 0.0, tokens: float | None = 0.0) -> None:
-        self.run, self.steps, self.seconds, self._tokens = run, steps, seconds, tokens
-        lead, whole = run.lead, overview(run).tokens
-        known = np.isfinite(counts := lead.column("tokens"))
-        self._numbers = np.append(lead.start_step, lead.column("step")[known])
-        # The ranks' batches are alike enough for one rank's share to stand for the job's.
-        self._counts = (
-            np.append(0, counts[known]) * whole / lead.latest.tokens if whole and lead.latest.tokens else None
-        )
-
-    def tokens_at(self, steps: Array) -> Array | None:
-        if self._counts is None or self._tokens is None:
-            return None
-        return np.asarray(np.interp(steps, self._numbers, self._counts) + self._tokens)
-
-    def of(self, steps: Array, seconds: Array) -> dict[str, Any]:
-        tokens = self.tokens_at(steps)
-        return {
-            "steps": _listed(steps + self.steps, 12),
-            "seconds": _listed(seconds + self.seconds, 7),
-            "tokens": None if tokens is None else _listed(tokens.round(), 9),
-        }
-
-    def trace(self, name: str, curve: Curve, limit: int) -> dict[str, Any]:
-        kept = _thinned(curve.values, limit)
-        placed = self.of(curve.steps[kept], curve.seconds[kept])
-        return {"name": escaped(name), "values": _listed(curve.values[kept], 6), **placed}
-
-
-def of_report(report: Report) -> list[Plot]:
+def of_report(report: Report, detail: Detail) -> list[Plot]:
     with np.errstate(all="ignore"):
-        axes = _job_axes(report)
+        of_last_attempt = *_of_layers(report), *_of_speed(report), *_of_ranks(report)
+        whose = f"; attempt {report.job.attempts[-1].number}" * (len(report.job.attempts) > 1)
         return [
-            *_of_values(report, axes),
-            *_of_layers(report),
-            *_of_speed(report),
-            *_of_ranks(report),
-            *_of_job(report, axes),
+            *_of_values(report, detail),
+            *(each._replace(note=each.note + whose) for each in of_last_attempt),
+            *_of_restarts(report),
         ]
 
 
-def of_comparison(found: Comparison) -> list[Plot]:
-    trials = found.trials[:DRAWN_RUNS]
-    curves = [trial.values.curves() for trial in trials]
-    names = sorted({name for each in curves for name in each}, key=lambda n: (n != found.sweep.metric, in_order(n)))
+def of_comparison(found: Comparison, detail: Detail) -> list[Plot]:
+    trials, jobs = found.trials[:DRAWN_RUNS], found.jobs[:DRAWN_RUNS]
+    names = sorted(
+        {name for each in trials for name in each.scalars}, key=lambda n: (n != found.sweep.metric, in_order(n))
+    )
     names = names[:_MAX_COMPARED_VALUES]
-    plots: list[Plot] = []
-    limit = _MAX_POINTS // max(1, len(trials) * len(names))
+    by_name: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     with np.errstate(all="ignore"):
-        axes = [_Axes(trial.run) for trial in trials]
-        for name in names:
-            traces = [
-                axes[at].trace(f"{at + 1}. {trial.figures.name}", curves[at][name], limit) | {"colour": at, "run": at}
-                for at, trial in enumerate(trials)
-                if name in curves[at]
-            ]
-            target = found.target if name == found.sweep.metric else None
-            note = "" if target is None else "the dashed line is the target"
-            plots.append(Plot(name, note, "small" if plots else "main", {"traces": traces, "target": target}))
+        for at, (trial, job) in enumerate(zip(trials, jobs, strict=True)):
+            traces = Traces(job, detail, len(trials) * len(names))
+            label = f"{at + 1}. {found.labels[at]}" + " (diverged)" * trial.has_diverged
+            style = {"colour": at, "run": found.keys[at], "hasDiverged": trial.has_diverged}
+            for name, each in traces.of_job(names):
+                by_name[name].append(each | {"name": escaped(label), **style})
+    plots: list[Plot] = []
+    for name, drawn in by_name.items():
+        target = found.target if name == found.sweep.metric else None
+        note = "" if target is None else "the dashed line is the target"
+        plots += [Plot(name, note, "small" if plots else "main", {"traces": drawn, "target": target})] * bool(drawn)
     return plots
 
 
-def _job_axes(report: Report) -> list[_Axes]:
-    axes = [_Axes(report.job_runs[0])]
-    for run, resumed_at in zip(report.job_runs[1:], report.resumed_at, strict=True):
-        before, tokens = axes[-1], axes[-1].tokens_at(np.array([resumed_at], dtype=float))
-        steps = before.steps + resumed_at if run.lead.start_step == 0 else before.steps  # it numbers them afresh
-        seconds = run.lead.started - report.job_runs[0].lead.started
-        axes.append(_Axes(run, steps, seconds, None if tokens is None else float(tokens[0])))
-    return axes
-
-
-def _of_values(report: Report, axes: list[_Axes]) -> Iterator[Plot]:
+def _of_values(report: Report, detail: Detail) -> Iterator[Plot]:
     """Values of one quantity share a plot, as the training and the validation loss do."""
-    curves = [report.learning.curves_of(each.run) for each in axes]
-    together: defaultdict[str, list[str]] = defaultdict(list)
-    for name in sorted({name for each in curves for name in each}, key=in_order):
-        together[curve_names.quantity(name)].append(name)
-    limit = _MAX_POINTS // max(12, sum(map(len, curves)))
+    traces = Traces(report.job, detail, len(report.learning.scalars))
+    together: defaultdict[str, defaultdict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    for name, each in sorted(traces.of_job(None), key=lambda pair: in_order(pair[0])):
+        together[curve_names.quantity(name)][name].append(each)
     first = [each for each in (curve_names.LOSS, *_UNDER_THE_LOSS) if each in together]
-    marks = [mark for each in axes for mark in _marks(report, each)]
     for quantity in dict.fromkeys([*first, *together]):
-        names = together[quantity]
-        traces = [
-            each.trace(name, of_run[name], limit) | {"colour": colour}
-            for colour, name in enumerate(names)
-            for each, of_run in zip(axes, curves, strict=True)
-            if name in of_run
+        named = together[quantity]
+        drawn = [
+            each | {"name": escaped(name), "colour": colour}
+            for colour, name in enumerate(named)
+            for each in named[name]
         ]
-        is_loss = quantity == curve_names.LOSS
-        title = quantity.capitalize() if quantity in first else names[0] if len(names) == 1 else quantity
-        size = "main" if is_loss else "strip" if quantity in first else "small"
-        yield Plot(title, report.learning.caveat() * is_loss, size, {"traces": traces, "marks": marks * is_loss})
+        title = quantity.capitalize() if quantity in first else next(iter(named)) if len(named) == 1 else quantity
+        if quantity == curve_names.LOSS:
+            marks = [mark for each in report.job.attempts for mark in _marks(report, each, traces)]
+            yield Plot(title, report.learning.origin_of_curves(), "main", {"traces": drawn, "marks": marks})
+        else:
+            yield Plot(title, "", "strip" if quantity in first else "small", {"traces": drawn})
 
 
-def _marks(report: Report, axes: _Axes) -> Iterator[dict[str, Any]]:
-    run, best = axes.run, report.learning.best_checkpoint
-    saves = [each for each in run.checkpoints() if each.operation == "save" and not each.error]
-    is_first = run is report.job_runs[0]
-    marked: dict[str, Iterable[tuple[int, float, str]]] = {
+def _marks(report: Report, attempt: Attempt, traces: Traces) -> Iterator[dict[str, Any]]:
+    run, choice = attempt.run, report.learning.choice
+    saves = [each for each in run.saves() if not each.error]
+    kept = [each for each in saves if each.step_number <= attempt.kept_until]
+    best = choice.best if choice.of and choice.of.number == attempt.number else None
+    is_restart = attempt is not report.job.attempts[0] and run.step
+    marked = {
         "checkpoint": [(each.step_number, each.end, each.path or "checkpoint") for each in saves],
-        "best": [(s.step_number, s.end, f"best: {best.path}") for s in saves if best and s.step_number == best.step][
-            :1
+        "judged" if choice.nearest else "best": [
+            (s.step_number, s.end, f"best: {best.path}") for s in saves if best and s.step_number == best.step
+        ][:1],
+        "nearest": [
+            (each.step_number, each.end, f"nearest to the best value: {choice.nearest.path}")
+            for each in kept
+            if choice.nearest and each.step_number == choice.nearest.step
+        ][:1],
+        "anomaly": [
+            (each.step, each.time, each.text + " (thrown away)" * (each.step > attempt.kept_until))
+            for rank in run.ranks
+            for each in rank.anomalies
         ],
-        "anomaly": ((each.step, each.time, each.text) for rank in run.ranks for each in rank.anomalies),
-        "restart": [] if is_first else [(run.lead.start_step, 0.0, f"restarted as {run.lead.header.run_id}")],
+        "restart": [(run.lead.start_step, 1e-3, f"attempt {attempt.number}, run {attempt.figures.id}")]
+        * bool(is_restart),
     }
-    width = max(run.elapsed, 1e-3) / _MAX_MARKS  # closer ones would be drawn on top of each other
+    width = max(report.figures.elapsed_seconds, 1e-3) / _MAX_MARKS  # closer ones would be drawn on top of each other
     for kind, found in marked.items():
         apart: dict[int, tuple[int, float, str]] = {}
         for each in found:
             apart.setdefault(round(each[1] / width), each)
         if apart:
             steps, seconds, texts = zip(*sorted(apart.values()), strict=True)
-            placed = axes.of(np.array(steps, dtype=float), np.array(seconds, dtype=float))
+            placed = traces.placed(np.array(steps, dtype=float), np.array(seconds) + attempt.begins)
             yield {"kind": kind, "texts": [escaped(each)[:120] for each in texts], **placed}
 
 
@@ -172,17 +139,13 @@ def _of_layers(report: Report) -> Iterator[Plot]:
     }
     for title, values in tables.items() if len(layers.names) > 1 else ():
         if np.isfinite(values).any():
-            grid = {
-                "names": list(map(escaped, layers.names)),
-                "steps": layers.steps,
-                "values": [_listed(row, 4) for row in values],
-            }
+            grid = {"names": list(map(escaped, layers.names)), "steps": layers.steps, "values": listed(values, 4)}
             note = "a column for each sampled step; the colours are on a log scale"
-            yield Plot(f"{title} by layer", note, "wide", {"traces": [], "layers": grid, "byTime": True})
+            yield Plot(f"{title} by layer", note, "wide", {"traces": [], "layers": grid, "axis": "columns"})
 
 
 def _of_speed(report: Report) -> Iterator[Plot]:
-    series, figures = Series(report.run), report.figures
+    series, figures, begins = Series(report.run), report.figures, report.job.attempts[-1].begins
     unit = next((unit for unit, rate in rates_of(figures).items() if rate), "steps")
     lines: list[tuple[str, str, Timeline, float]] = [("Throughput", f"{unit} a second", series.throughput(unit), 1)]
     if figures.mfu is None:
@@ -192,51 +155,51 @@ def _of_speed(report: Report) -> Iterator[Plot]:
     lines += [(title, note, line, scale) for line, (title, note, scale) in zip(series.gpus(), _GPU_PLOTS, strict=False)]
     for title, note, line, scale in lines:
         if np.isfinite(line.values).any():
-            trace = {"name": title, "seconds": _listed(line.seconds, 7), "values": _listed(line.values * scale, 5)}
-            yield Plot(title, note, "small", {"traces": [trace | {"colour": 0}], "byTime": True, "fromZero": True})
+            trace = {
+                "name": title,
+                "seconds": listed(line.seconds + begins, 7),
+                "values": listed(line.values * scale, 5),
+            }
+            yield Plot(title, note, "small", {"traces": [trace | {"colour": 0}], "axis": "seconds", "fromZero": True})
 
 
 def _of_ranks(report: Report) -> Iterator[Plot]:
-    series, numbers = Series(report.run), [rank.number for rank in report.run.ranks]
-    if len(numbers) < 2 or not np.isfinite(values := np.maximum(series.outside_backward(), 0) * 1000).any():
+    if len(numbers := [rank.number for rank in report.run.ranks]) < 2:
         return
-    together = math.ceil(len(numbers) / _MAX_HEAT_ROWS)
-    values = np.fmax.reduceat(values, range(0, len(numbers), together))
+    straggler = next((each for each in (report.verdict, *report.findings) if each.kind == "straggler"), None)
+    found = rank_map(report.run, straggler)
+    if not np.isfinite(found.values).any():
+        return
+    together, quick = math.ceil(len(numbers) / _MAX_HEAT_ROWS), float(np.nanpercentile(found.values, 25))
+    values = np.fmax.reduceat(found.values, range(0, len(numbers), together))
+    blamed = {at // together for at, number in enumerate(numbers) if straggler and number in straggler.ranks}
+    # The scale ends at a usual value of the slowest row, so that a hiccup elsewhere does not make that row pale.
+    slowest = np.nanpercentile(values[sorted(blamed)], 75) if blamed else np.nanpercentile(values, 99.5)
+    top = np.fmax(slowest, max(quick * (1.02 if blamed else _LEAST_CONTRAST), 1e-6))
     heat = {
-        "seconds": _listed(series.edges, 7),
+        found.axis: listed(found.edges + report.job.attempts[-1].begins * (found.axis == "seconds"), 12),
         "ranks": [f"rank {number}" for number in numbers[::together]],
-        "values": [_listed(row, 4) for row in values],
-        "top": _listed(np.array([max(np.nanpercentile(values, 99.5), 2 * np.nanmedian(values), 1e-6)]), 4)[0],
+        "blamed": sorted(blamed),
+        "values": listed(values, 4),
+        "range": listed(np.array([quick, top]), 4),
+        "unit": found.unit,
     }
-    note = "ms a step, leaving out the backward pass, in which ranks wait for each other"
-    note += f"; each row is the slowest of {together}" * (together > 1)
-    yield Plot("Ranks", note, "wide", {"traces": [], "heat": heat, "byTime": True})
+    note = f"{found.unit} {found.measure}" + f"; each row is the slowest of {together}" * (together > 1)
+    yield Plot("Ranks", note, "wide", {"traces": [], "heat": heat, "axis": found.axis})
 
 
-def _of_job(report: Report, axes: list[_Axes]) -> Iterator[Plot]:
-    if report.job:
+def _of_restarts(report: Report) -> Iterator[Plot]:
+    if report.restarts:
+        leads = [each.run.lead for each in report.job.every]
         traces = [
             {
                 "name": "step",
                 "colour": 0,
-                "seconds": _listed(np.append(0, each.run.lead.column("time")) + each.seconds, 7),
-                "values": _listed(np.append(each.run.lead.start_step, each.run.lead.column("step")) + each.steps, 12),
+                "seconds": listed(np.append(0, lead.column("time")) + lead.started - leads[0].started, 7),
+                "values": listed(np.maximum(np.append(0, lead.column("step")), lead.start_step), 12),
             }
-            for each in axes
+            for lead in leads
+            if lead.latest.steps
         ]
-        yield Plot("The whole job", "step number over wall time", "wide", {"traces": traces, "byTime": True})
-
-
-def _thinned(values: Array, limit: int) -> list[int] | slice:
-    """The places of each stretch's extremes, and of the first and last value. A gap counts as the highest."""
-    if len(values) <= limit:
-        return slice(None)
-    edges = np.linspace(0, len(values), max(2, limit // 2)).astype(int).tolist()
-    stretches = [(start, np.nan_to_num(values[start:end], nan=np.inf)) for start, end in itertools.pairwise(edges)]
-    extremes = (start + int(place) for start, each in stretches for place in (each.argmin(), each.argmax()))
-    return sorted({0, *extremes, len(values) - 1})
-
-
-def _listed(values: Array, digits: int) -> list[float | None]:
-    rounded = (float(f"{each:.{digits}g}") if abs(each) < 1e100 else None for each in values.tolist())
-    return [int(each) if each is not None and each.is_integer() and abs(each) < 2**53 else each for each in rounded]
+        note = "step number over wall time, with the downtime"
+        yield from [Plot("The whole job", note, "wide", {"traces": traces, "axis": "seconds"})] * bool(traces)

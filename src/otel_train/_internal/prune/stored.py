@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from otel_train._internal.records import restarts
+from otel_train._internal.records.job import restarts
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.run_files import RunFiles, group_by_headers
@@ -146,28 +146,8 @@ def _why_kept(rank: Rank, dead_after: float | None) -> str | None:
 
 def _attempts(folders: list[Folder]) -> Iterator[tuple[Path, Path]]:
     """Pairs of folders whose runs the report shows as one job."""
-    by_name: defaultdict[tuple[Path, str], list[tuple[RunFiles, Rank]]] = defaultdict(list)
+    launches: defaultdict[Path, list[restarts.Launch]] = defaultdict(list)
     for folder in folders:
-        for files, rank in folder.runs:
-            by_name[folder.path.parent, files.header.name].append((files, rank))
-    for runs in by_name.values():
-        runs.sort(key=lambda run: run[0].header.started)
-        joined: set[Path] = set()
-        for place in reversed(range(1, len(runs))):
-            files, rank = runs[place]
-            if files.paths[0] in joined:
-                continue
-            # Each search reads all the runs that it is given, which would take minutes for the trials of a sweep.
-            earlier = [other for other, first in runs[:place] if rank.start_step or first.state != "completed"]
-            if earlier and _may_be_a_restart(rank):
-                for link in restarts.job_of(files, [*earlier, files]):
-                    joined.add(link.files.paths[0])
-                    yield files.paths[0].parent, link.files.paths[0].parent
-
-
-def _may_be_a_restart(rank: Rank) -> bool:
-    if rank.start_step or rank.header.restarts or rank.header.launch:
-        return True
-    with contextlib.suppress(RecordError):
-        return any(each.operation == "load" for each in Rank(rank.path, "ends").checkpoints)
-    return False
+        launches[folder.path.parent] += [restarts.Launch(files, rank) for files, rank in folder.runs]
+    for first, *later in (job for beside in launches.values() for job in restarts.jobs_among(beside)):
+        yield from ((first.files.paths[0].parent, link.files.paths[0].parent) for link in later)

@@ -42,7 +42,8 @@ class History:
         return slice(-self._seen % self._stride, None, self._stride)
 
     def pack(self) -> None:
-        self._packed, self._unpacked = self._followed_by(self._unpacked), []
+        if self._unpacked:
+            self._packed, self._unpacked = self._followed_by(self._unpacked), []
 
     def columns(self) -> Array:
         """Unknown values are NaN."""

@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import functools
 import io
+import itertools
 import operator
 import re
 import stat
@@ -16,6 +17,7 @@ from typing import Any, BinaryIO, Literal, TypeAlias, get_args
 import msgspec
 import numpy as np
 
+from otel_train._internal.records.renumbering import AS_RECORDED, Numbering
 from otel_train._internal.schema.record_format import (
     FORMAT,
     MAX_LINE_BYTES,
@@ -28,12 +30,17 @@ from otel_train._internal.schema.record_format import (
     Reading,
     Seconds,
 )
+from otel_train._internal.schema.thresholds import WARM_UP_STEPS
 from otel_train._internal.util.wording import counted
 
-# How much of a file is read: `ends` skips the middle of a long one, and `latest` all that its last figures don't need.
-Depth: TypeAlias = Literal["whole", "ends", "latest"]
+# How much of a file is read. `outline` skips the lines that no verdict needs, and `values` all but what was logged.
+# `ends` skips the middle of a long file, and `latest` all that its last figures don't need.
+Depth: TypeAlias = Literal["whole", "outline", "values", "ends", "latest"]
 
-_SETUP_LINE = rb'\n(\{"type":"(?:hyperparameters|code)".*)'
+_SETUP_LINE = rb'\n(\{"type":"(?:hyperparameters"|code"|checkpoint"(?=.*"operation":"load")).*)'
+_DETAIL_LINE = re.compile(rb'\n(?:\[|\{"type":"(?:curves|step|reading|layers|epoch|evaluation|stage)").*')
+_PROGRESS_LINE = re.compile(rb"^\[.*", re.MULTILINE)
+_NO_VALUES_LINE = re.compile(rb'\n(?:\[|\{"type":"(?!curves"|epoch"|evaluation")).*')
 _READING = b'\n{"type":"reading"'
 _BRACKET = ord("[")
 _PIECE_BYTES = 2**18
@@ -81,8 +88,8 @@ class Unreadable(RecordError):
 class Lines:
     """Remembers how far it has read, so that a live run can be followed."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, numbering: Numbering = AS_RECORDED) -> None:
+        self.path, self._numbering = path, numbering
         self.cut = False  # the last line is incomplete
         self.damaged = 0  # how many whole lines could not be read
         self.ends_damaged = False  # the last whole line is one of them
@@ -94,10 +101,10 @@ class Lines:
         self.header, self._offset = _header(path, self._first), len(self._first)
 
     def was_deleted(self) -> bool:
-        """Whether the file is gone, or has been replaced by a new one, since it was first read."""
+        """Whether the file is gone, or has been cut back or replaced by a new one, since it was first read."""
         try:
             with self.path.open("rb") as file:
-                return not file.readline(MAX_LINE_BYTES + 1).startswith(self._first)
+                return not file.readline(MAX_LINE_BYTES + 1).startswith(self._first) or file.seek(0, 2) < self._offset
         except OSError as error:
             return isinstance(error, FileNotFoundError)
 
@@ -115,21 +122,37 @@ class Lines:
         `briefly`: of the readings and curves well before the last reading, most is only checked to be JSON. So are the
         progress lines there, except those of each batch that are `wanted`.
         """
+        for batch in self._batches(depth, briefly, wanted):
+            yield list(map(self._renumbered, batch)) if self._numbering.shift else batch
+
+    def _renumbered(self, line: Any) -> Any:
+        if type(line) is EarlierProgress:
+            return EarlierProgress(list(map(self._numbering.applied, line.rows)))
+        return self._numbering.applied(line)
+
+    def _batches(self, depth: Depth, briefly: bool, wanted: Callable[[], slice]) -> Iterator[list[Line]]:
         with self._opened() as file:
             size = file.seek(0, 2)  # a writer may go on adding
             if depth == "latest" and (setup := self._skip_to_last_reading(file, size)) is not None:
                 yield setup
-            outdated = self._last_reading(file, size) - _PIECE_BYTES if briefly and depth == "whole" else 0
+            last_reading = self._last_reading(file, size) if briefly and depth in ("whole", "outline") else 0
             file.seek(self._offset)
-            if depth != "whole" and size - self._offset > 3 * _SKIMMED_BYTES:
+            if depth in ("ends", "latest") and size - self._offset > 3 * _SKIMMED_BYTES:
                 yield self._piece(file, _SKIMMED_BYTES)
                 file.seek(size - _SKIMMED_BYTES)
                 file.readline(MAX_LINE_BYTES)
                 self._offset = file.tell()
             self.cut = False
             while self._offset < size and not self.cut:
-                skim = functools.partial(_skimmed, wanted=wanted())
-                yield self._piece(file, _PIECE_BYTES, skim if self._offset < outdated else _decoder.decode_lines)
+                before_reading = last_reading - self._offset
+                if depth == "values":
+                    yield self._piece(file, _PIECE_BYTES, _only_values)
+                elif depth == "outline" and before_reading > 0:
+                    yield self._piece(file, min(before_reading, 4 * _PIECE_BYTES), _outline)
+                elif before_reading > _PIECE_BYTES:
+                    yield self._piece(file, _PIECE_BYTES, functools.partial(_skimmed, wanted()))
+                else:
+                    yield self._piece(file, _PIECE_BYTES)
 
     def _last_reading(self, file: BinaryIO, size: int) -> int:
         """Where the line before it ends, or 0 if it is damaged or far from the end."""
@@ -196,7 +219,19 @@ def identity_of(header: Header) -> bytes:
     return msgspec.json.encode(msgspec.structs.replace(header, begun_again=None))
 
 
-def _skimmed(piece: bytes, wanted: slice) -> list[Any]:
+def _only_values(piece: bytes) -> list[Line]:
+    return _decoder.decode_lines(_NO_VALUES_LINE.sub(b"", b"\n" + piece))
+
+
+def _outline(piece: bytes) -> list[Line]:
+    """Of the progress lines it has only the first after the warm-up, and the last."""
+    rows = (_decoder.decode(text[0]) for text in _PROGRESS_LINE.finditer(piece))
+    warm = itertools.islice((row for row in rows if type(row) is Progress and row.steps >= WARM_UP_STEPS), 1)
+    last = _PROGRESS_LINE.match(piece, piece.rfind(b"\n[") + 1)
+    return [*warm, *_decoder.decode_lines(_DETAIL_LINE.sub(b"", b"\n" + piece) + b"\n" + (last[0] if last else b""))]
+
+
+def _skimmed(wanted: slice, piece: bytes) -> list[Any]:
     """Making the numbers of every progress line would be half of the work, and a rank keeps only a few hundred."""
     if wanted.step in (None, 1):
         return _brief_decoder.decode_lines(piece)

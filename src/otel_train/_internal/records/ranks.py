@@ -18,6 +18,8 @@ from otel_train._internal.host.presence import is_alive
 from otel_train._internal.records.arithmetic import mean
 from otel_train._internal.records.compact import Array, History, LayerLines, PackedLines, SingleSteps
 from otel_train._internal.records.lines import Depth, EarlierProgress, EarlierReading, Lines, RecordError, identity_of
+from otel_train._internal.records.logged import Logged
+from otel_train._internal.records.renumbering import AS_RECORDED, Numbering
 from otel_train._internal.records.windows import Windows
 from otel_train._internal.schema import catalog, phases
 from otel_train._internal.schema import record_format as lines
@@ -45,10 +47,15 @@ checkpoint_key = attrgetter("step_number", "operation", "path", "error", "stamp"
 
 
 class Rank:
-    """Any depth gives its totals, and only the whole file its history."""
+    """Any depth gives its totals, and the whole file or its outline all that a verdict needs."""
 
-    def __init__(self, path: Path, depth: Depth = "whole") -> None:
-        self.path, self._lines = path, Lines(path)
+    def __init__(self, path: Path, depth: Depth = "whole", numbering: Numbering = AS_RECORDED) -> None:
+        self.path, self.numbering, self._lines = path, numbering, Lines(path, numbering)
+        self.is_read_through = depth in ("whole", "outline")
+        self._is_outline = depth == "outline"
+        self._whole: Rank | None = None
+        self._logged: Logged | None = None
+        self._logged_is_current = False
         self.header = self._lines.header
         self.number = self.header.rank
         self.latest = NO_PROGRESS
@@ -84,6 +91,7 @@ class Rank:
         now, alive = time.time(), None if self.end else is_alive(self.header.process)
         for batch in self._lines.unread(depth, briefly=True, wanted=self._wanted_progress):
             self._take(batch)
+            self._logged_is_current = False
         if self.reading is not None and self.reading.extremes is None:  # the first release showed more than is safe
             texts = {name: value for name, value in self.hyperparameters.items() if isinstance(value, str)}
             self.hyperparameters |= {name: shown_text(name, text) for name, text in texts.items()}
@@ -92,7 +100,7 @@ class Rank:
             self._summarize_checkpoints()
         for each in self._history, self.gpu_history, self._checkpoints, self._anomalies, self.sampled, self.usage:
             each.pack()
-        if self.number and depth == "whole":  # the first rank's logged values are nearly always asked for
+        if self.number and self.is_read_through:  # the first rank's logged values are nearly always asked for
             self._pack_reading()
         self.is_alive = alive  # None where its process can't be seen from here
         self.silence = now - self.ended  # seconds since it last wrote
@@ -135,8 +143,27 @@ class Rank:
     def devices(self) -> int:
         return self.reading.devices if self.reading else 1
 
+    @property
+    def has_curves(self) -> bool:
+        return bool(self.later_curves) or (self.reading is not None and self.reading.extremes is not None)
+
+    def logged(self) -> Logged:
+        """The first call reads the file once more."""
+        if self._logged is None or self._logged.has_curves != self.has_curves:
+            self._logged = Logged(Lines(self.path, self.numbering), self.start_step, self.has_curves)
+            self._logged_is_current = False
+        if not self._logged_is_current:
+            self._logged.catch_up()
+            self._logged_is_current = True
+        return self._logged
+
     def column(self, field: str) -> Array:
-        """The history of one field of the progress lines."""
+        """The history of one field of the progress lines. An outline lacks it, so the file is then read once more."""
+        if self._is_outline:
+            self._whole = self._whole or Rank(self.path, "whole", self.numbering)
+            if self._whole.latest.time < self.latest.time:
+                self._whole.catch_up()
+            return self._whole.column(field)
         return self._history.column(Progress._fields.index(field))
 
     def whole_reading(self) -> lines.Reading | None:

@@ -3,31 +3,45 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import TypeVar
 
 from otel_train._internal.records.lines import Depth, Unreadable
 from otel_train._internal.records.ranks import Rank
+from otel_train._internal.records.renumbering import Numbering
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _BYTES_PER_PROCESS = 100_000_000  # less is read before a process has started
 MAX_CORES = 8  # a login node is shared
 
 
-def read_ranks(depths: Mapping[Path, Depth], max_cores: int) -> list[Rank | Unreadable]:
-    size = sum(_size(path) for path, depth in depths.items() if depth == "whole")
+def read_ranks(paths: Sequence[Path], depth: Depth, numbering: Numbering, max_cores: int) -> list[Rank | Unreadable]:
+    size = sum(map(size_of, paths)) if depth in ("whole", "outline") else 0
+    read = functools.partial(_read, depth, numbering)
+    return list(on_cores(min(size // _BYTES_PER_PROCESS, max_cores), read, paths))
+
+
+def on_cores(most: int, work: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if (processes := min(size // _BYTES_PER_PROCESS, len(depths), cores, max_cores)) < 2:
-        return list(map(_read, depths, depths.values()))
+    if (processes := min(most, len(items), cores)) < 2:
+        yield from map(work, items)
+        return
     from concurrent.futures import ProcessPoolExecutor
 
-    with gc_paused(), ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _follow_parent) as pool:
-        return list(pool.map(_read, depths, depths.values()))
+    # A fork saves each worker its imports, and is safe only with no other thread.
+    manner = "fork" if sys.platform == "linux" and threading.active_count() == 1 else "spawn"
+    with gc_paused(), ProcessPoolExecutor(processes, multiprocessing.get_context(manner), _follow_parent) as pool:
+        yield from pool.map(work, items, chunksize=max(1, len(items) // (16 * processes)))
 
 
 @contextlib.contextmanager
@@ -53,15 +67,15 @@ def _follow_parent() -> None:
     threading.Thread(target=leave_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
-def _read(path: Path, depth: Depth) -> Rank | Unreadable:
+def _read(depth: Depth, numbering: Numbering, path: Path) -> Rank | Unreadable:
     try:
         with gc_paused():
-            return Rank(path, depth)
+            return Rank(path, depth, numbering)
     except Unreadable as error:
         return error
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     try:
         return path.stat().st_size
     except OSError:  # reading it will say why

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from otel_train._internal.records.folders import RunIndex, run_containing
 from otel_train._internal.records.lines import Depth, RecordError, Unreadable
 from otel_train._internal.records.ranks import Rank, checkpoint_key
 from otel_train._internal.records.reading import gc_paused, read_ranks
+from otel_train._internal.records.renumbering import AS_RECORDED, Numbering
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.record_format import Checkpoint, Event
@@ -32,12 +33,14 @@ _MAX_HOST_RANKS = 1024
 
 
 class RecordedRun:
-    def __init__(self, files: RunFiles, skim: Collection[Path] = (), depth: Depth = "ends", max_cores: int = 1) -> None:
-        """The files in `skim` are read only to that depth."""
+    def __init__(
+        self, files: RunFiles, depth: Depth = "whole", numbering: Numbering = AS_RECORDED, max_cores: int = 1
+    ) -> None:
+        """At the depth `ends`, the first rank's outline is still read."""
         self.ranks: list[Rank] = []
         self.folder = files.paths[0].parent
-        self.resumes: tuple[RecordedRun, int] | None = None  # the attempt before and its step, once a report has them
-        self._depths, self._max_cores = dict.fromkeys(skim, depth), max_cores
+        self.resumes: tuple[RecordedRun, int] | None = None  # the attempt that it goes on from, and after which step
+        self._depth, self._numbering, self._max_cores = depth, numbering, max_cores
         self._read: dict[Path, Rank] = {}
         self._files = run_containing(files.paths[0]) if files.left_out is None else files
         self._read_files()
@@ -63,8 +66,12 @@ class RecordedRun:
                     rank.catch_up()
             except Unreadable as error:
                 self._unreadable.append(error)
-        unread = {path: self._depths.get(path, "whole") for path in paths if path not in self._read}
-        for found in read_ranks(unread, self._max_cores):
+        unread = [path for path in paths if path not in self._read]
+        first = unread[:1] if self._depth == "ends" and not self._read else []
+        for found in (
+            *read_ranks(first, "outline", self._numbering, 1),
+            *read_ranks(unread[len(first) :], self._depth, self._numbering, self._max_cores),
+        ):
             if isinstance(found, Unreadable):
                 self._unreadable.append(found)
             else:
@@ -143,6 +150,9 @@ class RecordedRun:
             distinct = {checkpoint_key(each): each for rank in ranks for each in rank.checkpoints}
             self._checkpoints = sorted(distinct.values(), key=attrgetter("step_number", "start"))
         return self._checkpoints
+
+    def saves(self) -> list[Checkpoint]:
+        return [each for each in self.checkpoints() if each.operation == "save"]
 
     def missing(self) -> list[str]:
         """Notes on ranks, files and lines that could not be read or were left out."""

@@ -6,11 +6,13 @@ import difflib
 import unicodedata
 from collections.abc import Collection, Iterable
 
+from otel_train._internal.records.curves import Scalar
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.schema import curve_names, parsing
 from otel_train._internal.schema.curve_names import Mode
 
 _LISTED = 40
+_MANY_POINTS = 100  # more than most runs have epochs
 
 
 def named(typed: str, known: Collection[str], kind: str) -> str:
@@ -41,6 +43,13 @@ def validation_metric(names: Iterable[str]) -> str | None:
     """The one to go by if the user names none: a loss before any other."""
     ranked = [order for name in names if (order := curve_names.validation_order(name))]
     return min(ranked)[-1] if ranked else None
+
+
+def is_noisy(name: str, known: Scalar | None) -> bool:
+    """Whether its values are single batches' of the training, so that the best of them is only the luckiest."""
+    if known is None or curve_names.validation_rank(name) is not None:
+        return False
+    return name == curve_names.LOSS or known.points >= _MANY_POINTS
 
 
 def _plain(name: str) -> str:

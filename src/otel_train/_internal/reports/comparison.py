@@ -3,35 +3,62 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from otel_train._internal.diagnosis.differences import main_difference
 from otel_train._internal.diagnosis.learning.parting import Parting, parting
 from otel_train._internal.records.arithmetic import ratio, total
+from otel_train._internal.records.job.attempts import Job
 from otel_train._internal.records.overview import Overview
 from otel_train._internal.reports import tables
 from otel_train._internal.reports.contents import money, rates_of
 from otel_train._internal.reports.filters import setting_in_words
-from otel_train._internal.reports.sweeps import Sweep, Trial
+from otel_train._internal.reports.sweeps import Sweep
+from otel_train._internal.reports.text import escaped
+from otel_train._internal.reports.trials import Trial
 from otel_train._internal.schema.curve_names import LOSS
 from otel_train._internal.util.wording import duration, number, share, value_in_words
+
+
+class Reached(NamedTuple):
+    step: int
+    seconds: float
+    cost: float | None
 
 
 class Comparison:
     """Each run is set against the first."""
 
-    def __init__(self, sweep: Sweep, target: float | None, total_steps: int | None) -> None:
-        self.sweep, self.trials = sweep, sweep.trials
+    def __init__(self, sweep: Sweep, jobs: Mapping[Trial, Job], target: float | None, total_steps: int | None) -> None:
+        self.sweep, self.trials, self.jobs = sweep, sweep.trials, [jobs[trial] for trial in sweep.trials]
         for trial in self.trials if total_steps is not None else ():
             trial.figures = _projected_to(trial.figures, total_steps or 0)
-        self.runs = [trial.figures for trial in self.trials]
+        self.runs, labels = [trial.figures for trial in self.trials], sweep.labels()
+        self.labels = [labels[trial] for trial in self.trials]
+        firsts = (job.attempts[0] for job in self.jobs)
+        self.keys = [
+            f"{escaped(each.figures.id[:16])}-{each.run.lead.header.started:.0f}" for each in firsts
+        ]  # for a link
         self.unit, self.slowdowns = _slowdowns(self.runs)
-        paired = zip(self.trials, self.slowdowns, strict=True)
-        self.differences = [main_difference(trial.run, self.trials[0].run, slowdown) for trial, slowdown in paired]
-        self.partings = _partings(self.trials)
+        paired = zip(self.jobs, self.slowdowns, strict=True)
+        self.differences = [main_difference(job.run, self.jobs[0].run, slowdown) for job, slowdown in paired]
+        self.partings = _partings(self.jobs)
         self.target = sweep.usual_target() if target is None else target
-        self.reached = [sweep.reached(trial, self.target) for trial in self.trials]
+        self.reached = list(map(self._reached, self.jobs))
+
+    def _reached(self, job: Job) -> Reached | None:
+        """The first value that is as good. Absent without the job's beginning, whose time it would lack."""
+        sweep, target = self.sweep, self.target
+        if target is None or not _has_beginning(job) or not (curve := job.curves([sweep.metric]).get(sweep.metric)):
+            return None
+        curve, sign = curve.smoothed() if sweep.is_smoothed else curve, 1 if sweep.mode == "min" else -1
+        if not (places := np.flatnonzero(curve.values * sign <= target * sign + 1e-8 * abs(target))).size:
+            return None
+        seconds = float(curve.seconds[places[0]])
+        return Reached(int(curve.steps[places[0]]), seconds, job.cost_until(seconds))
 
     def as_data(self) -> list[dict[str, Any]]:
         return [
@@ -48,15 +75,23 @@ class Comparison:
             )
         ]
 
+    def notes(self) -> list[str]:
+        missing = (
+            f"{run.id}: {each}" for run, job in zip(self.runs, self.jobs, strict=True) for each in job.run.missing()
+        )
+        return [*missing, *self.sweep.notes]
+
     def settings(self) -> dict[str, list[str]]:
         """By label, a cell for each run."""
-        return {name: [setting_in_words(t.settings.get(name)) for t in self.trials] for name in self.sweep.differing}
+        runs = [self.sweep.settings[trial] for trial in self.trials]
+        return {name: [setting_in_words(each.get(name)) for each in runs] for name in self.sweep.differing}
 
     def outcomes(self) -> dict[str, list[str]]:
-        sweep, scores = self.sweep, [trial.score for trial in self.trials]
-        cells = {f"best {sweep.metric}" if sweep.is_curve else sweep.metric: [tables.score(s.best) for s in scores]}
+        sweep, scores = self.sweep, [self.sweep.scores[trial] for trial in self.trials]
+        cells = {"verdict": list(map(tables.verdict, self.trials))}
+        cells[f"best {sweep.score_name}" if sweep.is_curve else sweep.metric] = [tables.score(s.best) for s in scores]
         if sweep.is_curve:
-            cells[f"last {sweep.metric}"] = [tables.score(each.last) for each in scores]
+            cells[f"last {sweep.score_name}"] = [tables.score(each.last) for each in scores]
         if self.target is not None:
             goal, paired = f"to reach {value_in_words(self.target)}", list(zip(self.runs, self.reached, strict=True))
             cells[f"time {goal}"] = [self._time_to_reach(at) for at in range(len(self.trials))]
@@ -79,7 +114,9 @@ class Comparison:
             "state": lambda run: run.state,
             "device": lambda run: f"{run.devices:,} x {run.device or 'unknown'}",
             "ranks": tables.ranks,
-            "steps": lambda run: f"{run.steps:,}",
+            "steps": lambda run: f"{run.step:,}",
+            "time": lambda run: duration(run.elapsed_seconds),
+            "cost": lambda run: money(run.cost, run.currency),
             "step time, median": lambda run: tables.step_time(run, "p50"),
             "step time, p99": lambda run: tables.step_time(run, "p99"),
             "steps/s": lambda run: known(number, run.steps_per_second),
@@ -92,6 +129,7 @@ class Comparison:
             "projected cost": lambda run: money(run.projected_cost, run.currency),
         }
         cells = {label: list(map(cell, self.runs)) for label, cell in of_a_run.items()}
+        cells["attempts"] = list(map(tables.attempts, self.trials))
         cells[f"time for the same {self.unit}"] = ["", *(known("{:+.1%}".format, s) for s in self.slowdowns[1:])]
         cells["the difference is in"] = [
             ", ".join(f"{phase} {share(part)}" for phase, part in each.shares.items()) if each else ""
@@ -103,12 +141,17 @@ class Comparison:
         trial, reached = self.trials[at], self.reached[at]
         if reached is not None:
             return f"{duration(reached.seconds)}, step {reached.step:,}"
-        return "" if trial.run.lead.start_step or trial.score.best is None else "not reached"
+        return "not reached" * (_has_beginning(self.jobs[at]) and self.sweep.scores[trial].best is not None)
 
 
-def _partings(trials: list[Trial]) -> list[Parting]:
-    losses = [trial.values.curves().get(LOSS) for trial in trials]
-    return [Parting(), *(parting(trials[at].run, trials[0].run, losses[at], losses[0]) for at in range(1, len(trials)))]
+def _has_beginning(job: Job) -> bool:
+    return not job.attempts[0].run.lead.start_step
+
+
+def _partings(jobs: list[Job]) -> list[Parting]:
+    """The weights and the data are those of each job's first attempt."""
+    runs, losses = [job.attempts[0].run for job in jobs], [job.curves([LOSS]).get(LOSS) for job in jobs]
+    return [Parting(), *(parting(runs[at], runs[0], losses[at], losses[0]) for at in range(1, len(jobs)))]
 
 
 def _data_in_words(parted: Parting) -> str:

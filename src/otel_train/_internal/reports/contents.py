@@ -8,19 +8,18 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from otel_train._internal.core.learning.origins import listed_samples
 from otel_train._internal.diagnosis import activity, verdicts
 from otel_train._internal.diagnosis.learning.layers import layer_map
-from otel_train._internal.records import goodput, provenance, restarts
+from otel_train._internal.records import provenance
 from otel_train._internal.records.folders import RunIndex
-from otel_train._internal.records.overview import Overview, overview
+from otel_train._internal.records.job import goodput
+from otel_train._internal.records.job.choosing import JobFiles, jobs_of
+from otel_train._internal.records.overview import Overview
 from otel_train._internal.records.reading import MAX_CORES
-from otel_train._internal.records.run_files import RunFiles
-from otel_train._internal.records.runs import RecordedRun
-from otel_train._internal.reports.learning import Learning
+from otel_train._internal.reports.learning import Learning, origin
 from otel_train._internal.reports.speed import Speed, profile_shows
 from otel_train._internal.schema import catalog
 from otel_train._internal.schema.curve_names import Mode
@@ -28,35 +27,45 @@ from otel_train._internal.schema.record_format import Event
 from otel_train._internal.schema.settings import variable
 from otel_train._internal.schema.sources import described, estimates, named
 from otel_train._internal.util import wording
-from otel_train._internal.util.wording import counted, duration, number
+from otel_train._internal.util.wording import counted, duration, number, value_in_words
+
+ATTEMPT_HEADINGS = "attempt", "run", "state", "verdict", "steps", "thrown away", "time", "cost"
 
 
 class Report:
-    def __init__(self, files: RunFiles, metric: str | None = None, mode: Mode | None = None) -> None:
-        self.run = RecordedRun(files, max_cores=MAX_CORES)
-        index = RunIndex(Path(os.path.abspath(self.run.folder)).parent)
-        links = restarts.job_of(files, index.runs)
-        self.job_runs = [self.run if link.files.header == files.header else _skimmed(link.files) for link in links]
-        self.resumed_at = [link.resumed_at for link in links[1:]]
-        if (at := self.job_runs.index(self.run)) and self.resumed_at[at - 1]:
-            self.run.resumes = self.job_runs[at - 1], self.resumed_at[at - 1]
-        self.learning = Learning(self.run, self.job_runs, metric, mode)
+    def __init__(
+        self, files: JobFiles, metric: str | None = None, mode: Mode | None = None, max_cores: int = MAX_CORES
+    ) -> None:
+        self._metric, self._mode, self._max_cores = metric, mode, max_cores
+        self._open(files)
+
+    def _open(self, files: JobFiles) -> None:
+        self.files, self.job = files, files.opened("whole", self._max_cores)
+        self.run = self.job.run
+        others = (each.run for each in self.job.every if each.run is not self.run)
+        self._other_verdicts = {run: next(iter(verdicts.in_brief(run)), None) for run in others}
         self._analyse()
 
     def catch_up(self) -> None:
-        self.run.catch_up()
-        self.learning.catch_up()
-        self._analyse()
+        had_begun = self.run.step
+        self.job.catch_up()
+        if self.run.step and not had_begun:  # only the first step shows where it goes on from
+            self._open(jobs_of([RunIndex(self.run.folder).latest()])[0])
+        else:
+            self._analyse()
 
     def _analyse(self) -> None:
-        self.figures = overview(self.run)
+        job = self.job
+        self.figures, self.learning = job.figures, Learning(job, self._metric, self._mode)
         self.anomalies_by_step = functools.cache(self._anomalies_by_step)  # the page and the terminal both ask
         self.sources, self.withdrawn = provenance.sources(self.run), provenance.withdrawn(self.run)
         (self.verdict, *self.findings), self.checks = verdicts.diagnose(self.run)
         self.missing, self.layers = self.run.missing(), layer_map(self.run)
         self.speed = Speed(self.run)
-        self.job = goodput.job(self.job_runs, self.resumed_at) if self.resumed_at else None
-        for other in (run for run in self.job_runs if run is not self.run):
+        self.verdicts = [self._other_verdicts.get(each.run, self.verdict) for each in job.every]
+        kinds = [each.kind if each else None for each in self.verdicts]
+        self.restarts = goodput.goodput(job.every, kinds) if job.every[1:] else None
+        for other in self._other_verdicts:
             self.missing += [f"run {other.lead.header.run_id}: {each}" for each in other.missing()[:1]]
 
     def checks_in_words(self) -> list[str]:
@@ -69,24 +78,29 @@ class Report:
 
     def anomalies(self) -> list[dict[str, Any]]:
         found = [
-            {"name": event.name, "step": event.step, "rank": rank.number, "seconds": event.time, "text": event.text}
-            | {"samples": listed_samples(event.attributes.get(catalog.BATCH_SAMPLES))}
-            for rank in self.run.ranks
+            {"name": event.name, "step": event.step, "rank": rank.number, "seconds": attempt.begins + event.time}
+            | {"text": event.text, "samples": listed_samples(event.attributes.get(catalog.BATCH_SAMPLES))}
+            | origin(self.job, attempt, event.step)
+            for attempt in self.job.attempts
+            for rank in attempt.run.ranks
             for event in rank.anomalies
         ]
-        return sorted(found, key=lambda each: (each["step"], each["rank"]))
+        return sorted(found, key=lambda each: (each.get("attempt", 0), each["step"], each["rank"]))
 
     def _anomalies_by_step(self) -> list[tuple[float, str]]:
         """Each anomaly's time and text. One that several ranks had at the same step is listed once."""
-        first: dict[tuple[str, int], Event] = {}
-        counts: Counter[tuple[str, int]] = Counter()
-        for event in (event for rank in self.run.ranks for event in rank.anomalies):
-            first.setdefault(key := (event.name, event.step), event)
-            counts[key] += 1
-        return [
-            (event.time, event.text + f" (and {counts[key] - 1:,} more at that step)" * (counts[key] > 1))
-            for key, event in sorted(first.items(), key=lambda item: item[1].step)
-        ]
+        found = []
+        for attempt in self.job.attempts:
+            first: dict[tuple[str, int], Event] = {}
+            counts: Counter[tuple[str, int]] = Counter()
+            for event in (event for rank in attempt.run.ranks for event in rank.anomalies):
+                first.setdefault(key := (event.name, event.step), event)
+                counts[key] += 1
+            for key, event in sorted(first.items(), key=lambda item: item[1].step):
+                text = event.text + f" (and {counts[key] - 1:,} more at that step)" * (counts[key] > 1)
+                text += f" (attempt {attempt.number}, thrown away)" * (event.step > attempt.kept_until)
+                found.append((attempt.begins + event.time, text))
+        return found
 
     def profiles(self) -> list[dict[str, Any]]:
         """Looks for each trace beside the record, since its recorded path may be on another machine."""
@@ -111,24 +125,24 @@ class Report:
             "sources": self.sources,
             "estimates": estimates(self.sources),
             "withdrawn": self.withdrawn,
-            "anomaly_counts": self.run.anomaly_counts(),
+            "anomaly_counts": sum((each.run.anomaly_counts() for each in self.job.attempts), Counter()),
             "anomalies": self.anomalies(),
             "profiles": self.profiles(),
             "hyperparameters": self.run.lead.hyperparameters,
             **self.learning.as_json(),
             "layers": [dataclasses.asdict(each) for each in self.layers.latest()],
             **self.speed.as_json(),
-            "job": dataclasses.asdict(self.job) if self.job else None,
+            "attempt": None if self.job.only is None else self.job.only + 1,
+            "job": self.restarts and dataclasses.asdict(self.restarts),
         }
 
 
-def _skimmed(files: RunFiles) -> RecordedRun:
-    """Another run of the same job. Only its first rank's history is needed."""
-    return RecordedRun(files, skim=files.paths[1:])
-
-
-def subtitle(figures: Overview) -> str:
+def subtitle(report: Report) -> str:
+    figures, job = report.figures, report.job
     parts = [f"{figures.state} after {duration(figures.elapsed_seconds)}".replace("running after", "running for")]
+    parts[0] += f" in {len(job.attempts):,} attempts" * (len(job.attempts) > 1)
+    if job.only is not None:
+        parts.insert(0, f"attempt {job.only + 1:,} of {len(job.every):,} alone")
     parts += [counted(figures.world_size, "rank")] * (figures.world_size > 1)
     if figures.device:
         parts.append(f"{figures.devices:,} x {figures.device}" if figures.devices > 1 else figures.device)
@@ -146,11 +160,18 @@ def rows(report: Report) -> Iterator[tuple[str, str, str]]:
         (figures.generated_tokens, "generated tokens"),
         (figures.environment_steps, "environment steps"),
     )
-    more = [f"{figures.steps:,} in this run"] * (figures.steps != figures.step)
+    of_all = f" in {len(report.job.attempts):,} attempts" * (len(report.job.attempts) > 1)
+    thrown_away = sum(each.thrown_away for each in report.job.attempts)
+    more = [f"{figures.steps:,} taken{of_all or ' in this run'}"] * (figures.steps != figures.step)
+    more += [f"{thrown_away:,} thrown away"] * bool(thrown_away)
     more += [f"{amount:,} {unit}" for amount, unit in amounts if amount]
     yield "step", f"{figures.step:,}{of}", (", ".join(more) + doubts.get("planned_steps", "")).removeprefix("; ")
     if figures.loss is not None:
-        yield "loss", f"{figures.loss:.4g}", "at the latest step"
+        yield (
+            "loss",
+            value_in_words(figures.loss),
+            "at the latest step" + ", as the mean of the ranks" * (figures.ranks > 1),
+        )
     if times := figures.step_seconds:
         spread = ", ".join(f"{name} {wording.short_duration(times[name])}" for name in ("p90", "p99", "max"))
         yield "step time", wording.short_duration(times["p50"]), f"median; {spread}"
@@ -170,7 +191,7 @@ def rows(report: Report) -> Iterator[tuple[str, str, str]]:
         watt_hours = figures.energy_joules / 3600
         energy = f"{number(watt_hours)} Wh" if watt_hours < 1000 else f"{number(watt_hours / 1000)} kWh"
         yield "energy", energy, "GPUs only"
-    hours = f"{number(figures.device_seconds / 3600)} device-hours"
+    hours = f"{number(figures.device_seconds / 3600)} device-hours{of_all}"
     if figures.cost is None:
         yield "cost", hours, f"for the cost in money, set {variable('price_per_hour')}"
     else:
@@ -212,17 +233,19 @@ def job_rows(job: goodput.RestartedJob) -> list[tuple[str, str, float, str, str]
 
 
 def attempt_rows(job: goodput.RestartedJob) -> Iterator[list[str]]:
-    for run in job.runs:
-        steps = f"{run.first_step:,} to {run.last_step:,}"
-        yield [run.id, run.state, steps, f"{run.repeated_steps:,}", duration(run.elapsed_seconds)]
+    """Under `ATTEMPT_HEADINGS`."""
+    for place, run in enumerate(job.runs, 1):
+        steps = f"{run.first_step:,} to {run.last_step:,}" if run.first_step <= run.last_step else "none"
+        spent = duration(run.elapsed_seconds), money(run.cost, job.currency)
+        yield [f"{place:,}", run.id, run.state, run.verdict or "", steps, f"{run.repeated_steps:,}", *spent]
 
 
 def job_title(job: goodput.RestartedJob) -> str:
-    return f"Part of a restarted job, with a goodput of {wording.share(job.goodput or 0)}"
+    return f"A restarted job, with a goodput of {wording.share(job.goodput or 0)}"
 
 
 def job_line(job: goodput.RestartedJob) -> str:
-    text = f"{counted(len(job.runs), 'run')} over {duration(job.wall_seconds)}"
+    text = f"{counted(len(job.runs), 'attempt')} over {duration(job.wall_seconds)}"
     text += "" if job.cost is None else f", which cost {money(job.cost, job.currency)} while they ran"
     if job.projected_seconds is not None and job.projected_seconds > job.wall_seconds:
         text += f"; projected {duration(job.projected_seconds)}"

@@ -21,7 +21,9 @@ _NEXT_CONDITION = r"(?i)(?:\s*(?:[,;]|&&?|\sand\s)\s*|\s+)(?=[^\s,;&=!<>]+\s*(?:
 _LISTED = 20
 
 
-def matching(runs: Sequence[Mapping[str, object]], conditions: Sequence[Condition]) -> list[int]:
+def matching(
+    runs: Sequence[Mapping[str, object]], conditions: Sequence[Condition], note: Callable[[str], None] = tell
+) -> list[int]:
     """The places of the runs, given by their hyperparameters, that meet all the conditions."""
     known, kept = dict.fromkeys(name for run in runs for name in run) if conditions else {}, list(range(len(runs)))
     for condition in (each for typed in conditions for each in _apart(typed, runs, known)):
@@ -33,7 +35,7 @@ def matching(runs: Sequence[Mapping[str, object]], conditions: Sequence[Conditio
         if not (meeting := [at for at, value in zip(kept, values, strict=True) if holds(value)]):
             raise RecordError(f"no run has {wanted}; {_listed(values)}")
         if condition.sign == "!=" and meeting == kept:
-            tell(f"{wanted} leaves out no run; {_listed(values)}")
+            note(f"{wanted} leaves out no run; {_listed(values)}")
         kept = meeting
     return kept
 

@@ -7,52 +7,48 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from otel_train._internal.diagnosis.checkpoints import BestCheckpoint, best_checkpoint
+from otel_train._internal.diagnosis.learning.best_checkpoint import Choice, choose
 from otel_train._internal.diagnosis.learning.overfitting import Overfitting, overfitting
-from otel_train._internal.records.curves import Curve, Values
+from otel_train._internal.records.job.attempts import Attempt, Job
 from otel_train._internal.records.ranks import Rank
-from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.reports import choices
 from otel_train._internal.schema import curve_names
 from otel_train._internal.schema.curve_names import LOSS, Mode
-from otel_train._internal.util.wording import value_in_words
+from otel_train._internal.util.wording import counted, value_in_words
+
+_NAMED_STEPS = 6
 
 
 class Learning:
-    def __init__(self, run: RecordedRun, job_runs: list[RecordedRun], metric: str | None, mode: Mode | None) -> None:
-        self._run, self._typed, self._given_mode = run, metric, mode
-        self._values = {each: Values(each) for each in job_runs}
-        self.catch_up()
-
-    def catch_up(self) -> None:
-        self.curves_of = functools.cache(lambda run: self._values[run].curves())
-        found = self._values[self._run].scalars()
+    def __init__(self, job: Job, metric: str | None, mode: Mode | None) -> None:
+        self._job, found = job, job.scalars()
+        self._curve = functools.cache(lambda name: job.curves([name]).get(name))
         self.scalars = {name: found[name] for name in sorted(found, key=in_order)}
-        self.metric = choices.named(self._typed, self.scalars, "metric") if self._typed else None
-        self.metric = self.metric or choices.validation_metric(self.scalars)
-        self.mode = choices.mode_of(self.metric, self._given_mode) if self.metric else None
-        self.best_checkpoint, self.overfitting = self._best_checkpoint(), self._overfitting()
+        self.metric = choices.named(metric, self.scalars, "metric") if metric else choices.validation_metric(found)
+        self.mode = choices.mode_of(self.metric, mode) if self.metric else None
+        self.choice, self.overfitting = self._choice(), self._overfitting()
 
     def mode_for(self, name: str) -> Mode | None:
         return self.mode if name == self.metric else curve_names.better(name)
 
-    def _best_checkpoint(self) -> BestCheckpoint | None:
-        """Of all the job's runs. An old record does not say at which step a value was logged."""
-        if self.metric is None or self.mode is None or not self.scalars[self.metric].exact:
-            return None
-        curves = {run: self.curves_of(run).get(self.metric) for run in self._values}
-        found = [best_checkpoint(run, self.metric, self.mode, curve) for run, curve in curves.items() if curve]
-        return (min if self.mode == "min" else max)(filter(None, found), key=lambda each: each.value, default=None)
+    def _choice(self) -> Choice:
+        """An old record does not say at which step a value was logged."""
+        if self.metric is None or self.mode is None or not (known := self.scalars[self.metric]).exact:
+            return Choice()
+        curve = self._curve(self.metric)
+        return (
+            choose(self._job.attempts, self.metric, self.mode, curve, known.best(self.mode)[1]) if curve else Choice()
+        )
 
     def _overfitting(self) -> Overfitting | None:
         is_held_out = self.metric is not None and curve_names.validation_rank(self.metric) is not None
         metric = self.metric if is_held_out else choices.validation_metric(self.scalars)
         if metric is None or (mode := self.mode_for(metric)) is None:
             return None
-        curves: dict[str, Curve] = self.curves_of(self._run)
-        logged = (name for name in curves if curve_names.quantity(name) == LOSS)
-        loss = next((name for name in (LOSS, *logged) if name in curves and _is_of_training(name)), None)
-        return overfitting(metric, mode, curves[metric], curves[loss]) if loss and metric in curves else None
+        logged = (name for name in self.scalars if curve_names.quantity(name) == LOSS)
+        loss = next((name for name in (LOSS, *logged) if name in self.scalars and _is_of_training(name)), None)
+        held_out, training = self._curve(metric), loss and self._curve(loss)
+        return overfitting(metric, mode, held_out, training) if held_out and training else None
 
     def rows(self) -> Iterator[list[str]]:
         """Each value's name, its last, and its best with the step. Where none is better, its range."""
@@ -60,19 +56,26 @@ class Learning:
             best, step = each.best(self.mode_for(name))
             last = "not finite" if each.last is None else value_in_words(each.last)
             if best is not None:
-                yield [name, last, value_in_words(best), f"at step {step:,}"]
+                yield [
+                    name,
+                    last,
+                    value_in_words(best),
+                    f"at step {step:,}" + ", as the mean of its batches" * each.mean_of_batches,
+                ]
             elif each.min is None or each.max is None or each.min == each.max:
                 yield [name, last, "", ""]
             else:
                 yield [name, last, "", f"lowest {value_in_words(each.min)}, highest {value_in_words(each.max)}"]
 
-    def caveat(self) -> str:
+    def origin_of_curves(self) -> str:
         ranks = sorted({each.rank for each in self.scalars.values()})
-        notes = [f"values from rank {' and '.join(map(str, ranks))}"] * (self._run.world_size > 1)
-        notes += ["this old record has only a sample of the values"] * any(
-            not each.exact for each in self.scalars.values()
-        )
-        return "; ".join(notes)
+        notes = [f"values from rank {' and '.join(map(str, ranks))}"] * (self._job.run.world_size > 1)
+        is_old = any(not each.exact for each in self.scalars.values())
+        return "; ".join(notes + ["this old record has only a sample of the values"] * is_old)
+
+    def caveat(self) -> str:
+        is_mean = len(self._job.run.ranks) > 1 and LOSS in self.scalars
+        return self.origin_of_curves() + "; the last loss is the mean of the ranks" * is_mean
 
     def conclusions(self) -> Iterator[tuple[str, str]]:
         """Each with its tone."""
@@ -81,15 +84,42 @@ class Learning:
             worse = f"{turn.metric} {'rose' if turn.last > turn.best else 'fell'} from {best}"
             fell = f"while the training loss fell from {then} to {now}"
             yield "warning", f"Overfitting: {worse} at step {turn.best_step:,} to {last}, {fell}"
-        if (save := self.best_checkpoint) is not None:
-            score = f"{save.metric} {value_in_words(save.value)}"
-            yield "good", f"The best checkpoint that is still there is {save.path}, from step {save.step:,}: {score}"
-        elif self.metric and self._run.saved_step and self.scalars[self.metric].exact:
-            wanted = f"good weights from a step at which {self.metric} was logged"
+        if self.metric and self.scalars[self.metric].exact:
+            yield from self._of_checkpoints(self.metric)
+
+    def _of_checkpoints(self, metric: str) -> Iterator[tuple[str, str]]:
+        save, attempt, nearest, judged, saves = self.choice
+        top, top_step = self.scalars[metric].best(self.mode)
+        is_partial = judged is not None and 0 < len(judged) < saves and not (save and save.step == top_step)
+        if judged and is_partial:
+            steps = ", ".join(f"{each:,}" for each in judged[:_NAMED_STEPS]) + ", ..." * bool(judged[_NAMED_STEPS:])
+            which = f"{len(judged):,} of {counted(saves, 'save')} can be judged"
+            yield "", f"Only {which}, since {metric} was logged at their steps: {steps}"
+        if save and attempt:
+            subject = "The best of those" if is_partial else "The best checkpoint"
+            where = f", in steps of attempt {attempt.number} that were thrown away" * (save.step > attempt.kept_until)
+            score = f"from step {save.step:,}{where}: {metric} {value_in_words(save.value)}"
+            yield "" if nearest else "good", f"{subject} that is still there is {save.path}, {score}"
+        elif any(each.run.saved_step for each in self._job.attempts):
+            wanted = f"good weights from a step at which {metric} was logged"
             yield "", f"No best checkpoint: no file that can be found from here has {wanted}"
+        if nearest and top is not None:
+            best = f"The best {metric}, {value_in_words(top)}, was at step {top_step:,}"
+            yield (
+                "good",
+                f"{best}. The nearest save is {nearest.path}, from step {nearest.step:,}; it was not evaluated",
+            )
 
     def as_json(self) -> dict[str, Any]:
-        values, lead = self._values[self._run], self._run.lead
+        lead, choice, attempts = self._job.run.lead, self.choice, self._job.attempts
+        logged = [(attempt, attempt.run.lead.logged()) for attempt in attempts]
+
+        def timed(attempt: Attempt, interval: Any) -> dict[str, Any]:
+            seconds = round(max(0.0, interval.end - interval.start), 6)
+            return {"time": round(attempt.begins + interval.start, 6), "seconds": seconds} | origin(
+                self._job, attempt, getattr(interval, "step_number", None)
+            )
+
         return {
             "scalars": {
                 name: dataclasses.asdict(each)
@@ -97,27 +127,46 @@ class Learning:
                 for name, each in self.scalars.items()
             },
             "metric": self.metric,
-            "best_checkpoint": self.best_checkpoint and dataclasses.asdict(self.best_checkpoint),
+            "best_checkpoint": choice.best and dataclasses.asdict(choice.best),
+            "nearest_checkpoint": choice.nearest and dataclasses.asdict(choice.nearest),
+            "judged_checkpoint_steps": choice.judged,
             "overfitting": self.overfitting and dataclasses.asdict(self.overfitting),
             "epochs": [
                 {
                     "number": each.number,
                     "steps": each.steps,
-                    **_times(each),
+                    **timed(attempt, each),
                     "mean_loss": each.loss_sum / each.losses if each.losses and each.loss_sum is not None else None,
                     "scalars": each.scalars,
                 }
-                for each in values.epochs()
+                for attempt, own in logged
+                for each in own.epochs
             ],
-            "evaluations": [{"step": each.step_number, **_times(each)} for each in values.evaluations()],
+            "evaluations": [
+                {"step": each.step_number, **timed(attempt, each)}
+                for attempt, own in logged
+                for each in own.evaluations
+            ],
             "checkpoints": [
-                {"step": each.step_number, **_times(each), "path": each.path, "bytes": each.size, "error": each.error}
-                for each in self._run.checkpoints()
-                if each.operation == "save"
+                {
+                    "step": each.step_number,
+                    **timed(attempt, each),
+                    "path": each.path,
+                    "bytes": each.size,
+                    "error": each.error,
+                }
+                for attempt in attempts
+                for each in attempt.run.saves()
             ],
             "code": lead.code
             and {"commit": lead.code.commit, "dirty": lead.code.dirty, "versions": lead.code.versions},
         }
+
+
+def origin(job: Job, attempt: Attempt, step: int | None) -> dict[str, Any]:
+    """The keys that an entry of a list in `--json` has in a job of several attempts."""
+    thrown_away = None if step is None else step > attempt.kept_until
+    return {"attempt": attempt.number, "thrown_away": thrown_away} if len(job.attempts) > 1 else {}
 
 
 def in_order(name: str) -> tuple[int, bool, str]:
@@ -135,7 +184,3 @@ def code_in_words(rank: Rank) -> str:
 
 def _is_of_training(name: str) -> bool:
     return curve_names.validation_rank(name) is None
-
-
-def _times(interval: Any) -> dict[str, float]:
-    return {"time": interval.start, "seconds": round(max(0.0, interval.end - interval.start), 6)}

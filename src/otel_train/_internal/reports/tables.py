@@ -14,8 +14,9 @@ from rich.cells import cell_len
 from otel_train._internal.records.overview import Overview
 from otel_train._internal.reports.contents import money
 from otel_train._internal.reports.filters import setting_in_words
-from otel_train._internal.reports.sweeps import Sweep, Trial
+from otel_train._internal.reports.sweeps import Sweep
 from otel_train._internal.reports.text import escaped
+from otel_train._internal.reports.trials import Trial
 from otel_train._internal.util.diagnostics import printable
 from otel_train._internal.util.wording import duration, number, short_duration, value_in_words
 
@@ -24,43 +25,44 @@ _FORMULA_STARTS = "=", "+", "-", "@"
 _NESTED = "step_seconds", "phase_seconds", "scalars", "hyperparameters"
 # And all that start so.
 _LATER_COLUMNS = "metric", "best", "last", "slowdown_phase", "target", "same_", "data_", "first_different", "losses_"
+_LATEST_COLUMNS = "smoothed", "verdict", "attempt", "attempts"
 _MAX_SETTINGS, _LEAST_SETTINGS = 12, 2
 _SETTING_WIDTH = 32
-_TEXT_COLUMNS = "id", "name", "state", "started (UTC)"
+_TEXT_COLUMNS = "id", "name", "state", "verdict", "started (UTC)"
 
 
 def listing(sweep: Sweep, width: int) -> tuple[list[str], int]:
     """Its lines, and how many differing hyperparameters had no room. Rich would take seconds for a thousand rows."""
-    best = f"best {sweep.metric}" if sweep.is_curve else sweep.metric
+    best, scores = f"best {sweep.score_name}" if sweep.is_curve else sweep.metric, sweep.scores
     cells: dict[str, Callable[[Trial], str]] = {
         "id": lambda trial: trial.figures.id,
         "name": lambda trial: trial.figures.name,
         "state": lambda trial: trial.figures.state,
+        "verdict": verdict,
     }
     if sweep.is_ranked:
-        cells[best] = lambda trial: score(trial.score.best)
-        cells["at step"] = lambda trial: known("{:,}".format, trial.score.best_step)
-        cells["last"] = lambda trial: score(trial.score.last) * sweep.is_curve
+        cells[best] = lambda trial: score(scores[trial].best)
+        cells["at step"] = lambda trial: known("{:,}".format, scores[trial].best_step)
+        cells["last"] = lambda trial: score(scores[trial].last) * sweep.is_curve
         cells["time"] = lambda trial: duration(trial.figures.elapsed_seconds)
-    else:
+    if not (sweep.is_ranked and sweep.differing):
         cells["started (UTC)"] = lambda trial: trial.figures.started[:16].replace("T", " ")
+    if not sweep.is_ranked:
         cells["ranks"] = lambda trial: ranks(trial.figures)
         cells["step"] = lambda trial: f"{trial.figures.step:,}"
         cells["time"] = lambda trial: duration(trial.figures.elapsed_seconds)
         cells["step time"] = lambda trial: step_time(trial.figures, "p50")
         cells["MFU"] = lambda trial: percent(trial.figures.mfu)
     cells["cost"] = lambda trial: money(trial.figures.cost, trial.figures.currency)
-    cells.setdefault(best, lambda trial: score(trial.score.best))
+    cells["attempts"] = attempts
+    cells.setdefault(best, lambda trial: score(scores[trial].best))
     rows = {heading: list(map(cell, sweep.trials)) for heading, cell in cells.items()}
     columns = [_column(heading, row, heading in _TEXT_COLUMNS) for heading, row in rows.items() if any(row)]
     shown = 0
     for name in sweep.differing[:_MAX_SETTINGS]:
-        row = [printable(setting_in_words(trial.settings.get(name)), _SETTING_WIDTH) for trial in sweep.trials]
+        row = [printable(setting_in_words(sweep.settings[trial].get(name)), _SETTING_WIDTH) for trial in sweep.trials]
         column = _column(name, row, is_text=False)
-        if (
-            sum(cell_len(each[0]) + 2 for each in (*columns, column)) > width
-            and shown >= _LEAST_SETTINGS * sweep.is_ranked
-        ):
+        if sum(cell_len(each[0]) + 2 for each in (*columns, column)) > width and shown >= _LEAST_SETTINGS:
             break
         columns, shown = [*columns, column], shown + 1
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)], len(sweep.differing) - shown
@@ -85,6 +87,7 @@ def as_csv(runs: Sequence[dict[str, Any]]) -> str:
         flat = {name: value for name, value in run.items() if name not in _NESTED}
         later = {name: flat.pop(name) for name in list(flat) if name.startswith(_LATER_COLUMNS)}
         times = {f"step_seconds_{name}": (run["step_seconds"] or {}).get(name) for name in _PERCENTILES}
+        later |= {name: flat.pop(name) for name in _LATEST_COLUMNS}
         settings = {f"hyperparameter.{name}": value for name, value in run["hyperparameters"].items()}
         rows.append(flat | times | later | settings)
     text = io.StringIO()
@@ -103,6 +106,18 @@ def csv_cell(value: object) -> object:
 
 def known(words: Callable[[Any], str], value: float | None) -> str:
     return "" if value is None else words(value)
+
+
+def verdict(trial: Trial) -> str:
+    """A divergence is shown even where something else ended the run."""
+    kind = trial.verdict.kind if trial.verdict else ""
+    return kind + ", diverged" * (trial.has_diverged and kind != "diverged")
+
+
+def attempts(trial: Trial) -> str:
+    if trial.attempt is None:
+        return f"{trial.attempts:,}" * (trial.attempts > 1)
+    return f"{trial.attempt:,} of {trial.attempts:,}"
 
 
 def ranks(run: Overview) -> str:

@@ -11,7 +11,7 @@ from otel_train._internal.core.learning.origins import NOWHERE, Beginning, liste
 from otel_train._internal.diagnosis.findings import Finding, Origin, blame, rank_and_host
 from otel_train._internal.diagnosis.learning.lead_up import lead_up
 from otel_train._internal.records import provenance
-from otel_train._internal.records.curves import Values
+from otel_train._internal.records.curves import curve_of
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog, curve_names
@@ -110,7 +110,7 @@ def _rises(run: RecordedRun, *kinds: str) -> list[tuple[Rank, Rise]]:
 def _from_the_curve(run: RecordedRun, rank: Rank) -> Rise | None:
     """A record of an earlier release has no judgement, so the losses that it has kept get the same rule."""
     if rank.latest not in rank.rise_by_progress:
-        course, curve, rise = Course(), Values(run).curves().get(curve_names.LOSS), None
+        course, curve, rise = Course(), curve_of(run, curve_names.LOSS), None
         course.measures_progress = not getattr(rank.latest, "rollout", 0)
         if curve is not None:
             for step, loss, work in zip(curve.steps, curve.values, _samples_in_steps(rank, curve.steps), strict=True):

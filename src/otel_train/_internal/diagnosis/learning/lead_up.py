@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from otel_train._internal.diagnosis.learning.layers import LayerMap, layer_map
-from otel_train._internal.records.curves import Curve, Values
+from otel_train._internal.records.curves import Curve, curves
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import curve_names, thresholds
 
@@ -16,10 +16,10 @@ _LEAST_EARLIER = 3  # values, for a usual level
 
 def lead_up(run: RecordedRun, onset: int, until: int) -> Iterator[str]:
     """`until`: the last step that belongs to the story, such as that of the first NaN."""
-    curves = Values(run).curves()
-    if (rates := curves.get(curve_names.LEARNING_RATE)) is not None:
+    found = curves(run, curve_names.OWN)
+    if (rates := found.get(curve_names.LEARNING_RATE)) is not None:
         yield from _of_rate(rates, onset)
-    if (norms := curves.get(curve_names.GRADIENT_NORM)) is not None:
+    if (norms := found.get(curve_names.GRADIENT_NORM)) is not None:
         yield from _of_norm(norms, onset, until)
     yield from _of_layers(layer_map(run), onset, until)
 

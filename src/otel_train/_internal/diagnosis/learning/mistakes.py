@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from otel_train._internal.core.learning.resuming import losses
 from otel_train._internal.diagnosis.findings import Finding, blame, rank_and_host
-from otel_train._internal.records.curves import Values
+from otel_train._internal.records.curves import curve_of
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun, ranks_in_words
 from otel_train._internal.schema import catalog, curve_names, mistakes
@@ -103,14 +103,14 @@ def _on_several_ranks(run: RecordedRun) -> Iterator[tuple[Rank, Mistake]]:
 
 
 def _lost_since(run: RecordedRun, earlier: RecordedRun, step: int) -> Iterator[tuple[mistakes.Cause, str]]:
-    """`step`: that of the save, as the earlier run numbered it."""
+    """`step`: that of the save."""
     now, before = run.lead, earlier.lead
     if now.reading is None or (restored := now.reading.restored) is None or step <= before.start_step:
         return
-    if not (restored.anything or now.start_step or _is_set_up_alike(now, before)):
+    if not (restored.anything or now.start_step > now.numbering.shift or _is_set_up_alike(now, before)):
         return  # a fine-tuning from the weights of a run that was stopped
     saved_rate = restored.loaded_rate
-    if saved_rate is None and (rates := Values(earlier).curves().get(curve_names.LEARNING_RATE)) is not None:
+    if saved_rate is None and (rates := curve_of(earlier, curve_names.LEARNING_RATE)) is not None:
         saved_rate = float(rates.values[abs(rates.steps - step - 1).argmin()])
     yield from losses(restored, saved_rate, is_own_file=True)
     pairs, done = _first_inputs(now, before), step - before.start_step

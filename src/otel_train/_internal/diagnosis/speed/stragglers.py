@@ -46,7 +46,7 @@ class _Slow(NamedTuple):
 
 def straggler(run: RecordedRun) -> Finding | None:
     means, slow = {step.rank: step for step in mean_steps(run)}, []
-    for peers in _comparable(run):
+    for peers in comparable(run):
         table = _Table(peers)
         if table.has_every_wait:
             slow += table.by_own_work()
@@ -106,7 +106,7 @@ def _own_line(slow: _Slow, quick: Rank | None) -> str | None:
 def why_unchecked(run: RecordedRun) -> str | None:
     if run.world_size == 1:
         return "it has one rank"
-    if sum(map(len, groups := _comparable(run))) < len(run.ranks) or len(run.ranks) < 2:
+    if sum(map(len, groups := comparable(run))) < len(run.ranks) or len(run.ranks) < 2:
         return "a rank has no peer with the same role to be compared with"
     tables = [_Table(peers) for peers in groups]
     if not mean_steps(run) or any(table.has_every_wait and not table.is_long_enough for table in tables):
@@ -122,7 +122,7 @@ def slowest_gpu(run: RecordedRun) -> float | None:
     """Its time for the same work, over its peers'. None unless every rank's GPU was compared."""
     if not all(rank.windows.gpu_work for rank in run.ranks):
         return None
-    ratios = [ratio for peers in _comparable(run) for ratio in Speeds(peers).ratios() if np.isfinite(ratio)]
+    ratios = [ratio for peers in comparable(run) for ratio in Speeds(peers).ratios() if np.isfinite(ratio)]
     return float(max(ratios)) if len(ratios) == len(run.ranks) else None
 
 
@@ -130,7 +130,7 @@ def _for_its_gpu(gpu: SlowGpu) -> _Slow:
     return _Slow(gpu.rank, None, gpu.ratio, 1.0, 1 - 1 / gpu.ratio, gpu.steps, gpu.kind)
 
 
-def _comparable(run: RecordedRun) -> list[list[Rank]]:
+def comparable(run: RecordedRun) -> list[list[Rank]]:
     alike: defaultdict[str, list[Rank]] = defaultdict(list)
     for rank in run.ranks:
         tensor_group = None if rank.info(catalog.ROLE_TENSOR) is None else rank.info(catalog.ROLE_DATA)

@@ -10,10 +10,12 @@ from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.diagnosis.speed import hot_lines
 from otel_train._internal.records.ranks import Rank
 from otel_train._internal.records.runs import RecordedRun
+from otel_train._internal.records.windows import COLUMNS
 from otel_train._internal.schema import catalog, phases, thresholds
 from otel_train._internal.util.wording import counted, duration, share, short_duration
 
 _PEERS = "peer_wait"
+_PACE_COLUMNS = [COLUMNS.index(name) for name in ("until", "steps", "seconds", "cpu_wait", "compilation")]
 _SHOWN_REASONS = 3
 _ADVICE = {
     "data": "Look at the storage, and at what the loader has begun to read.",
@@ -25,9 +27,11 @@ _ON_DEVICE = "Look for a throttled or shared device, and for a graph or a cache 
 
 
 def slowed_down(run: RecordedRun) -> Finding | None:
-    rank = run.lead
+    rank, paces = run.lead, _paces(run.lead)
+    if trends.slowdown(paces, ()) is None:  # more work can only explain a slowdown, and is dear to look up
+        return None
     columns = (np.nan_to_num(rank.column(name)).tolist() for name in Amounts._fields)
-    if (slow := trends.slowdown(_paces(rank), list(map(Amounts, *columns)))) is None:
+    if (slow := trends.slowdown(paces, list(map(Amounts, *columns)))) is None:
         return None
     before, after = (short_duration(each.step_seconds) for each in (slow.before, slow.after))
     step, how = rank.start_step + slow.first, "bit by bit from" if slow.is_gradual else "at"
@@ -84,9 +88,8 @@ def _compiled(rank: Rank) -> float:
 
 
 def _paces(rank: Rank) -> list[Pace]:
-    names = "until", "steps", "seconds", "cpu_wait", "compilation"
-    rows = zip(*(np.nan_to_num(rank.windows.column(name)).tolist() for name in names), strict=True)
-    return [Pace(int(until), int(steps), *rest) for until, steps, *rest in rows]
+    until, steps, *seconds = np.nan_to_num(rank.windows.rows[:, _PACE_COLUMNS]).T
+    return list(map(Pace, until.astype(int).tolist(), steps.astype(int).tolist(), *(each.tolist() for each in seconds)))
 
 
 def _has_phases(rank: Rank) -> bool:

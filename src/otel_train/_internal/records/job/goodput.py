@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from otel_train._internal.records.arithmetic import ratio, total
-from otel_train._internal.records.overview import overview
+from otel_train._internal.records.job.attempts import Attempt
 from otel_train._internal.records.ranks import PAUSES, Rank
 from otel_train._internal.records.runs import RecordedRun
 
@@ -32,7 +33,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptRow:
     id: str
     state: str
     started: str
@@ -40,13 +41,15 @@ class Attempt:
     first_step: int
     last_step: int
     repeated_steps: int
+    verdict: str | None
+    cost: float | None
 
 
 @dataclass(frozen=True)
 class RestartedJob:
     """The fields are keys of `--json`, so they can't be renamed."""
 
-    runs: list[Attempt]
+    runs: list[AttemptRow]
     wall_seconds: float
     goodput: float | None
     time: dict[str, Use]
@@ -56,30 +59,27 @@ class RestartedJob:
     projected_cost: float | None
 
 
-def job(runs: list[RecordedRun], resumed_at: list[int]) -> RestartedJob:
-    """`resumed_at[i]` is the step of run `i` at which the next run took over."""
-    figures = [overview(run) for run in runs]
+def goodput(attempts: list[Attempt], verdicts: list[str | None]) -> RestartedJob:
+    figures = [each.figures for each in attempts]
     priced = len({each.currency for each in figures}) == 1 and figures[0].currency is not None
     seconds: Any = Counter()
     costs: Any = Counter()
-    attempts = []
-    for index, (run, each) in enumerate(zip(runs, figures, strict=True)):
-        lead, is_last = run.lead, run is runs[-1]
-        kept_until = _kept_by_last(run) if is_last else _kept_until(runs[index:], resumed_at[index:])
-        uses = _uses(
-            lead, max(rank.latest.stalled for rank in run.ranks), kept_until, "unsaved" if is_last else "repeated"
-        )
-        if not is_last:
-            uses["downtime"] = max(0.0, runs[index + 1].lead.started - lead.ended)
+    rows = []
+    for attempt, following, verdict in zip(attempts, [*attempts[1:], None], verdicts, strict=True):
+        run, lead, each = attempt.run, attempt.run.lead, attempt.figures
+        is_open = math.isinf(attempt.kept_until)
+        kept_until, rest = (_kept_by_last(run), "unsaved") if is_open else (attempt.kept_until, "repeated")
+        uses = _uses(lead, max(rank.latest.stalled for rank in run.ranks), kept_until, rest)
+        if following:
+            uses["downtime"] = max(0.0, following.run.lead.started - lead.ended)
         seconds.update(uses)
         costs.update({use: spent * (each.price_per_hour or 0.0) / 3600 for use, spent in uses.items()})
-        repeated = 0 if is_last else max(0, lead.latest.step - max(kept_until, lead.start_step))
-        steps = lead.start_step + 1, lead.latest.step, repeated
-        attempts.append(Attempt(each.id, each.state, each.started, lead.elapsed, *steps))
+        steps = lead.start_step + 1, run.step, attempt.thrown_away
+        rows.append(AttemptRow(each.id, each.state, each.started, lead.elapsed, *steps, verdict, each.cost))
     wall, last = sum(seconds.values()), figures[-1]
     earlier_cost = total(each.cost for each in figures[:-1]) if priced else None
     return RestartedJob(
-        runs=attempts,
+        runs=rows,
         wall_seconds=wall,
         goodput=ratio(seconds["kept"], wall),
         time={use: Use(seconds[use], costs[use] if priced else None) for use in USES},
@@ -88,16 +88,6 @@ def job(runs: list[RecordedRun], resumed_at: list[int]) -> RestartedJob:
         projected_seconds=total([wall, last.remaining_seconds]),
         projected_cost=total([earlier_cost, last.projected_cost]),
     )
-
-
-def _kept_until(runs: list[RecordedRun], resumed_at: list[int]) -> int:
-    """The last step of `runs[0]` that the job kept. A later run may go back further than the next one did."""
-    kept = resumed_at[0]
-    for run, step in zip(runs[1:], resumed_at[1:], strict=False):
-        kept = min(kept, step) if step < run.lead.start_step else kept
-        if step > run.lead.start_step and not run.lead.start_step:
-            break  # it has numbered its steps afresh
-    return kept
 
 
 def _kept_by_last(run: RecordedRun) -> int:
@@ -109,7 +99,7 @@ def _kept_by_last(run: RecordedRun) -> int:
     return max(lead.start_step, run.saved_step)
 
 
-def _uses(rank: Rank, stalled: float, kept_until: int, rest: str) -> dict[str, float]:
+def _uses(rank: Rank, stalled: float, kept_until: float, rest: str) -> dict[str, float]:
     """Seconds for each of `USES`. Steps after `kept_until` count under `rest`.
 
     `stalled` is the most on any rank: those that wait for a stalled one count that time in their steps.
