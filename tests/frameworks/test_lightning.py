@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
 from support.monitoring import eventually
+from support.reports import report_in
 from support.training import counts, regression
 from torch import nn
 
@@ -147,6 +148,16 @@ def test_a_run_resumed_within_an_epoch_goes_on_from_its_step(on, finish):
     seen = finish().newest()
     assert plan(seen) == [second.global_step - 6, second.global_step, second.global_step]
     assert seen.span("training.checkpoint")["training.checkpoint.operation"] == "load"
+
+
+def test_a_resume_after_a_whole_epoch_has_not_lost_its_place_in_the_data(on, finish, tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_TRAIN_DIR", str(tmp_path / "records"))
+    data = regression(48, 4)
+    (first := trainer(max_epochs=2, limit_val_batches=0)).fit(Model(), data)
+    first.save_checkpoint("last.ckpt"), finish()
+    trainer(max_epochs=3, limit_val_batches=0).fit(Model(), data, ckpt_path="last.ckpt"), finish()
+    found = report_in()
+    assert (found["steps"], found["checks"]["bad_resume"]["status"]) == (36, "passed")
 
 
 def test_an_endless_plan_gets_its_eta_from_max_time(on, finish, live):

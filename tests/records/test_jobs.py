@@ -146,6 +146,23 @@ def test_a_save_from_steps_that_were_thrown_away_may_be_the_best_unless_it_was_w
     assert Path(report_of()["best_checkpoint"]["path"]).name == "s10.pt"
 
 
+def test_a_run_that_is_killed_just_after_a_save_is_joined_though_its_record_lacks_the_save(rank):
+    rank().train(10).checkpoint("out/10.pt").train(8)
+    rank(id="b", at=100, start_step=20).load("elsewhere/20.pt").train(5).end()
+    rank(id="c", at=200, start_step=20).load("out/20.pt").train(5).end()
+    assert [each["attempts"] for each in listed("list")] == [1, 2]
+
+
+def test_the_learning_rate_of_a_job_is_the_one_that_it_began_with(rank):
+    first, second = rank(), rank(id="b", at=100, start_step=20)
+    first.run.trained.hyperparameters, second.run.trained.hyperparameters = (
+        {"optimizer.0.lr": 1},
+        {"optimizer.0.lr": 0.3},
+    )
+    first.train(20).checkpoint().tick(), second.load().train(5).end()
+    assert report_of()["hyperparameters"] == {"optimizer.0.lr": 1}
+
+
 def test_a_run_that_is_too_large_for_a_list_has_no_verdict_there_unless_it_diverged(rank, monkeypatch):
     monkeypatch.setattr(choosing, "_MAX_OUTLINED_BYTES", 1)
     for number in range(2):

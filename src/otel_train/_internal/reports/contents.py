@@ -128,7 +128,7 @@ class Report:
             "anomaly_counts": sum((each.run.anomaly_counts() for each in self.job.attempts), Counter()),
             "anomalies": self.anomalies(),
             "profiles": self.profiles(),
-            "hyperparameters": self.run.lead.hyperparameters,
+            "hyperparameters": self.job.hyperparameters,
             **self.learning.as_json(),
             "layers": [dataclasses.asdict(each) for each in self.layers.latest()],
             **self.speed.as_json(),

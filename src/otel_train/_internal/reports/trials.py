@@ -30,7 +30,7 @@ class Trial:
         self.verdict: Finding | None = next(iter(findings), None)
         self.has_diverged = any(each.kind == "diverged" for each in findings)
         self.owner = str(lead.info(catalog.OWNER) or _owner_of_files(files))
-        self.settings, self.fingerprints = dict(lead.hyperparameters), lead.fingerprints
+        self.settings, self.fingerprints = job.hyperparameters, lead.fingerprints
         if (code := lead.code) is not None:
             self.settings |= {"git.commit": code.commit, "git.dirty": code.dirty} if code.commit else {}
             self.settings |= {f"version.{name}": version for name, version in code.versions.items()}

@@ -114,11 +114,16 @@ def _lost_since(run: RecordedRun, earlier: RecordedRun, step: int) -> Iterator[t
         saved_rate = float(rates.values[abs(rates.steps - step - 1).argmin()])
     yield from losses(restored, saved_rate, is_own_file=True)
     pairs, done = _first_inputs(now, before), step - before.start_step
-    in_epoch = now.reading.epoch_steps or (before.reading and before.reading.epoch_steps)
-    # A new epoch may well begin with the batches of the first.
-    if len(set(pairs)) > 1 and all(own == other for own, other in pairs) and not (in_epoch and not done % in_epoch):
+    if len(set(pairs)) > 1 and all(own == other for own, other in pairs) and not _ends_an_epoch(done, now, before):
         evidence = f"It resumes after step {step:,}, with the batches that the attempt before it began with"
         yield mistakes.PLACE_LOST, evidence
+
+
+def _ends_an_epoch(steps: int, now: Rank, before: Rank) -> bool:
+    """A new epoch may well begin with the batches of the first. A trainer's epochs have no loader's length."""
+    lengths = [each.reading.epoch_steps for each in (now, before) if each.reading and each.reading.epoch_steps]
+    length = lengths[0] if lengths else max((e.steps for e in before.logged().epochs if not e.error), default=0)
+    return bool(length) and not steps % length
 
 
 def _is_set_up_alike(now: Rank, before: Rank) -> bool:

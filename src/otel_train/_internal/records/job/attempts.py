@@ -15,6 +15,7 @@ from otel_train._internal.records.job.restarts import Link
 from otel_train._internal.records.overview import Overview, overview
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema.curve_names import LOSS
+from otel_train._internal.schema.record_format import Attributes
 
 _SUMMED = "elapsed_seconds", "device_seconds", "steps"
 # An attempt that died before its first step has none of these, and leaves the job's known.
@@ -70,6 +71,12 @@ class Job:
         alone = None if self.only is None else self.every[self.only]._replace(begins=0.0, kept_until=math.inf)
         self.attempts = [alone] if alone else self.every
         self.figures = _summed([each.figures for each in self.attempts])
+
+    @property
+    def hyperparameters(self) -> Attributes:
+        """The latest options. An optimizer's values are the first attempt's, since a resume loads changed ones."""
+        every = [each.run.lead.hyperparameters for each in self.attempts if each.run.lead.hyperparameters] or [{}]
+        return every[-1] | {name: value for name, value in every[0].items() if name.startswith("optimizer.")}
 
     def scalars(self, latest_only: bool = False) -> dict[str, Scalar]:
         """Of the steps that were kept."""

@@ -168,11 +168,18 @@ def _by_step(run: Launch, earlier: list[_Run]) -> tuple[_Run, int] | None:
         if not other.start_step < step <= latest.step + 1 + (unrecorded if other.state == "killed" else 0):
             continue
         for save in (each for each in reversed(other.saves) if abs(each.step - step) <= 1):
-            if not (save.path and run.loaded) or any(_share_a_folder(save.path, path) for path in run.loaded):
+            if _are_beside([save], run.loaded):
                 return found, save.step
+        if other.state == "killed" and step >= latest.step and _are_beside(other.saves[-1:], run.loaded):
+            return found, step  # its record may lack its last save
         if not other.saves and not run.loaded and (other.unfinished or step == latest.step):
             return found, step
     return None
+
+
+def _are_beside(saves: list[_Save], loaded: list[str]) -> bool:
+    """True where a path is not known."""
+    return all(not (save.path and loaded) or any(_share_a_folder(save.path, path) for path in loaded) for save in saves)
 
 
 def _was_restarted_as(first: Launch, second: Launch) -> bool:
