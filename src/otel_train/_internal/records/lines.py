@@ -38,9 +38,8 @@ from otel_train._internal.util.wording import counted
 Depth: TypeAlias = Literal["whole", "outline", "values", "ends", "latest"]
 
 _SETUP_LINE = rb'\n(\{"type":"(?:hyperparameters"|code"|checkpoint"(?=.*"operation":"load")).*)'
-_DETAIL_LINE = re.compile(rb'\n(?:\[|\{"type":"(?:curves|step|reading|layers|epoch|evaluation|stage)").*')
-_PROGRESS_LINE = re.compile(rb"^\[.*", re.MULTILINE)
-_NO_VALUES_LINE = re.compile(rb'\n(?:\[|\{"type":"(?!curves"|epoch"|evaluation")).*')
+_VALUE_LINES = b'{"type":"curves"', b'{"type":"epoch"', b'{"type":"evaluation"'
+_DETAIL_LINES = b"[", *_VALUE_LINES, b'{"type":"step"', b'{"type":"reading"', b'{"type":"layers"', b'{"type":"stage"'
 _READING = b'\n{"type":"reading"'
 _BRACKET = ord("[")
 _PIECE_BYTES = 2**18
@@ -220,15 +219,19 @@ def identity_of(header: Header) -> bytes:
 
 
 def _only_values(piece: bytes) -> list[Line]:
-    return _decoder.decode_lines(_NO_VALUES_LINE.sub(b"", b"\n" + piece))
+    texts = piece.split(b"\n")
+    wanted = [text for text in texts if text.startswith(_VALUE_LINES) or not text.startswith((b"[", b'{"type":"'))]
+    return _decoder.decode_lines(b"\n".join(wanted))
 
 
 def _outline(piece: bytes) -> list[Line]:
     """Of the progress lines it has only the first after the warm-up, and the last."""
-    rows = (_decoder.decode(text[0]) for text in _PROGRESS_LINE.finditer(piece))
+    texts = piece.split(b"\n")
+    rows = (_decoder.decode(text) for text in texts if text.startswith(b"["))
     warm = itertools.islice((row for row in rows if type(row) is Progress and row.steps >= WARM_UP_STEPS), 1)
-    last = _PROGRESS_LINE.match(piece, piece.rfind(b"\n[") + 1)
-    return [*warm, *_decoder.decode_lines(_DETAIL_LINE.sub(b"", b"\n" + piece) + b"\n" + (last[0] if last else b""))]
+    last = next((text for text in reversed(texts) if text.startswith(b"[")), b"")
+    wanted = [text for text in texts if not text.startswith(_DETAIL_LINES)]
+    return [*warm, *_decoder.decode_lines(b"\n".join([*wanted, last]))]
 
 
 def _skimmed(wanted: slice, piece: bytes) -> list[Any]:

@@ -29,16 +29,15 @@ class Windows:
 
     def extend(self, windows: Sequence[Window]) -> None:
         self.are_recorded = self.are_recorded or bool(windows)
-        windows = [each for each in windows if each.steps and each.until - each.steps >= thresholds.WARM_UP_STEPS]
-        rows = [
-            (w.until, w.steps, w.seconds, w.peer_wait, w.cpu_wait, w.gc, w.timed_steps, w.jitter, *w.work, *_NO_WORK)
-            for w in windows
-        ]
-        for each in windows:
-            for key, seconds in each.gpu_work.items() if each.gpu_work else ():
-                self._add_gpu_work(key, each.until, seconds)
-        if rows:
-            self.rows = np.concatenate([self.rows, np.array([row[: len(COLUMNS)] for row in rows], dtype=float)])
+        values: list[float | None] = []
+        for w in windows:
+            if w.steps and w.until - w.steps >= thresholds.WARM_UP_STEPS:
+                values += w.until, w.steps, w.seconds, w.peer_wait, w.cpu_wait, w.gc, w.timed_steps, w.jitter
+                values += w.work if len(w.work) == len(_NO_WORK) else (w.work + _NO_WORK)[: len(_NO_WORK)]
+                for key, seconds in w.gpu_work.items() if w.gpu_work else ():
+                    self._add_gpu_work(key, w.until, seconds)
+        if values:
+            self.rows = np.concatenate([self.rows, np.fromiter(values, float, len(values)).reshape(-1, len(COLUMNS))])
 
     def _add_gpu_work(self, key: str, until: int, seconds: float) -> None:
         if key not in self.gpu_work:

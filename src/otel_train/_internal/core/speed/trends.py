@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from operator import attrgetter
 from statistics import median
@@ -69,7 +69,8 @@ def slowdown(paces: Sequence[Pace], amounts: Sequence[Amounts]) -> Slowdown | No
 
 
 def _slowdown(paces: Sequence[Pace], amounts: Sequence[Amounts]) -> Slowdown | None:
-    if (cut := _sharpest_rise(paces)) is None or not _are_long_enough(paces[:cut], paces[cut:]):
+    cut = sharpest_rise(*(map(column, paces) for column in _STEPS_AND_SECONDS))
+    if cut is None or not _are_long_enough(paces[:cut], paces[cut:]):
         return None
     earlier, later = _parts(paces[:cut]), _parts(paces[cut:])
     before, after = (median(each.step_seconds for each in parts) for parts in (earlier, later))
@@ -89,16 +90,16 @@ def _slowdown(paces: Sequence[Pace], amounts: Sequence[Amounts]) -> Slowdown | N
     return found if found.gain >= thresholds.SLOWDOWN_SHARE else None
 
 
-def _sharpest_rise(paces: Sequence[Pace]) -> int | None:
+def sharpest_rise(window_steps: Iterable[float], window_seconds: Iterable[float]) -> int | None:
     """The cut that leaves the least variance on its two sides, if the later side is clearly slower."""
-    steps, seconds = (list(accumulate(map(column, paces))) for column in _STEPS_AND_SECONDS)
+    steps, seconds = list(accumulate(window_steps)), list(accumulate(window_seconds))
+    if len(steps) < 2 * _FEWEST_WINDOWS:
+        return None
     all_steps, all_seconds, sides = steps[-1], seconds[-1], slice(_FEWEST_WINDOWS - 1, -_FEWEST_WINDOWS)
     evidence = [
         (all_seconds * count / all_steps - took) / (count * (all_steps - count)) ** 0.5
         for count, took in zip(steps[sides], seconds[sides], strict=True)
     ]
-    if not evidence:
-        return None
     cut = evidence.index(max(evidence)) + _FEWEST_WINDOWS
     count, took = steps[cut - 1], seconds[cut - 1]
     return cut if (all_seconds - took) / (all_steps - count) > _CLEARLY * took / count else None

@@ -27,11 +27,11 @@ _ON_DEVICE = "Look for a throttled or shared device, and for a graph or a cache 
 
 
 def slowed_down(run: RecordedRun) -> Finding | None:
-    rank, paces = run.lead, _paces(run.lead)
-    if trends.slowdown(paces, ()) is None:  # more work can only explain a slowdown, and is dear to look up
-        return None
+    rank = run.lead
+    if trends.sharpest_rise(*(rank.windows.column(name).tolist() for name in ("steps", "seconds"))) is None:
+        return None  # the usual case, which needs none of the rest
     columns = (np.nan_to_num(rank.column(name)).tolist() for name in Amounts._fields)
-    if (slow := trends.slowdown(paces, list(map(Amounts, *columns)))) is None:
+    if (slow := trends.slowdown(_paces(rank), list(map(Amounts, *columns)))) is None:
         return None
     before, after = (short_duration(each.step_seconds) for each in (slow.before, slow.after))
     step, how = rank.start_step + slow.first, "bit by bit from" if slow.is_gradual else "at"
