@@ -16,7 +16,7 @@ from otel_train._internal.core.facts import Script
 
 RUNS, KINDS, STEPS, OPTIONS = 1000, 10, 1800, 150
 LIMIT_SECONDS = 2.0
-COMMANDS = [], ["--metric", "val/acc", "--where", "lr<0.5"], ["--json"], ["--csv"]
+COMMANDS = [], ["--metric", "val/acc", "--where", "lr<0.5"], ["--json"], ["--csv"], ["--metric", "loss"]
 
 
 def write_sweep(records: Path) -> None:

@@ -79,7 +79,8 @@ def test_one_attempt_can_be_asked_for(resumed):
     ]
     assert "there is no attempt 3: toy (b) has had 2 attempts" in command("report", "--attempt", 3, code=2)[1]
     assert [each["verdict"] for each in listed("list", "--attempt", "all")] == ["preempted", "stopped_early"]
-    assert [each["id"] for each in listed("compare", "--attempt", "all")] == ["a", "b"]
+    for arguments in ["--attempt", "all"], ["a", "b"], []:
+        assert [(each["id"], each["steps"]) for each in listed("compare", *arguments)] == [("a", 44), ("b", 20)]
 
 
 def test_export_has_each_step_once_and_says_what_it_left_out(resumed):

@@ -138,15 +138,20 @@ def _readable(found: Sequence[Trial | RecordError]) -> list[Trial]:
 
 
 def _to_compare(options: Namespace, index: RunIndex) -> list[JobFiles]:
+    """A job is not compared with a part of itself, but its last attempt is."""
     chosen = [one_job(text, index, options.attempt) for text in options.runs or [None]]
     if len(chosen) == 1:
         own = [link.files.header for link in chosen[0].links]
-        others = [each for each in index.runs if each.header not in own]
+        others = [each for each in index.runs if each.header != chosen[0].shown.header]
         if not others:
-            hint = "; --attempt all compares this job's attempts" * (len(own) > 1)
-            raise RecordError(f"there is no other run in {index.folder} to compare with{hint}")
-        chosen.insert(len(options.runs), jobs_of(others[-1:], index)[0].attempts(options.attempt)[-1])
-    return chosen
+            raise RecordError(f"there is no other run in {index.folder} to compare with")
+        latest = next((each for each in reversed(others) if each.header not in own), others[-1])
+        chosen.insert(len(options.runs), jobs_of([latest], index)[0].attempts(options.attempt)[-1])
+    in_parts = [each.links[0].files.header for each in chosen if each.only is not None]
+    return [
+        each.attempts("last")[0] if each.only is None and each.links[0].files.header in in_parts else each
+        for each in chosen
+    ]
 
 
 def _gate(found: Comparison, limit: float) -> int:

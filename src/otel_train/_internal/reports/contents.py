@@ -14,7 +14,7 @@ from otel_train._internal.core.learning.origins import listed_samples
 from otel_train._internal.diagnosis import activity, verdicts
 from otel_train._internal.diagnosis.learning.layers import layer_map
 from otel_train._internal.records import provenance
-from otel_train._internal.records.folders import RunIndex
+from otel_train._internal.records.folders import run_containing
 from otel_train._internal.records.job import goodput
 from otel_train._internal.records.job.choosing import JobFiles, jobs_of
 from otel_train._internal.records.overview import Overview
@@ -50,7 +50,7 @@ class Report:
         had_begun = self.run.step
         self.job.catch_up()
         if self.run.step and not had_begun:  # only the first step shows where it goes on from
-            self._open(jobs_of([RunIndex(self.run.folder).latest()])[0])
+            self._open(jobs_of([run_containing(self.run.ranks[0].path)])[0]._replace(only=self.files.only))
         else:
             self._analyse()
 
