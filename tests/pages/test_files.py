@@ -66,6 +66,17 @@ def test_the_losses_share_a_plot_that_can_be_hovered_zoomed_and_redrawn(opened, 
     assert {each.get_attribute("data-title")[:4] for each in find(".modebar-btn")} == {"Zoom", "Pan", "Rese", "Down"}
 
 
+def test_a_double_click_on_a_name_shows_only_its_curve_and_another_shows_all(opened, browser, rank):
+    learns(rank()).end()
+    find = opened()
+    for expected in ["legendonly", True], [True, True]:
+        browser.execute_script(
+            "const p = arguments[0]; p.emit('plotly_legenddoubleclick', {curveNumber: 1, data: p.data})",
+            find(".drawing")[0],
+        )
+        assert plot(browser, "Loss", "p.data.slice(0, 2).map((each) => each.visible)") == expected
+
+
 def test_the_layers_are_a_map_by_steps_and_their_names_stay_text(opened, browser, rank):
     fake, names = rank(), ["embed", "<a href='//example.org'>layers.0</a>"]
     for step in range(1, 5):

@@ -106,7 +106,8 @@ def test_runs_are_filtered_and_ranked_and_a_doubtful_filter_says_why(get, rank):
     assert shown("") == ["lr=0.3", "lr=0.2", "lr=0.1"]
     assert shown("?where=lr<0.25,+seed=1") == ["lr=0.2", "lr=0.1"]
     assert shown("?metric=Val_Loss") == ["lr=0.2", "lr=0.3", "lr=0.1"]
-    assert len(shown("?q=TOY+run1")) == 1
+    assert shown("?q=TOY+run1") == shown("?q=lr=0.2") == ["lr=0.2"]
+    assert "No run matches 'nothing'" in get("?q=nothing")
     assert "The comma in lr=0,1 is ambiguous" in get("?where=lr=0,1")
     assert "Expected an option and its value" in get("?where=lr")
     assert "3 runs, ranked by val/loss" in get(re.search(r'href="(compare.*?)"', get())[1])
@@ -123,7 +124,9 @@ def test_a_link_follows_its_job_through_a_restart_and_one_attempt_can_be_asked_f
     assert loss_in(get(link))["steps"] == list(range(1, 31))
     assert list(rows(get())) == [link]
     assert loss_in(get(f"{link}&attempt=1"))["steps"] == list(range(1, 26))
-    assert "there is no attempt 3" in get(f"{link}&attempt=3", 422)
+    assert "There is no attempt 3" in get(f"{link}&attempt=3", 422)
+    shutil.rmtree(second.path.parents[1] / "a")
+    eventually(lambda: "completed after 10.0 s" in get(link))
 
 
 @pytest.mark.any_release

@@ -69,6 +69,11 @@ def test_options_that_leave_a_doubt_give_no_plan(trained, options, epochs, more,
     assert (found["planned_steps"], found["withdrawn"].get("planned_steps")) == (planned, withdrawn)
 
 
+def test_a_global_switch_to_resume_leaves_a_doubt_too(trained):
+    loop = "max_steps = 12" + STEPS.replace("range(12)", "range(max_steps)")
+    assert [trained(f"resume = {each}\n{loop}")[1]["planned_steps"] for each in (False, True)] == [12, None]
+
+
 def test_a_counter_is_no_plan_and_a_plan_that_the_run_passes_is_withdrawn(trained):
     _, found = trained("total_steps = 40" + STEPS + "    total_steps += 1")
     assert (found["planned_steps"], found["withdrawn"]) == (None, {})

@@ -5,11 +5,13 @@ import io
 import json
 import math
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from support.fake_record import command, report_of
 
+from otel_train._internal.core.saves.files import stamp_of
 from otel_train._internal.records.job import choosing
 
 
@@ -24,6 +26,10 @@ def train(fake, first, last, worse=0.0):
         if step % 10 == 0:
             fake.log({"val_loss": validation(step) + worse}).save_file(f"s{step}.pt")
     return fake
+
+
+def copied_later(source, target):
+    os.utime(shutil.copy(source, target), (2e9, 2e9))
 
 
 def listed(*arguments):
@@ -152,6 +158,35 @@ def test_a_run_that_is_killed_just_after_a_save_is_joined_though_its_record_lack
     rank(id="b", at=100, start_step=20).load("elsewhere/20.pt").train(5).end()
     rank(id="c", at=200, start_step=20).load("out/20.pt").train(5).end()
     assert [each["attempts"] for each in listed("list")] == [1, 2]
+
+
+@pytest.mark.parametrize("run_id", ["a", "b"], ids=["one id", "two ids"])
+@pytest.mark.parametrize(("move", "attempts", "step"), [(os.replace, 2, 25), (copied_later, 1, 5)])
+def test_a_run_that_counts_afresh_is_numbered_from_a_renamed_save_and_not_from_a_guess(
+    rank, run_id, move, attempts, step
+):
+    rank().train(20).save_file("last.tmp").train(5).end("interrupted", "SIGTERM")
+    move("last.tmp", "last.pt")
+    second = rank(id=run_id, at=100)
+    second.checkpoint(os.path.abspath("last.pt"), operation="load", stamp=stamp_of("last.pt", True)).train(5).end()
+    assert [listed("list")[-1][key] for key in ("attempts", "step")] == [attempts, step]
+
+
+@pytest.mark.parametrize(("planned", "attempts"), [(25, 1), (100, 2)])
+def test_a_run_that_stopped_early_is_resumed_and_one_that_finished_is_fine_tuned(rank, planned, attempts):
+    rank(total_steps=planned).train(20).checkpoint().train(5).end()
+    rank(id="b", at=100).load().train(5).end()
+    assert listed("list")[-1]["attempts"] == attempts
+
+
+def test_the_data_of_steps_that_were_thrown_away_is_not_compared(rank):
+    def fed(fake, inputs):
+        fake.append(json.dumps({"type": "fingerprints", "key": "k", "inputs": inputs}).encode() + b"\n")
+
+    fed(rank(id="straight", name="other").train(40).end(), {16: "p", 24: "q", 32: "r"})
+    fed(rank(at=100).train(20).checkpoint().train(5).tick(), {16: "p", 24: "thrown away"})
+    fed(rank(id="b", at=200, start_step=20).load().train(20).end(), {4: "q", 12: "shuffled anew"})
+    assert listed("compare", "straight", "b")[1]["data_differs_by_step"] == 32
 
 
 def test_the_learning_rate_of_a_job_is_the_one_that_it_began_with(rank):

@@ -6,7 +6,6 @@ import argparse
 import importlib
 import io
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -61,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         if name not in ("doctor", "drill", "stack"):
             where = "the folder of records; by default OTEL_TRAIN_DIR, or .otel-train"
             if name == "serve":
-                where = "the folder to search for records, at any depth; by default OTEL_TRAIN_DIR, or this one"
+                where = "the folder to search for records, with those below it; by default OTEL_TRAIN_DIR, or this one"
             added.add_argument("--dir", type=_path, default=folder, help=where)
         return added
 
@@ -71,12 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--mode", type=mode, metavar="min|max", help="whether the metric should be low or high")
 
     def attempt_option(added: argparse.ArgumentParser, *words: str) -> None:
-        def parse(text: object) -> object:
-            return parsing.count_within(1, 10**6)(text) if re.search(r"\d", str(text)) else parsing.one_of(*words)(text)
-
         accepted = f"an attempt's number from 1, or {' or '.join(words)}"
         purpose = "of a job that was restarted, show this attempt alone"
-        added.add_argument("--attempt", type=_typed(parse, accepted), metavar="|".join(["N", *words]), help=purpose)
+        added.add_argument(
+            "--attempt",
+            type=_typed(parsing.ordinal_or(*words), accepted),
+            metavar="|".join(["N", *words]),
+            help=purpose,
+        )
 
     report = command("report", "cli.commands:report", "Say how a run went, and what to try next.")
     report.add_argument("run", nargs="?", type=_run, metavar="RUN", help=f"{_RUN}; by default the latest")

@@ -126,7 +126,7 @@ SDK_START = Patch(
 SDK_REQUIREMENTS = Patch(
     change="`opentelemetry-instrument` remembers its latest check of a package's requirements. This is never undone.",
     promise="This package's share of a program's [start-up](performance.md#start-up) stays within its limit.",
-    why="The same metadata would be parsed again for each of this package's ten instrumentors.",
+    why="The same metadata would be parsed again for each of this package's instrumentors.",
 )
 GRPC = Patch(
     change="A gRPC exporter that `opentelemetry-instrument` or this package makes gets a channel written in Python, "

@@ -1,4 +1,4 @@
-"""Which plots the pages have, each as the data that `templates/plots.js` draws."""
+"""Which plots the pages have, each as the data that `scripts/drawing.js` draws."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A job's curves and marks as the points that `templates/plots.js` draws, on each of the three x axes."""
+"""A job's curves and marks as the points that `scripts/drawing.js` draws, on each of the three x axes."""
 
 from __future__ import annotations
 

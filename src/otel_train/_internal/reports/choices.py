@@ -15,6 +15,10 @@ _LISTED = 40
 _MANY_POINTS = 100  # more than most runs have epochs
 
 
+class NeedsMode(RecordError):
+    pass
+
+
 def named(typed: str, known: Collection[str], kind: str) -> str:
     """Letter case and separators don't matter, and the last part of a dotted name will do, if only one fits."""
     if typed in known:
@@ -35,7 +39,7 @@ def named(typed: str, known: Collection[str], kind: str) -> str:
 
 def mode_of(metric: str, given: Mode | None) -> Mode:
     if (mode := given or curve_names.better(metric)) is None:
-        raise RecordError(f"the name {metric!r} does not say whether lower or higher is better; give --mode min or max")
+        raise NeedsMode(f"the name {metric!r} does not say whether lower or higher is better; give --mode min or max")
     return mode
 
 

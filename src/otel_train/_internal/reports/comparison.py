@@ -149,9 +149,8 @@ def _has_beginning(job: Job) -> bool:
 
 
 def _partings(jobs: list[Job]) -> list[Parting]:
-    """The weights and the data are those of each job's first attempt."""
-    runs, losses = [job.attempts[0].run for job in jobs], [job.curves([LOSS]).get(LOSS) for job in jobs]
-    return [Parting(), *(parting(runs[at], runs[0], losses[at], losses[0]) for at in range(1, len(jobs)))]
+    losses = [job.curves([LOSS]).get(LOSS) for job in jobs]
+    return [Parting(), *(parting(jobs[at], jobs[0], losses[at], losses[0]) for at in range(1, len(jobs)))]
 
 
 def _data_in_words(parted: Parting) -> str:

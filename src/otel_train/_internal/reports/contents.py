@@ -73,8 +73,9 @@ class Report:
         for kind, check in self.checks.items():
             if check.status != "found":
                 by_outcome[check.reason].append(verdicts.looks_for(kind))
-        passed = [f"No sign of: {', '.join(by_outcome.pop(None))}"] if None in by_outcome else []
-        return passed + [f"Not checked: {', '.join(kinds)} ({reason})" for reason, kinds in by_outcome.items()]
+        where = f" in attempt {len(self.job.attempts):,}" * (len(self.job.attempts) > 1)
+        passed = [f"No sign{where} of: {', '.join(by_outcome.pop(None))}"] if None in by_outcome else []
+        return passed + [f"Not checked{where}: {', '.join(kinds)} ({reason})" for reason, kinds in by_outcome.items()]
 
     def anomalies(self) -> list[dict[str, Any]]:
         found = [

@@ -283,7 +283,7 @@ RANK = _attribute("training.rank", "On everything. The global rank; 0 in a singl
 RUN_STATE = _attribute("training.run.state", "One of " + ", ".join(STATES) + ".")
 RUN_PART = _attribute("training.run.part.number", "Which of the run's traces this is, from 2.")
 PHASE_NAME = _attribute("training.phase.name", "One of " + ", ".join(phases.NAMES) + ".")
-STEP_NUMBER = _attribute("training.step.number", "Counts from 1, and goes on after a resume.")
+STEP_NUMBER = _attribute("training.step.number", "Counts from 1, and goes on after a resume that restores a count.")
 STEP_COUNT = _attribute("training.step.count",
     "On step spans and events, where several steps run as one. The step number is the last one's.")
 STAGE_NAME = _attribute("training.stage.name", "As the framework names it.")
@@ -355,7 +355,7 @@ OPTIMIZER_INDEX = _attribute("training.optimizer.index", "From 0, in order of fi
 OPTIMIZER_GROUP = _attribute("training.optimizer.group", "The parameter group, from 0. The first 8, and 16 in all.")
 SCALAR_NAME = _attribute("training.scalar.name", "A logged name. At most 240, of which 40 are for validation.")
 HOST = _attribute("host.name", "Info: the machine's name; in a pod, `NODE_NAME` if that is set.")
-FRAMEWORK = _attribute("training.framework", "Info: torch, jax, lightning, transformers, keras or dmlcloud.")
+FRAMEWORK = _attribute("training.framework", "Info: the adapter's name, such as torch, jax, lightning or megatron.")
 WORLD_SIZE = _attribute("training.world_size", "Info: the number of ranks.")
 LOCAL_RANK = _attribute("training.local_rank", "Info: the rank on this machine.")
 NODE_RANK = _attribute("training.node_rank", "Info: the machine's number in the job.")

@@ -271,6 +271,11 @@ def one_of(*choices: str) -> Callable[[object], str]:
     return parse
 
 
+def ordinal_or(*words: str) -> Callable[[object], int | str]:
+    """A number from 1, or one of the words."""
+    return lambda value: count_within(1, 10**6)(value) if re.search(r"\d", str(value)) else one_of(*words)(value)
+
+
 def some_of(*choices: str) -> Callable[[object], tuple[str, ...]]:
     def parse(value: object) -> tuple[str, ...]:
         typed = {_folded(each).replace("-", "_") for each in names(value)} - {"none"}

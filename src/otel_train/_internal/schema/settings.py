@@ -111,8 +111,9 @@ TABLE = {
     ),
     "job_id": Setting(
         TEXT,
-        "Marks runs as restarts of one job. Use the same value for every restart, and a different value for each job. "
-        "The default is the Slurm job's id.",
+        "Marks runs as restarts of one job, for the alerts. Use the same value for every restart, and a different "
+        "value for each job. The default is the Slurm job's id. The report has "
+        "[rules of its own](jobs.md#when-runs-are-joined).",
     ),
     "team": Setting(TEXT, "The team that owns the run, for routing alerts and adding up costs."),
     "total_steps": Setting(

@@ -13,6 +13,7 @@ from otel_train._internal.reports.text import tell
 from otel_train._internal.server.guard import Guard
 from otel_train._internal.server.pages import LIVE_SCRIPT, Page, Pages, message
 from otel_train._internal.util.diagnostics import described
+from otel_train._internal.util.wording import sentence
 
 _OF_A_SERVED_PAGE = "script-src 'self'; connect-src 'self'; form-action 'self'; frame-ancestors 'none'"
 _HEADERS = {
@@ -38,7 +39,7 @@ class Application:
             may_pass = isinstance(error, NotFound) and request.path in self._pages
             response = _sent(request, message(str(error.description), may_pass), status=error.code or 400)
         except RecordError as error:
-            response = _sent(request, message(f"{error}.", may_pass=True), status=422)
+            response = _sent(request, message(f"{sentence(str(error))}.", may_pass=True), status=422)
         except Exception as error:
             tell(text := f"internal error: {described(error)}")
             response = _sent(request, message(f"This page can't be made: {text}.", may_pass=False), status=500)

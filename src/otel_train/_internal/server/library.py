@@ -83,6 +83,7 @@ class Library:
         self.looking, self.judging = Chore(self._look, REST_OF_A_RUN), Chore(self._judge, REST_OF_THE_LIST)
         self._folders: dict[str, _Folder] = {}
         self._keys: dict[str, str] = {}  # of each job, by those of all its attempts and by their ids
+        self._lasts: dict[str, str] = {}  # the key of each job's last attempt
         self._judged: dict[str, Entry] = {}
         self._live: dict[str, Followed[Job]] = {}
 
@@ -122,13 +123,17 @@ class Library:
         for folder, each in self._folders.items():
             beside[os.path.dirname(folder)] += each.launches
             known |= {id(launch.files): (_key(folder, at), each.stamp) for at, launch in enumerate(each.launches)}
-        entries, keys = {}, dict[str, str]()
+        entries, keys, lasts_before, self._lasts = {}, dict[str, str](), self._lasts, {}
         for holder, launches in beside.items():
             project = _project(holder, self.top)
             for links in jobs_among(launches):
                 own, stamps = zip(*(known[id(link.files)] for link in links), strict=True)
                 entries[own[0]] = Entry(own[0], project, JobFiles(tuple(links)), stamps)
+                self._lasts[own[0]] = own[-1]
                 keys |= dict.fromkeys([*own, *(link.files.header.run_id for link in links)], own[0])
+        for alias, first in self._keys.items():  # a link still works once the job's first attempt has been deleted
+            if alias not in keys and (last := lasts_before[first]) in keys:
+                keys[alias] = keys[last]
         self.entries, self._keys = entries, keys
 
     def _judge(self) -> bool:

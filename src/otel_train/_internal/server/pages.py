@@ -24,6 +24,7 @@ from otel_train._internal.reports.sweeps import Sweep
 from otel_train._internal.reports.trials import trial_of
 from otel_train._internal.schema import parsing
 from otel_train._internal.schema.curve_names import LOSS, Mode
+from otel_train._internal.schema.settings import DEFAULT_DIR
 from otel_train._internal.server.library import Entry, Followed, Library
 from otel_train._internal.server.pacing import REST_OF_A_RUN, REST_OF_THE_LIST, Pace
 from otel_train._internal.server.run_list import Asked, RunList
@@ -91,7 +92,7 @@ class Pages:
         asked = Asked(query.get("q", ""), query.get("where", ""), query.get("metric", "").strip(), _mode(query))
 
         def make() -> tuple[str, bool]:
-            folder = os.path.basename(library.top) or library.top
+            folder = os.path.basename(library.top.removesuffix(os.sep + DEFAULT_DIR)) or library.top
             return html.rendered(
                 "runs.html", table=RunList(library, asked), asked=asked, folder=folder, **_frame([])
             ), False
@@ -100,7 +101,7 @@ class Pages:
 
     def run(self, query: Query) -> Page:
         (entry,), metric, mode = self._entries([query.get("id", "")]), query.get("metric"), _mode(query)
-        attempt = _parsed(query, "attempt", parsing.count_within(1, 10**6))
+        attempt = _parsed(query, "attempt", parsing.ordinal_or("last"))
         shown, detail = entry._replace(files=entry.files.attempts(attempt)[0]), _detail(query)
 
         def make() -> tuple[str, bool]:
@@ -183,4 +184,4 @@ def _parsed(query: Query, name: str, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(query[name]) if query.get(name) else None
     except ValueError:
-        raise BadRequest(f"The address has a {name} that can't be understood: {query[name][:80]!r}.") from None
+        raise BadRequest(f"The {name} in the address can't be understood: {query[name][:80]!r}.") from None

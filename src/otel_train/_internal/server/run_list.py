@@ -12,6 +12,7 @@ from otel_train._internal.page.plots import DRAWN_RUNS
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.runs import numbers_in_words
 from otel_train._internal.reports import tables
+from otel_train._internal.reports.choices import NeedsMode
 from otel_train._internal.reports.contents import money
 from otel_train._internal.reports.sweeps import Sweep, matching
 from otel_train._internal.reports.trials import Trial
@@ -55,6 +56,8 @@ class RunList:
         self.rows: list[Row] = []
         try:
             self._fill(every, asked)
+        except NeedsMode:
+            self.notes.append(f"Say under “Best is” whether the lowest or the highest {asked.metric} is the best")
         except RecordError as error:
             self.notes.append(sentence(str(error)))
         query = {
@@ -74,8 +77,11 @@ class RunList:
             self.notes.append("There is no run here yet. To record one: opentelemetry-instrument python train.py")
 
     def _fill(self, every: list[Trial], asked: Asked) -> None:
-        words = _folded(asked.q).split()
-        trials = [each for each in every if not words or all(map(self._searched(each).__contains__, words))]
+        if not every:
+            return
+        sweep, words = Sweep(every, None, None), _folded(asked.q).split()
+        labels = sweep.labels(lambda trial: self._entries[trial].project)
+        trials = [t for t in every if not words or all(map(self._searched(t, labels[t]).__contains__, words))]
         if trials and asked.where.strip():
             try:
                 condition = parsing.condition(asked.where)
@@ -83,11 +89,13 @@ class RunList:
                 raise RecordError(f"expected an option and its value, such as lr=0.01, not {asked.where!r}") from None
             trials = matching(trials, [condition], lambda note: self.notes.append(note))
         if not trials:
-            return
-        sweep = Sweep(trials, asked.metric or None, asked.mode)
+            raise RecordError(f"no run matches {asked.q!r}")
+        if asked.metric or len(trials) < len(every):
+            sweep = Sweep(trials, asked.metric or None, asked.mode)
         if asked.metric:
             sweep.rank(by_last=False)
-        labels = sweep.labels(lambda trial: self._entries[trial].project)
+            if all(each.best is None for each in sweep.scores.values()):
+                self.notes.append(f"No run has a value for {sweep.metric}")
         columns: dict[str, Callable[[Trial], str]] = {
             "ETA": _time_left,
             "Culprit": _culprit,
@@ -106,9 +114,9 @@ class RunList:
             for trial, *own in zip(sweep.trials, *cells.values(), strict=True)
         ]
 
-    def _searched(self, trial: Trial) -> str:
-        figures = trial.figures
-        texts = figures.name, figures.id, figures.state, self._entries[trial].project, trial.owner, _culprit(trial)
+    def _searched(self, trial: Trial, label: str) -> str:
+        ids = (link.files.header.run_id for link in trial.files.links)
+        texts = label, *ids, trial.figures.state, self._entries[trial].project, trial.owner, _culprit(trial)
         return _folded(" ".join([*texts, tables.verdict(trial), _verdict(trial)]))
 
 

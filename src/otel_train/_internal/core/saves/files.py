@@ -37,6 +37,15 @@ def stamp_of(path: str | None, is_closed: bool) -> FileStamp | None:
     return FileStamp(status.st_ino, status.st_mtime_ns, status.st_size if is_closed else None)
 
 
+def is_same_file(saved: FileStamp | None, loaded: FileStamp | None) -> bool:
+    """Under whatever names, within one folder."""
+    if saved is None or loaded is None:
+        return False
+    if saved.size is not None:
+        return saved[1:] == loaded[1:]
+    return saved.inode == loaded.inode and 0 <= loaded.modified - saved.modified < _CLOSED_WITHIN_NANOSECONDS
+
+
 def folder_size(path: str) -> int | None:
     total = entries = 0
     for folder, _, names in os.walk(path):

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from otel_train._internal.records.curves import Curve
+from otel_train._internal.records.job.attempts import Job
 from otel_train._internal.records.runs import RecordedRun
 from otel_train._internal.schema import catalog
+
+_Inputs = dict[tuple[int, int, int, str | None], str]  # digests, by step, rank, world size and key
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class Parting:
     losses_differ_by_step: int | None = None
 
 
-def parting(run: RecordedRun, other: RecordedRun, losses: Curve | None, other_losses: Curve | None) -> Parting:
+def parting(job: Job, other_job: Job, losses: Curve | None, other_losses: Curve | None) -> Parting:
+    run, other = job.attempts[0].run, other_job.attempts[0].run
     own, theirs = run.lead.digests, other.lead.digests
     is_laid_out_alike = run.world_size == other.world_size and own.sharded == theirs.sharded
     weights = data = data_step = None
@@ -32,7 +36,7 @@ def parting(run: RecordedRun, other: RecordedRun, losses: Curve | None, other_lo
         if own.weights and theirs.weights and (is_laid_out_alike or _are_whole(run, other)):
             weights = own.weights == theirs.weights
         if is_laid_out_alike:
-            data, data_step = _of_data(run, other)
+            data, data_step = _of_data(_inputs(job), _inputs(other_job))
     return Parting(weights, data, data_step, *_of_losses(losses, other_losses))
 
 
@@ -40,17 +44,21 @@ def _are_whole(*runs: RecordedRun) -> bool:
     return not any(each.lead.digests.sharded or each.lead.info(catalog.ROLE_DATA) is not None for each in runs)
 
 
-def _of_data(run: RecordedRun, other: RecordedRun) -> tuple[bool | None, int | None]:
-    theirs = {rank.number: rank.digests for rank in other.ranks}
-    pairs = [(rank.digests, theirs[rank.number]) for rank in run.ranks if rank.number in theirs]
-    compared = [
-        (step, digest == their.inputs[step])
-        for own, their in pairs
-        for step, digest in own.inputs.items()
-        if own.key == their.key and step in their.inputs
-    ]
-    first = min((step for step, is_same in compared if not is_same), default=None)
-    return first is None if compared else None, first and run.lead.start_step + first
+def _inputs(job: Job) -> _Inputs:
+    """Of the steps that were kept."""
+    return {
+        (rank.start_step + count, rank.number, attempt.run.world_size, rank.digests.key): digest
+        for attempt in job.attempts
+        for rank in attempt.run.ranks
+        for count, digest in rank.digests.inputs.items()
+        if rank.start_step + count <= attempt.kept_until
+    }
+
+
+def _of_data(own: _Inputs, theirs: _Inputs) -> tuple[bool | None, int | None]:
+    compared = own.keys() & theirs.keys()
+    first = min((each[0] for each in compared if own[each] != theirs[each]), default=None)
+    return first is None if compared else None, first
 
 
 def _of_losses(own: Curve | None, theirs: Curve | None) -> tuple[bool | None, int | None, int | None, int | None]:

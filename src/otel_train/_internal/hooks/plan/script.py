@@ -63,7 +63,7 @@ def _numbers_among(variables: dict[str, Any]) -> Iterator[rules.Setting]:
         if type(value) in (int, float, bool):
             # Before its first update, a counter has not passed 1.
             holds = functools.partial(_is_still, variables, name, value)
-            yield rules.Setting(name, 0 if value == 1 else value, holds, "module")
+            yield rules.Setting(name, 0 if value == 1 and value is not True else value, holds, "module")
 
 
 def _is_still(variables: dict[str, Any], name: str, value: object) -> bool:

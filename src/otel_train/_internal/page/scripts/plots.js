@@ -69,14 +69,16 @@ const plots = (() => {
       const ends = drawing.layout.xaxis.range.map((x) => Number((x * figure.axis.per).toPrecision(10)));
       view.set({ [zoomName(figure)]: [figure.axis.key, ...ends].join("~") });
     });
-    const keys = () => [...new Set(drawing.data.map((trace) => trace.meta.key))];
     drawing.on("plotly_legendclick", ({ curveNumber, data }) => {
       const { key } = data[curveNumber].meta;
       view.show([[key, !isShown(key), byDefault(key)]]);
       return false;
     });
     drawing.on("plotly_legenddoubleclick", ({ curveNumber, data }) => {
-      showOnly(data[curveNumber].meta.key, keys());
+      const { key } = data[curveNumber].meta;
+      const curves = [...new Set(figure.data.traces.filter((trace) => !trace.thrownAway).map(keyOf))];
+      const isAlone = curves.every((other) => other === key || !isShown(other));
+      if (curves.includes(key)) showOnly(isAlone ? undefined : key, curves);
       return false;
     });
   }

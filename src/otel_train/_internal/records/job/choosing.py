@@ -60,7 +60,9 @@ def all_jobs(texts: Sequence[str], index: RunIndex, asked: Asked = None) -> list
     """All that the arguments match, or with none all in the folder."""
     chosen = [find_all(text, index) for text in texts] or [index.runs or [index.latest()]]
     known = _Jobs([files for runs in chosen for files in runs], index)
-    return [each for runs in chosen for job in known.of(runs) for each in job.attempts(asked)]
+    jobs = [job for runs in chosen for job in known.of(runs)]
+    having = [job for job in jobs if not isinstance(asked, int) or asked <= len(job.links)]
+    return [each for job in having or jobs for each in job.attempts(asked)]
 
 
 def jobs_of(runs: Sequence[RunFiles], index: RunIndex | None = None) -> list[JobFiles]:

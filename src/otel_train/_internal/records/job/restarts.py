@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from otel_train._internal.core.health.judgements import is_plan_certain, is_well_short
+from otel_train._internal.core.saves.files import is_same_file
 from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.ranks import CLOCK_SKEW_SECONDS, Rank
 from otel_train._internal.records.reading import MAX_CORES, on_cores
 from otel_train._internal.records.renumbering import AS_RECORDED, Numbering
 from otel_train._internal.records.run_files import RunFiles
 from otel_train._internal.schema import catalog
+from otel_train._internal.schema.stamps import FileStamp
 
 _PROMPT_RESTART_SECONDS = 900.0  # with no job id, a restart must follow within this time
 _UNRECORDED_SECONDS = 5.0  # of training that a killed run's record may lack
@@ -35,6 +38,7 @@ class Link(NamedTuple):
 class _Save(NamedTuple):
     path: str | None
     step: int
+    stamp: FileStamp | None
 
 
 class Launch:
@@ -43,12 +47,16 @@ class Launch:
     def __init__(self, files: RunFiles, rank: Rank) -> None:
         self.files, self.header, self.latest, self.state = files, files.header, rank.latest, rank.state
         self.started, self.ended, self.size = rank.started, rank.ended, rank.info(catalog.PARAMETERS)
-        self.unfinished = rank.state not in ("completed", "unknown")
         self.start_step = rank.start_step
         self.plan = int(rank.value(catalog.PLANNED_STEPS) or 0)
-        self.plan_is_own = rank.info(catalog.filled(catalog.SOURCE, "planned_steps")) in _PLANS_OF_ONE_RUN
+        source = str(rank.info(catalog.filled(catalog.SOURCE, "planned_steps")))
+        self.plan_is_own = source in _PLANS_OF_ONE_RUN
+        end = rank.end
+        is_held_to_plan = end is not None and not end.stop_reason and is_plan_certain(source, end.in_loop)
+        stopped_early = is_held_to_plan and is_well_short(rank.latest.step, self.plan)
+        self.unfinished = rank.state not in ("completed", "unknown") or stopped_early
         first = (each for each in rank.checkpoints if each.step_number <= self.start_step and not each.error)
-        self.loaded = [each.path for each in first if each.operation == "load" and each.path]
+        self.loaded = {each.path: each.stamp for each in first if each.operation == "load" and each.path}
         self._saves = _saves_of(rank) if rank.is_read_through else None
 
     @property
@@ -152,11 +160,18 @@ def _by_path(run: Launch, earlier: list[_Run]) -> tuple[_Run, int] | None:
     names = {name for path in run.loaded for name in _parts(path)[-2:]}
     for other in (each for each in earlier if names and not names.isdisjoint(each.launch.saved_names)):
         for save in reversed(other.launch.saves):
-            if save.path and any(_is_within(path, save.path) or _is_within(save.path, path) for path in run.loaded):
+            if any(_is_loaded(save, path, stamp) for path, stamp in run.loaded.items()):
                 # Loading a finished run's weights and counting from step 0 is a new job, such as a fine-tune.
                 fits = _is_near(run.start_step, save.step) if run.start_step else other.launch.unfinished
                 return (other, save.step) if fits else None
     return None
+
+
+def _is_loaded(save: _Save, path: str, stamp: FileStamp | None) -> bool:
+    if not save.path:
+        return False
+    is_renamed = is_same_file(save.stamp, stamp) and _share_a_folder(save.path, path)
+    return is_renamed or _is_within(path, save.path) or _is_within(save.path, path)
 
 
 def _by_step(run: Launch, earlier: list[_Run]) -> tuple[_Run, int] | None:
@@ -177,7 +192,7 @@ def _by_step(run: Launch, earlier: list[_Run]) -> tuple[_Run, int] | None:
     return None
 
 
-def _are_beside(saves: list[_Save], loaded: list[str]) -> bool:
+def _are_beside(saves: list[_Save], loaded: Collection[str]) -> bool:
     """True where a path is not known."""
     return all(not (save.path and loaded) or any(_share_a_folder(save.path, path) for path in loaded) for save in saves)
 
@@ -187,6 +202,8 @@ def _was_restarted_as(first: Launch, second: Launch) -> bool:
     old, new = first.header, second.header
     if not first.unfinished:
         return False
+    if second.latest.steps and not second.start_step and second.loaded.items() - first.loaded.items() and first.saves:
+        return False  # it may go on from a copy of any save, so its steps can't be numbered
     if old.run_id == new.run_id or (old.launch is not None and old.launch == new.launch):
         return True
     same_job = old.job == new.job and (old.job is not None or new.started - first.ended < _PROMPT_RESTART_SECONDS)
@@ -195,7 +212,9 @@ def _was_restarted_as(first: Launch, second: Launch) -> bool:
 
 def _saves_of(rank: Rank) -> list[_Save]:
     return [
-        _Save(each.path, each.step_number) for each in rank.checkpoints if each.operation == "save" and not each.error
+        _Save(each.path, each.step_number, each.stamp)
+        for each in rank.checkpoints
+        if each.operation == "save" and not each.error
     ]
 
 
