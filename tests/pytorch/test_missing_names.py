@@ -70,6 +70,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.any_release
 def test_a_missing_private_name_costs_only_the_figures_that_need_it(run_script):
     names = list(dict.fromkeys(name for each in features.TABLE if each.package == "torch" for name in each.names))
     whole, *reports = map(json.loads, run_script(SCRIPT, *names, instrumented=False).stdout.splitlines())

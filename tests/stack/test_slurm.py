@@ -105,7 +105,7 @@ def test_jobs_end_as_users_expect_and_the_report_and_the_alerts_agree(slurm, rec
     }
     records, names = slurm.folder / ".otel-train", {slurm.job(job)["JobId"]: name for name, job in jobs.items()}
     reports = {}
-    for run in json.loads(command("list", "--dir", records, "--json")[0]):
+    for run in json.loads(command("list", "--dir", records, "--attempt", "all", "--json")[0]):
         info = infos[run["id"]]
         assert [info[f"training.job.{key}"] for key in ("user", "partition")] == ["root", "main"]
         reports[names[info["training.job.id"]], info["training.job.attempt"]] = report_of(records / run["id"])

@@ -35,7 +35,7 @@ def report(options: Namespace) -> int:
     from otel_train._internal.page import files
 
     def write_page(is_watched: bool) -> None:
-        _write_page(options.html, lambda: files.of_report(found, options.html.parent, is_watched))
+        _write_page(options.html, lambda: files.of_report(found, options.html.parent, is_watched), options.watch)
 
     with gc_paused():
         found = Report(one_job(options.run, RunIndex(options.dir), options.attempt), options.metric, options.mode)
@@ -173,7 +173,7 @@ def _print_data(options: Namespace, runs: Callable[[], Sequence[dict[str, Any]]]
     return bool(options.json or options.csv)
 
 
-def _write_page(path: Path, page: Callable[[], str]) -> None:
+def _write_page(path: Path, page: Callable[[], str], is_being_read: bool = False) -> None:
     try:
         Lines(path)
     except Unreadable:
@@ -182,7 +182,7 @@ def _write_page(path: Path, page: Callable[[], str]) -> None:
         raise RecordError(f"{path} is a run record; name another file for --html")
     text = page()
     try:
-        if path.is_file():  # a browser may be reading it
+        if is_being_read and path.is_file():  # a reload must not find half a page
             draft = (place := path.resolve()).with_name(f".{os.getpid()}.draft.html")
             draft.write_text(text, encoding="utf-8")
             shutil.copymode(place, draft)

@@ -90,6 +90,12 @@ class Library:
     def entry(self, key: str) -> Entry | None:
         return self.entries.get(self._keys.get(key, key))
 
+    def is_up_to_date(self) -> bool:
+        return self.search.has_looked_everywhere and not self._unjudged(self.entries)
+
+    def _unjudged(self, entries: dict[str, Entry]) -> list[Entry]:
+        return [entry for key, entry in entries.items() if key not in self._live and self._judged.get(key) != entry]
+
     def problems(self) -> list[str]:
         of_folders = [each.problem for each in self._folders.values() if each.problem]
         return of_folders + [each for key in self.entries if isinstance(each := self.trials.get(key), str)]
@@ -144,9 +150,10 @@ class Library:
                 del kept[gone]
         for key, followed in list(self._live.items()):
             self._read_through(entries[key], followed)
-        due = [entry for key, entry in entries.items() if key not in self._live and self._judged.get(key) != entry]
+        due = self._unjudged(entries)
         for entry in (each for each in due if each.key not in self.trials):
             self._put(entry, lambda entry: entry.files.opened("latest"))
+            self.changes += 1
         deadline = time.monotonic() + _SLICE_SECONDS
         for entry in sorted(due, key=lambda each: -each.files.shown.header.started):
             if time.monotonic() > deadline:
@@ -161,6 +168,7 @@ class Library:
             self._live[entry.key] = followed
         else:
             self._live.pop(entry.key, None)
+        self.changes += 1
 
     def _put(self, entry: Entry, read: Callable[[Entry], Job]) -> Trial | None:
         try:
@@ -170,8 +178,6 @@ class Library:
         except Exception as error:
             self.trials[entry.key] = _in_words(error, str(entry.files.shown.paths[0].parent))
             return None
-        finally:
-            self.changes += 1
 
 
 def _stamp(folder: str, name: str) -> tuple[object, ...]:

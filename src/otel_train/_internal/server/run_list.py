@@ -45,6 +45,7 @@ class Row(NamedTuple):
 
 class RunList:
     def __init__(self, library: Library, asked: Asked) -> None:
+        is_whole = library.is_up_to_date()
         found = ((library.trials.get(key), entry) for key, entry in library.entries.items())
         self._entries = {trial: entry for trial, entry in found if isinstance(trial, Trial)}
         every = sorted(self._entries, key=_urgency)
@@ -70,8 +71,6 @@ class RunList:
         parts += [f"{running:,} running"] if (running := sum(t.figures.state == "running" for t in every)) else []
         parts += [f"{self.in_trouble:,} in trouble"] * bool(self.in_trouble)
         parts += [f"{len(self.rows):,} shown"] * (len(self.rows) < len(every))
-        is_reading = len(library.trials) < len(library.entries) or any(trial.verdict is None for trial in every)
-        is_whole = library.search.has_looked_everywhere and not is_reading
         self.summary = ", ".join(parts) + ("" if is_whole else ". Still reading the folder")
         if is_whole and not every:
             self.notes.append("There is no run here yet. To record one: opentelemetry-instrument python train.py")
@@ -87,7 +86,7 @@ class RunList:
                 condition = parsing.condition(asked.where)
             except ValueError:
                 raise RecordError(f"expected an option and its value, such as lr=0.01, not {asked.where!r}") from None
-            trials = matching(trials, [condition], lambda note: self.notes.append(note))
+            trials = matching(trials, [condition], self.notes.append)
         if not trials:
             raise RecordError(f"no run matches {asked.q!r}")
         if asked.metric or len(trials) < len(every):
@@ -96,12 +95,11 @@ class RunList:
             sweep.rank(by_last=False)
             if all(each.best is None for each in sweep.scores.values()):
                 self.notes.append(f"No run has a value for {sweep.metric}")
+        best = f"Best {sweep.score_name}" if sweep.is_curve else sweep.metric
         columns: dict[str, Callable[[Trial], str]] = {
             "ETA": _time_left,
             "Culprit": _culprit,
-            f"Best {sweep.score_name}" if sweep.is_curve else sweep.metric: lambda t: tables.score(
-                sweep.scores[t].best
-            ),
+            best: lambda trial: tables.score(sweep.scores[trial].best),
             "Owner": lambda trial: trial.owner,
             "Time": lambda trial: duration(trial.figures.elapsed_seconds),
             "Cost": lambda trial: money(trial.figures.cost, trial.figures.currency),
