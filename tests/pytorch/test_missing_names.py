@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from otel_train._internal.schema import features
 
 # PyTorch itself still needs each name, so it is hidden from our code alone. One forked child trains without each.
