@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 
 import pytest
@@ -190,6 +191,17 @@ def test_ranks_that_abort_after_a_long_wait_are_not_the_killed_ones(job):
         ("stalled", [1]),
         ("killed", []),
     ]
+
+
+def test_ranks_that_are_killed_once_a_peers_watchdog_has_ended_a_hang_are_not_blamed(job):
+    ranks = [each.steps(10).stands_still(40, "forward", True, busy=True) for each in job(4)]
+    for each in ranks:  # as on a GPU, where a rank spins and can't tell that it waits
+        each.path.write_text(
+            re.sub(r'"waiting":true,|"activity":"\w+",?', "", each.path.read_text()).replace(",}", "}")
+        )
+    ranks[0].path.with_suffix(".crash").write_text("Fatal Python error: Aborted\n")
+    found = report_of()
+    assert [each["ranks"] for each in (found["verdict"], *found["findings"]) if each["ranks"]] == []
 
 
 def test_a_job_that_is_killed_whole_names_nobody(job):

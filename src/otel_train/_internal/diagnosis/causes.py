@@ -91,7 +91,7 @@ def _hung_first(found: list[Activity], ended: list[Rank], state: str) -> bool:
     if state == "failed" or any(each.rank.crash_report() for each in theirs):
         return False
     if any(each.state != "silent" for each in theirs):  # they were there until the end
-        return any(each.waits_long or each.stall for each in others)
+        return any(each.waits_long or each.stall or (each.gave_up and each.is_long) for each in others)
     # A dead rank's connections close, and its launcher notices. A frozen one keeps its peers waiting.
     is_gone = all(each.rank.is_alive is False for each in theirs) and any(e.rank.state == "running" for e in others)
     noticed = any(is_victim(each.rank) and not (each.waits_long or each.stall) for each in others)
