@@ -17,7 +17,7 @@ from otel_train._internal.schema import curve_names
 from otel_train._internal.schema.curve_names import LOSS, of_means
 from otel_train._internal.schema.record_format import CurvePoint, Extremes
 
-SMOOTHING_SHARE, _LEAST_SMOOTHED_POINTS = 0.05, 10
+_SMOOTHING_SHARE, _LEAST_SMOOTHED_POINTS = 0.05, 10
 
 
 class Curve(NamedTuple):
@@ -57,7 +57,7 @@ class Curve(NamedTuple):
             return curve
         gap = 1.0 if self.means else span / (len(curve.steps) - 1)
         edges = np.append(min(self.steps[0], curve.steps[0]) - gap, curve.steps)
-        width = min(max(SMOOTHING_SHARE * (span + gap), _LEAST_SMOOTHED_POINTS * gap), span + gap)
+        width = min(max(_SMOOTHING_SHARE * (span + gap), _LEAST_SMOOTHED_POINTS * gap), span + gap)
         ends = curve.part(curve.steps >= edges[0] + width - 1e-6)
         with np.errstate(all="ignore"):
             areas = np.append(0.0, np.cumsum(curve.values * np.diff(edges)))

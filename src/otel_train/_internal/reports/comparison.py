@@ -38,10 +38,7 @@ class Comparison:
             trial.figures = _projected_to(trial.figures, total_steps or 0)
         self.runs, labels = [trial.figures for trial in self.trials], sweep.labels()
         self.labels = [labels[trial] for trial in self.trials]
-        firsts = (job.attempts[0] for job in self.jobs)
-        self.keys = [
-            f"{escaped(each.figures.id[:16])}-{each.run.lead.header.started:.0f}" for each in firsts
-        ]  # for a link
+        self.keys = list(map(_key_in_a_link, self.jobs))
         self.unit, self.slowdowns = _slowdowns(self.runs)
         paired = zip(self.jobs, self.slowdowns, strict=True)
         self.differences = [main_difference(job.run, self.jobs[0].run, slowdown) for job, slowdown in paired]
@@ -52,7 +49,7 @@ class Comparison:
     def _reached(self, job: Job) -> Reached | None:
         """The first value that is as good. Absent without the job's beginning, whose time it would lack."""
         sweep, target = self.sweep, self.target
-        if target is None or not _has_beginning(job) or not (curve := job.curves([sweep.metric]).get(sweep.metric)):
+        if target is None or not _has_beginning(job) or not (curve := job.curve(sweep.metric)):
             return None
         curve, sign = curve.smoothed() if sweep.is_smoothed else curve, 1 if sweep.mode == "min" else -1
         if not (places := np.flatnonzero(curve.values * sign <= target * sign + 1e-8 * abs(target))).size:
@@ -144,12 +141,17 @@ class Comparison:
         return "not reached" * (_has_beginning(self.jobs[at]) and self.sweep.scores[trial].best is not None)
 
 
+def _key_in_a_link(job: Job) -> str:
+    first = job.attempts[0].run.lead.header
+    return f"{escaped(first.run_id[:16])}-{first.started:.0f}"
+
+
 def _has_beginning(job: Job) -> bool:
     return not job.attempts[0].run.lead.start_step
 
 
 def _partings(jobs: list[Job]) -> list[Parting]:
-    losses = [job.curves([LOSS]).get(LOSS) for job in jobs]
+    losses = [job.curve(LOSS) for job in jobs]
     return [Parting(), *(parting(jobs[at], jobs[0], losses[at], losses[0]) for at in range(1, len(jobs)))]
 
 

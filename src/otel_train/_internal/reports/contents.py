@@ -33,14 +33,12 @@ ATTEMPT_HEADINGS = "attempt", "run", "state", "verdict", "steps", "thrown away",
 
 
 class Report:
-    def __init__(
-        self, files: JobFiles, metric: str | None = None, mode: Mode | None = None, max_cores: int = MAX_CORES
-    ) -> None:
-        self._metric, self._mode, self._max_cores = metric, mode, max_cores
+    def __init__(self, files: JobFiles, metric: str | None = None, mode: Mode | None = None) -> None:
+        self._metric, self._mode = metric, mode
         self._open(files)
 
     def _open(self, files: JobFiles) -> None:
-        self.files, self.job = files, files.opened("whole", self._max_cores)
+        self.files, self.job = files, files.opened("whole", MAX_CORES)
         self.run = self.job.run
         others = (each.run for each in self.job.every if each.run is not self.run)
         self._other_verdicts = {run: next(iter(verdicts.in_brief(run)), None) for run in others}

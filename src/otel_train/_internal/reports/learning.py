@@ -22,7 +22,7 @@ _NAMED_STEPS = 6
 class Learning:
     def __init__(self, job: Job, metric: str | None, mode: Mode | None) -> None:
         self._job, found = job, job.scalars()
-        self._curve = functools.cache(lambda name: job.curves([name]).get(name))
+        self._curve = functools.cache(job.curve)
         self.scalars = {name: found[name] for name in sorted(found, key=in_order)}
         self.metric = choices.named(metric, self.scalars, "metric") if metric else choices.validation_metric(found)
         self.mode = choices.mode_of(self.metric, mode) if self.metric else None

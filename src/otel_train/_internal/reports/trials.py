@@ -12,7 +12,7 @@ from otel_train._internal.diagnosis.findings import Finding
 from otel_train._internal.records.curves import Curve
 from otel_train._internal.records.job.attempts import Job
 from otel_train._internal.records.job.choosing import JobFiles
-from otel_train._internal.records.lines import Depth, RecordError
+from otel_train._internal.records.lines import RecordError
 from otel_train._internal.records.reading import MAX_CORES, gc_paused, on_cores, size_of
 from otel_train._internal.reports import choices
 from otel_train._internal.schema import catalog
@@ -41,7 +41,7 @@ class Trial:
         if name not in self._smoothed:
             self._smoothed[name] = None
             with contextlib.suppress(RecordError):  # it has been deleted since
-                if name in self.scalars and (curve := (job or self.files.opened("latest")).curves([name]).get(name)):
+                if name in self.scalars and (curve := (job or self.files.opened("latest")).curve(name)):
                     self._smoothed[name] = _extremes(curve.smoothed())
         return self._smoothed[name]
 
@@ -57,13 +57,13 @@ class Smoothed(NamedTuple):
 def read_trials(jobs: Sequence[JobFiles], metric: str | None) -> Iterator[Trial | RecordError]:
     sizes = (size_of(path) for job in jobs for link in job.links for path in link.files.paths)
     processes = min((sum(sizes) + _BYTES_OF_A_JOB * len(jobs)) // _BYTES_PER_PROCESS, MAX_CORES)
-    return on_cores(processes, functools.partial(read_trial, metric=metric), jobs)
+    return on_cores(processes, functools.partial(_read_trial, metric=metric), jobs)
 
 
-def read_trial(files: JobFiles, depth: Depth | None = None, metric: str | None = None) -> Trial | RecordError:
+def _read_trial(files: JobFiles, metric: str | None) -> Trial | RecordError:
     try:
         with gc_paused():
-            return trial_of(files, files.opened(depth), metric)
+            return trial_of(files, files.opened(), metric)
     except RecordError as error:
         return error
 

@@ -70,7 +70,7 @@ class Job:
             begins += run.elapsed
         alone = None if self.only is None else self.every[self.only]._replace(begins=0.0, kept_until=math.inf)
         self.attempts = [alone] if alone else self.every
-        self.figures = _summed([each.figures for each in self.attempts])
+        self.figures = summed([each.figures for each in self.attempts])
 
     @property
     def hyperparameters(self) -> Attributes:
@@ -99,6 +99,9 @@ class Job:
                 parts.setdefault(name, []).append(kept)
         return {name: curves.joined(each) for name, each in parts.items()}
 
+    def curve(self, name: str) -> Curve | None:
+        return self.curves([name]).get(name)
+
     def pieces(self, names: Collection[str] | None = None) -> Iterator[tuple[Attempt, str, Curve]]:
         """Each attempt's own curves, on the job's clock."""
         for attempt in self.attempts:
@@ -125,7 +128,7 @@ def _kept_until(links: Sequence[Link]) -> list[float]:
     return kept
 
 
-def _summed(every: list[Overview]) -> Overview:
+def summed(every: list[Overview]) -> Overview:
     """Amounts are those of all the attempts. Rates, the plan and the state are the last one's."""
     *earlier, last = every
     if not earlier:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from otel_train._internal.records.arithmetic import ratio, total
-from otel_train._internal.records.job.attempts import Attempt
+from otel_train._internal.records.job.attempts import Attempt, summed
 from otel_train._internal.records.ranks import PAUSES, Rank
 from otel_train._internal.records.runs import RecordedRun
 
@@ -76,17 +76,16 @@ def goodput(attempts: list[Attempt], verdicts: list[str | None]) -> RestartedJob
         costs.update({use: spent * (each.price_per_hour or 0.0) / 3600 for use, spent in uses.items()})
         steps = lead.start_step + 1, run.step, attempt.thrown_away
         rows.append(AttemptRow(each.id, each.state, each.started, lead.elapsed, *steps, verdict, each.cost))
-    wall, last = sum(seconds.values()), figures[-1]
-    earlier_cost = total(each.cost for each in figures[:-1]) if priced else None
+    wall, whole = sum(seconds.values()), summed(figures)
     return RestartedJob(
         runs=rows,
         wall_seconds=wall,
         goodput=ratio(seconds["kept"], wall),
         time={use: Use(seconds[use], costs[use] if priced else None) for use in USES},
-        currency=last.currency if priced else None,
-        cost=total([earlier_cost, last.cost]),
-        projected_seconds=total([wall, last.remaining_seconds]),
-        projected_cost=total([earlier_cost, last.projected_cost]),
+        currency=whole.currency if priced else None,
+        cost=whole.cost,
+        projected_seconds=total([wall, whole.remaining_seconds]),
+        projected_cost=whole.projected_cost,
     )
 
 

@@ -57,15 +57,14 @@ class Launch:
         self.unfinished = rank.state not in ("completed", "unknown") or stopped_early
         first = (each for each in rank.checkpoints if each.step_number <= self.start_step and not each.error)
         self.loaded = {each.path: each.stamp for each in first if each.operation == "load" and each.path}
-        self._saves = _saves_of(rank) if rank.is_read_through else None
 
-    @property
+    @functools.cached_property
     def saves(self) -> list[_Save]:
-        if self._saves is None:
-            self._saves = []
-            with contextlib.suppress(RecordError):  # an unreadable run must not spoil the report of another
-                self._saves = _saves_of(Rank(self.files.paths[0], "outline"))
-        return self._saves
+        with contextlib.suppress(RecordError):  # an unreadable run must not spoil the report of another
+            every = Rank(self.files.paths[0], "outline").checkpoints
+            made = (each for each in every if each.operation == "save" and not each.error)
+            return [_Save(each.path, each.step_number, each.stamp) for each in made]
+        return []
 
     @functools.cached_property
     def saved_names(self) -> set[str]:
@@ -208,14 +207,6 @@ def _was_restarted_as(first: Launch, second: Launch) -> bool:
         return True
     same_job = old.job == new.job and (old.job is not None or new.started - first.ended < _PROMPT_RESTART_SECONDS)
     return same_job and (new.restarts or 0) > (old.restarts or 0)
-
-
-def _saves_of(rank: Rank) -> list[_Save]:
-    return [
-        _Save(each.path, each.step_number, each.stamp)
-        for each in rank.checkpoints
-        if each.operation == "save" and not each.error
-    ]
 
 
 def _is_near(step: int, saved: int) -> bool:
