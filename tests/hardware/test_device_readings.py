@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.monitoring import eventually
 from support.training import model_and_optimizer, step
 
 import otel_train
@@ -91,16 +92,23 @@ def test_backward_passes_with_no_update_do_not_pile_up(finish, work, live, monke
     monkeypatch.setattr(scalers, "read", read_as_on_a_device)
     model, optimizer = model_and_optimizer()
     step(model, optimizer)
-    objects = []
-    for passes in 1000, 2000:  # by the first, the marks of a timed step have reached their limit
-        for _ in range(passes):
+
+    def make_passes(count):
+        for _ in range(count):
             model(torch.ones(4, 8)).sum().backward()
         live()
+
+    def objects():
+        """Not the SDK's: its first export may come at any moment."""
         gc.collect()
-        # Not the SDK's: its first export may come at any moment.
         kinds = [type(each) for each in gc.get_objects()]
-        objects.append(sum(issubclass(kind, Event) or str(kind.__module__).startswith("otel_train") for kind in kinds))
-    assert objects[1] - objects[0] < 500
+        return sum(issubclass(kind, Event) or str(kind.__module__).startswith("otel_train") for kind in kinds)
+
+    make_passes(1000)  # by now, the marks of a timed step have reached their limit
+    before = objects()
+    make_passes(2000)
+    # The thread that samples stacks may hold a frame for a moment, and with it the latest facts.
+    assert eventually(lambda: objects() - before < 500, 10)
     optimizer.step()
     assert finish().step_values("training.loss") == [0.5, 0.5 * 3000]
 
