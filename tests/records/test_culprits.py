@@ -74,6 +74,14 @@ def test_a_slow_start_is_replaced_only_by_its_own_run(records, pid, trained_at):
     assert len(RunIndex(records).runs) == 2
 
 
+@pytest.mark.parametrize(("gone_for", "phase"), [(0, "startup"), (10, "startup"), (100, None)])
+def test_a_rank_that_hung_in_its_set_up_keeps_its_line_though_a_signal_ends_it_before_its_peers(job, gone_for, phase):
+    waiting, hung = job(2)
+    written_by(ELSEWHERE, hung.stands_still(50, line=7), "rank-1.starting.jsonl")  # it has no handler yet
+    stop([waiting.waits(50 + gone_for, hook=None)])
+    assert verdict("phase", "location") == ("stalled", [1], phase, phase and "train.py:7, in main")
+
+
 SAYS_IT_HAS_HUNG = """
     import json
     from otel_train._internal.host import presence, pulse

@@ -127,8 +127,9 @@ class RankGroup:
 
 
 def activities(run: RecordedRun) -> list[Activity]:
-    last = max(run.ranks, key=lambda rank: rank.ended)
-    return [_unless_silent(each, last) for each in _by_progress([_by_own_word(rank) for rank in run.ranks])]
+    said = _by_progress([_by_own_word(rank) for rank in run.ranks])
+    last = max(said, key=lambda each: each.rank.ended)
+    return [_unless_silent(each, last) for each in said]
 
 
 def is_victim(rank: Rank) -> bool:
@@ -185,14 +186,21 @@ def _by_progress(found: list[Activity]) -> list[Activity]:
     return judged
 
 
-def _unless_silent(said: Activity, last_to_write: Rank) -> Activity:
-    rank = said.rank
-    # A save may hold the interpreter's lock, and so write nothing.
-    patience = thresholds.STALL_LONG_SECONDS if said.is_excused and rank.state == "running" else 0.0
-    has_fallen_silent = rank.end is None and last_to_write.ended > wrote_until(rank, last_to_write) + patience
+def _unless_silent(said: Activity, last_to_write: Activity) -> Activity:
+    rank, last = said.rank, last_to_write.rank
+    has_fallen_silent = rank.end is None and last.ended > wrote_until(rank, last) + _patience(said, last_to_write)
     if has_fallen_silent and said.state not in ("stalled", "completed") and not (said.waits_long or said.gave_up):
-        return replace(said, state="silent", seconds=last_to_write.ended - rank.ended, stall=None)
+        return replace(said, state="silent", seconds=last.ended - rank.ended, stall=None)
     return said
+
+
+def _patience(said: Activity, last_to_write: Activity) -> float:
+    """For how long a rank's last word stands."""
+    if said.is_excused and said.rank.state == "running":  # a save may hold the interpreter's lock, and so write nothing
+        return thresholds.STALL_LONG_SECONDS
+    # The ranks of a hung job that is stopped end some seconds apart, and one in its set-up writes no end.
+    was_stopped_hanging = said.state == "idle" and last_to_write.waits_long and last_to_write.rank.end is not None
+    return thresholds.STOPPING_SECONDS if was_stopped_hanging else 0.0
 
 
 def _abort(rank: Rank) -> Abort | None:

@@ -92,6 +92,7 @@ CHECKPOINT_BOUND_SHARE = 0.15  # of the training's time: saving less often would
 THROTTLED_SHARE, THROTTLED_LONG_SECONDS = 0.05, 300.0  # of the run, or in all: less throttling is only listed
 STALLED_SHARE = 0.05  # of the run: stalls that ended and cost less are only listed
 ABORT_AFTER_DEATH_SECONDS = 120.0  # NCCL's watchdog ends the peers of a dead rank within about a minute
+STOPPING_SECONDS = 30.0  # from SIGTERM to SIGKILL, under torchrun and by Slurm's default
 SILENT_SECONDS = 120.0  # with no write, a rank counts as gone; a network file system may show a write a minute late
 
 # In the alerts only. Of each pair, the first is for ranks that export every 15 s or less, the second for once a minute.
