@@ -24,14 +24,14 @@ GPU_RANKS ?=
 BENCHMARKS ?= instructions overhead model_size tail start_up traced_call many_steps callbacks flop_counting exit_delay faults eta report listing serving scale peer_wait incidents alerts mistakes hot_lines gains
 
 .NOTPARALLEL:
-.PHONY: demo check test test-beside test-alone test-oldest test-install gpu durations corpus lint benchmark keep-release reference stack dashboards rules
+.PHONY: demo check test test-beside test-alone test-long test-oldest test-install gpu durations corpus lint benchmark keep-release reference stack dashboards rules
 
 demo: $(DEMO_READY)
 	$(BIN)/opentelemetry-instrument $(BIN)/python examples/tiny_gpt.py --out demo
 	$(BIN)/otel-train report --html report.html
 
 check: lint
-	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 -m 'not subprocess and not corpus'
+	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 -m 'not subprocess and not corpus and not long'
 
 test: test-beside test-alone
 
@@ -41,11 +41,14 @@ test-beside: $(READY)
 test-alone: $(READY)
 	$(BIN)/python -m pytest -q -n 2 $(ALONE)
 
+test-long: $(READY)
+	$(PYTEST) -m long
+
 test-oldest: $(READY)
-	$(PYTEST) -m 'not any_release and not install and not corpus'
+	$(PYTEST) -m 'not any_release and not install and not corpus and not long'
 
 durations: $(READY)
-	$(PYTEST) --ignore $(ALONE) --record-durations
+	$(PYTEST) --ignore $(ALONE) -m 'not install and not corpus' --record-durations
 
 test-install: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m install

@@ -28,7 +28,7 @@ def status(rank, exit_code=None, staged=False, record=None, training=True, error
     return ranks.Status(rank, exit_code, training, staged, error, files)
 
 
-@pytest.mark.any_release
+@pytest.mark.long
 def test_under_torchrun_each_fault_is_named_and_the_users_own_runs_and_alerts_are_left_alone(
     run_script, receiver, tmp_path
 ):

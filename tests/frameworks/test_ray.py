@@ -1,3 +1,4 @@
+import pytest
 from support.fake_record import report_of
 from support.frameworks import needs
 
@@ -27,6 +28,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.long
 def test_workers_report_under_the_drivers_trace_and_a_restart_is_a_new_run(start_script, receiver, tmp_path, only_ray):
     running = start_script(SCRIPT, instrumented=False, **only_ray, **receiver.variables)
     stderr = running.communicate(timeout=400)[1]

@@ -62,7 +62,7 @@ def test_no_five_seconds_of_a_long_run_go_unwritten(rank):
     assert max(later - earlier for earlier, later in zip(times, [*times[1:], 86_450], strict=True)) == 4
 
 
-@pytest.mark.any_release
+@pytest.mark.long
 def test_a_week_of_the_wordiest_run_fits_in_50_megabytes(records):
     sizes = write_long_run(records, days=1.5)
     assert sizes[-1] + (sizes[-1] - sizes[-2]) * 11 < 50e6  # the benchmark writes the whole week

@@ -186,7 +186,7 @@ INCIDENTS = {  # how it is staged; the verdict and its ranks
 }
 
 
-@pytest.mark.parametrize("directly", [False, True], ids=["collected", "scraped"])
+@pytest.mark.parametrize("directly", [False, pytest.param(True, marks=pytest.mark.long)], ids=["collected", "scraped"])
 @pytest.mark.parametrize("incident", INCIDENTS)
 def test_the_one_page_has_the_reports_kind_ranks_host_and_phase(job, exports, replay, tmp_path, incident, directly):
     stage, kind, ranks = INCIDENTS[incident]

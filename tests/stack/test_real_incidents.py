@@ -7,7 +7,7 @@ import pytest
 from support.incident_job import Plan, right_verdict
 from support.rules import SHOWN, pages_for, scraped
 
-pytestmark = pytest.mark.any_release
+pytestmark = pytest.mark.long
 
 LAUNCHER = Path(__file__).parents[1] / "support" / "incident_launcher.py"
 CRITICAL = 'ALERTS{alertstate="firing", severity="critical"}'  # other tests' load may rightly cause a warning

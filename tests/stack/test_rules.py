@@ -289,6 +289,7 @@ def test_a_failure_is_seen_though_a_rank_that_is_scraped_directly_is_gone_at_onc
     promtool(series, ("count by (alertname) (ALERTS)", 12, [failed]), ("run:training_state:max", 12, [state]))
 
 
+@pytest.mark.long
 def test_a_failure_that_nobody_restarts_stays_for_twelve_hours(promtool):
     failed = {"labels": '{alertname="TrainingFailed"}', "value": 1}
     firing, expired = "count by (alertname) (ALERTS)", {"labels": '{alertname="TrainingNotRecovered"}', "value": 1}
