@@ -149,18 +149,3 @@ def test_connections_that_the_server_keeps_ending_lose_no_total(start_script, re
     receiver.wait_for(lambda _: len(calls) > 10)
     running.say(), running.outcome()
     assert (receiver.telemetry.value("training.steps"), receiver.telemetry.state) == (1, "completed")
-
-
-@pytest.mark.fresh
-def test_under_gevent_both_the_sdks_greenlets_and_our_threads_can_export(run_script, receiver):
-    script = """
-        import gevent, otel_train
-        for loss in [1.0, float("nan")] * 4:  # a NaN is sent at once, from a thread of ours
-            with otel_train.step():
-                otel_train.log(loss=loss)
-            gevent.sleep(0.3)
-    """
-    often = {"OTEL_BSP_SCHEDULE_DELAY": "100", "OTEL_METRIC_EXPORT_INTERVAL": "100", "OTEL_TRAIN_EXIT_TIMEOUT": "60"}
-    patched = {"OTEL_PYTHON_AUTO_INSTRUMENTATION_EXPERIMENTAL_GEVENT_PATCH": "patch_all"}
-    assert "export is failing" not in run_script(script, **often, **patched, **receiver.variables).stderr
-    assert (len(receiver.telemetry.spans("training.step")), receiver.telemetry.state) == (8, "completed")

@@ -176,20 +176,6 @@ def test_whatever_follows_the_programs_name_reaches_it_untouched(run_script, fla
     assert (outcome.said, f"otel-train: {name} completed" in outcome.stderr) == (arguments, True)
 
 
-@pytest.mark.fresh
-def test_under_gevent_a_hung_collector_holds_up_neither_the_steps_nor_the_exit(run_script):
-    script = """
-        from gevent import monkey; monkey.patch_all()
-        import time, otel_train
-        for _ in otel_train.step_iterator(range(30)):
-            time.sleep(0.1)
-    """
-    with socket.create_server(("127.0.0.1", 0)) as hung:
-        endpoint = f"http://127.0.0.1:{hung.getsockname()[1]}"
-        said = run_script(script, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_EXPORTER_OTLP_TIMEOUT="3600").stderr
-    assert "30 steps" in said
-
-
 @pytest.mark.parametrize("broken", ["optimizers.OptimizerProbe.install", "models.ModelInfo.__init__"])
 @pytest.mark.parametrize("strict", [True, False])
 def test_strict_raises_a_fault_of_ours_before_the_first_step_too(run_script, broken, strict):

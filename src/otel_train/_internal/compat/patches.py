@@ -159,6 +159,14 @@ SDK_RETRIES = Patch(
     why="The wait doubles with each retry, so it soon outlasts `OTEL_TRAIN_EXIT_TIMEOUT`. It has no setting.",
     guards_export=True,
 )
+SDK_GREENLETS = Patch(
+    change="Under gevent, the SDK's batch processors and metric readers export on a real thread of ours. "
+    "After the last `atexit` handler, other threads that wait in gevent are stopped.",
+    promise="A script that uses gevent reports its last steps and its ending, and neither waits nor crashes at exit.",
+    why="The SDK exports from greenlets, which hold its lock until the script next yields. At exit it never does. "
+    "A thread that wakes in gevent while Python shuts down crashes the process.",
+    guards_export=True,
+)
 SDK_EXIT = Patch(
     change="The providers' `atexit` handlers are unregistered, and this package shuts the providers down.",
     promise="A dead collector delays exit by `OTEL_TRAIN_EXIT_TIMEOUT` at most.",

@@ -7,7 +7,7 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from otel_train._internal.compat import sdk
+from otel_train._internal.compat import greenlets, sdk
 from otel_train._internal.schema.settings import Settings, variable
 from otel_train._internal.sinks.otel import providers
 from otel_train._internal.sinks.otel.delivery import Delivery
@@ -84,6 +84,7 @@ class Exports:
 
     def shut_down(self, seconds: float) -> None:
         began = time.monotonic()
+        greenlets.park_hubs_at_exit()
         self.delivery.flush(closing=True)
         if not self.delivery.wait(seconds, give_up=sdk.there_is_no_collector):
             warn_once(f"the collector did not take the last telemetry within {variable('exit_timeout')}", key="export")

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_train._internal.compat import patches
+from otel_train._internal.compat.greenlets import HandedExports
 from otel_train._internal.compat.sdk import Retries, exports_synchronously, wants_shutdown
 from otel_train._internal.util import background, own_time
 from otel_train._internal.util.diagnostics import warn_once
@@ -32,6 +33,7 @@ class _Flusher:
         self._closing = self._leaving = False
         self._wake = background.Event()
         self._retries = Retries(provider)
+        self._handed = HandedExports(provider, self._wake.set)
         if wants_shutdown(provider):
             atexit.unregister(provider.shutdown)  # done here instead, against our deadline
         # Started now: from Python 3.12, no thread can be started at exit.
@@ -68,6 +70,7 @@ class _Flusher:
             self._wake.clear()
             leaving, asked, closing = self._leaving, self._asked, self._closing
             with own_time.counted():
+                self._handed.run_due(_quietly)
                 while self.unsent:
                     _quietly(self.unsent[0])
                     self.unsent.popleft()
@@ -78,6 +81,7 @@ class _Flusher:
                         for provider in filter(wants_shutdown, [self.provider, *self.earlier]):
                             _quietly(provider.shutdown)
             self._done = asked
+        self._handed.end()
 
 
 class Delivery:
