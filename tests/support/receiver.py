@@ -133,6 +133,7 @@ class Receiver:
     def __init__(self, protocol):
         self.protocol = protocol
         self.requests = self.refused = 0
+        self.http_version = "HTTP/1.0"  # 1.1 keeps connections open, even once it is down
         self.telemetry = Telemetry([], [], [])
         self._lock = threading.Lock()
         self._condition = "down"
@@ -187,9 +188,11 @@ class Receiver:
         return lambda: server.stop(0).wait()
 
     def _serve_http(self):
-        accept = self._accept
+        receiver, accept = self, self._accept
 
         class Handler(BaseHTTPRequestHandler):
+            protocol_version = property(lambda _: receiver.http_version)
+
             def do_POST(self):
                 body = self.rfile.read(length := int(self.headers["Content-Length"]))
                 with contextlib.suppress(ConnectionError):  # the sender has been killed

@@ -160,10 +160,14 @@ SDK_RETRIES = Patch(
     guards_export=True,
 )
 SDK_GREENLETS = Patch(
-    change="Under gevent, the SDK's batch processors and metric readers export on a real thread of ours. "
+    change="gevent loads its event loop just before it patches threads. "
+    "Under gevent, the SDK's batch processors and metric readers export on a real thread of ours. "
+    "Its HTTP exporters use a connection for one export only. "
     "After the last `atexit` handler, other threads that wait in gevent are stopped.",
-    promise="A script that uses gevent reports its last steps and its ending, and neither waits nor crashes at exit.",
-    why="The SDK exports from greenlets, which hold its lock until the script next yields. At exit it never does. "
+    promise="A script that uses gevent reports its last steps and its ending, and neither hangs nor crashes.",
+    why="Two threads that load the loop at once deadlock. "
+    "The SDK exports from greenlets, which hold its lock until the script next yields. At exit it never does. "
+    "A socket works only on the thread that opened it. "
     "A thread that wakes in gevent while Python shuts down crashes the process.",
     guards_export=True,
 )

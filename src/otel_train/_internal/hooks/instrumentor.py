@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from wrapt import register_post_import_hook
 
+from otel_train._internal.compat.greenlets import prepare_hubs
 from otel_train._internal.compat.own_providers import note_the_launchers
 from otel_train._internal.compat.sdk import isolate_random
 from otel_train._internal.hooks.installed import installed
@@ -97,6 +98,7 @@ class Instrumentor(BaseInstrumentor):
         self._removals = []
         if runs.enabled:
             isolate_random()
+            prepare_hubs()
             if "sitecustomize" in sys.modules and getattr(
                 sys.modules["sitecustomize"].__spec__, "_initializing", False
             ):

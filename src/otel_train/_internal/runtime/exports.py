@@ -34,6 +34,7 @@ class Exports:
 
     def adopt(self, given: tuple[Any, Any, Any]) -> Providers:
         """The providers for the next run, made safe to use beside a training."""
+        greenlets.prepare_hubs()
         chosen = providers.choose(Providers(*given), self._own_providers)
         if any(chosen):
             sdk.isolate_random()

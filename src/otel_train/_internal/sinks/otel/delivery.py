@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_train._internal.compat import patches
-from otel_train._internal.compat.greenlets import HandedExports
+from otel_train._internal.compat.greenlets import HandedExports, use_connections_once
 from otel_train._internal.compat.sdk import Retries, exports_synchronously, wants_shutdown
 from otel_train._internal.util import background, own_time
 from otel_train._internal.util.diagnostics import warn_once
@@ -34,6 +34,7 @@ class _Flusher:
         self._wake = background.Event()
         self._retries = Retries(provider)
         self._handed = HandedExports(provider, self._wake.set)
+        use_connections_once(provider)
         if wants_shutdown(provider):
             atexit.unregister(provider.shutdown)  # done here instead, against our deadline
         # Started now: from Python 3.12, no thread can be started at exit.
