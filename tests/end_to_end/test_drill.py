@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.fake_record import FakeRank, command, report_of
-from support.launchers import TORCHRUN
+from support.launchers import LOOPBACK, TORCHRUN
 from support.monitoring import eventually, free_ports
 
 from otel_train._internal.drill import devices, launch, ranks
@@ -72,6 +72,29 @@ def test_a_missing_rank_is_named_and_nothing_is_called_right(run_script, rank, m
     outcome = run_script(DRILL, "--timeout=0.5", "--device=cpu", instrumented=False, code=3, **place)
     assert f"{missing} did not answer" in (outcome.stderr if rank else outcome.stdout)
     assert not re.search(r"^\w+ +right", outcome.stdout, re.MULTILINE)
+
+
+def test_the_job_holds_what_it_reduces_until_its_group_is_destroyed(run_script):
+    """Or it could deadlock on PyTorch 2.4, in a race that only a busy machine loses."""
+    script = """
+        import json, os, time, weakref
+        from torch import distributed
+        from otel_train._internal.drill import train
+        store = distributed.TCPStore("127.0.0.1", 0, is_master=True)
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), RANK="0", WORLD_SIZE="1")
+        reduced, all_reduce, destroy = [], distributed.all_reduce, distributed.destroy_process_group
+        distributed.all_reduce = lambda tensor, op: reduced.append(weakref.ref(tensor)) or all_reduce(tensor, op)
+
+        def look_and_destroy():
+            time.sleep(0.2)  # for gloo's thread to let go of its own reference
+            print(json.dumps([each() is not None for each in reduced]))
+            destroy()
+
+        distributed.destroy_process_group, train.WORK_SECONDS = look_and_destroy, 0
+        train.main()
+    """
+    options = "--backend=gloo", "--device=cpu", "--prefix=job", "--seconds=0"
+    assert run_script(script, *options, instrumented=False, **LOOPBACK).said == [True]
 
 
 def test_a_report_that_misses_the_fault_is_wrong(tmp_path):

@@ -36,8 +36,8 @@ class Model(nn.Module):
         return outputs
 
 
-def train(fault: str | None, device: torch.device, seconds: float) -> None:
-    """Goes on for whole epochs, until it has trained for that long."""
+def train(fault: str | None, device: torch.device, seconds: float, trained: torch.Tensor) -> None:
+    """Goes on for whole epochs, until it has trained for that long. The ranks agree on the time so far in `trained`."""
     torch.manual_seed(0)
     model = Model().to(device)
     replicated = nn.parallel.DistributedDataParallel(model, device_ids=None if device.type == "cpu" else [device])
@@ -71,7 +71,7 @@ def train(fault: str | None, device: torch.device, seconds: float) -> None:
             if step == WARM_UP_STEPS:
                 print("training", flush=True)
             step_times.append(time.perf_counter() - began)
-        trained = torch.tensor(sum(step_times[WARM_UP_STEPS:]), device=device)
+        trained.fill_(sum(step_times[WARM_UP_STEPS:]))
         distributed.all_reduce(trained, distributed.ReduceOp.MIN)
         if trained.item() >= seconds:
             return
@@ -94,7 +94,9 @@ def main() -> None:
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
     )
-    train(options.fault, device, options.seconds)
+    # It outlives the group: PyTorch 2.4 deadlocks if gloo's thread frees a tensor while the group is destroyed.
+    trained = torch.zeros((), device=device)
+    train(options.fault, device, options.seconds, trained)
     distributed.destroy_process_group()
 
 
