@@ -52,12 +52,13 @@ BY_KIND = """
     rank, pair = distributed.get_rank(), distributed.new_group([0, 1])
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
     optimizer, value = torch.optim.SGD(model.parameters()), torch.ones(1)
+    gathered = [value.clone(), value.clone()]
     for _ in range(3):
         model(torch.ones(4, 2)).sum().backward()
         optimizer.step()
         if rank < 2:
             time.sleep(0.3 * rank)
-            distributed.all_gather([value.clone(), value.clone()], value, group=pair)
+            distributed.all_gather(gathered, value, group=pair)
         distributed.broadcast(value, 0, async_op=True).wait()
     distributed.destroy_process_group()
 """

@@ -195,7 +195,7 @@ def test_an_idle_server_with_a_process_group_is_no_training(start_script, receiv
         with torch.no_grad():
             torch.nn.Linear(2, 2)(torch.ones(2))
         time.sleep(5 * (rank == 0))
-        request = torch.ones(1)  # named: PyTorch 2.4 deadlocks if gloo frees a tensor while its group is destroyed
+        request = torch.ones(1)
         torch.distributed.broadcast(request, 0)
         torch.distributed.destroy_process_group()
     """

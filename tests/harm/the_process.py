@@ -137,7 +137,8 @@ PROGRAMS = {
         class Done(distributed.Work):
             def wait(self, timeout=None):
                 return "done"
-        print(len(graphs), distributed.all_reduce(loss.detach(), async_op=True).wait(), Done().wait())
+        total = loss.detach()
+        print(len(graphs), distributed.all_reduce(total, async_op=True).wait(), Done().wait())
         distributed.destroy_process_group()
         """,
         variables={"GLOO_SOCKET_IFNAME": "lo"},
