@@ -12,6 +12,7 @@ import ctypes
 import gc
 import importlib
 import json
+import math
 import multiprocessing.connection
 import os
 import resource
@@ -106,7 +107,7 @@ def run(plan, poll=None):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     ranks = [forked(rank_main, plan, rank, port) for rank in range(plan.ranks)]
-    live, said, in_company = [], {}, time.monotonic()
+    live, said, alone_since = [], {}, math.inf
     deadline = time.monotonic() + LONGEST_SECONDS + (plan.lasts or 0)
 
     def read():
@@ -115,10 +116,10 @@ def run(plan, poll=None):
                 said.setdefault((each["kind"], tuple(each["ranks"])), (time.time(), each["headline"]))
         return found
 
-    while not is_over(plan, ranks, live, time.monotonic() - in_company) and time.monotonic() < deadline:
+    while not is_over(plan, ranks, live, time.monotonic() - alone_since) and time.monotonic() < deadline:
         alive = {number: rank.sentinel for number, rank in enumerate(ranks) if rank.exitcode is None}
-        if alive.keys() - plan.culprits:
-            in_company = time.monotonic()
+        if not alive.keys() - plan.culprits:
+            alone_since = min(alone_since, time.monotonic())
         if not multiprocessing.connection.wait(alive.values(), poll or POLL_SECONDS) and (poll or not plan.lasts):
             live = [*live[-1:], *filter(None, [read()])]
     exit_codes, stopped_at = [rank.exitcode for rank in ranks], time.time()
