@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from operator import attrgetter
 
 import pytest
 from support.launchers import LOOPBACK, TORCHRUN
@@ -140,7 +141,7 @@ def test_a_rank_blocked_in_a_collective_says_that_it_waits_and_dies_on_sigterm(s
 
 def test_loader_workers_of_every_kind_export_nothing_even_if_they_take_steps(run_script, receiver):
     script = """
-        import torch, otel_train
+        import time, torch, otel_train
 
         class Attacked(list):
             def __getitem__(self, index):
@@ -148,6 +149,7 @@ def test_loader_workers_of_every_kind_export_nothing_even_if_they_take_steps(run
                 x.sum().backward()
                 torch.optim.SGD([x]).step()
                 otel_train.log(index=index)
+                time.sleep(0.1)  # so that a worker lives for several export intervals
                 return x.detach()
 
         if __name__ == "__main__":
@@ -163,7 +165,8 @@ def test_loader_workers_of_every_kind_export_nothing_even_if_they_take_steps(run
     variables = {"OTEL_METRIC_EXPORT_INTERVAL": "100", "OTEL_TRAIN_STALL_TIMEOUT": "5m", **receiver.variables}
     assert run_script(script, **variables).stderr.count("otel-train: ") == 1
     seen = receiver.telemetry
-    steps = [point.value for point in seen.all_points if point.name == "training.steps"]
+    # By their time, since the SDK lets a flush overtake a periodic export.
+    steps = [point.value for point in sorted(seen.all_points, key=attrgetter("time")) if point.name == "training.steps"]
     assert (len({point.attributes["training.run.id"] for point in seen.all_points}), seen.scalars) == (1, {})
     assert (steps, steps[-1]) == (sorted(steps), 20)
 
